@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: setup sweep test lint fuzz bench figures paper reproduce
+.PHONY: setup sweep test test-slow lint fuzz bench figures paper reproduce
 
 setup: $(INSTALLED)
 
@@ -15,7 +16,10 @@ sweep: setup
 	$(BIN)/python experiments/sweep.py $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

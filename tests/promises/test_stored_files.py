@@ -1,0 +1,88 @@
+"""What users stored with a release opens whole, and its sweeps give the same figures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sweeps import QUIET, sweep, table
+
+RELEASE = Path(__file__).with_name("release_8417835")
+COMMANDS = dict(enumerate((RELEASE / "sweeps.txt").read_text().splitlines(), start=1))
+SIMULATED = [line for line, command in COMMANDS.items() if "executor=sim" in command]
+
+
+@pytest.fixture
+def copy_of_release(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASE, tmp_path / "release")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def run(line, output_dir):
+    assert sweep(output_dir, "study=single", *QUIET, *COMMANDS[line].split()) == 0
+
+
+def assert_holds_the_released_table(folder, line, ignoring=()):
+    """A later release may add columns."""
+    released = table(RELEASE / "tables", f"{line}.csv")
+    for row, released_row in zip(table(folder), released, strict=True):
+        columns = [name for name in released_row if name not in ignoring]
+        assert {name: row[name] for name in columns} == {name: released_row[name] for name in columns}
+
+
+def records_written_at(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("points/*/steps.npz")}
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_released_folder_resumes_without_running_a_point(line, copy_of_release):
+    results = copy_of_release / "results"
+    before = records_written_at(results)
+    run(line, results)
+    assert records_written_at(results) == before
+    assert_holds_the_released_table(results, line)
+
+
+@pytest.mark.parametrize("line", SIMULATED)
+def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
+    fresh = copy_of_release / "fresh"
+    run(line, fresh)
+    assert_holds_the_released_table(fresh, line)
+    for point in (fresh / "points").iterdir():
+        released = RELEASE / "results/points" / point.name
+        assert table(point, "requests.csv") == table(released, "requests.csv")
+        for archive in ("steps.npz", "slots.npz"):
+            columns = np.load(point / archive)
+            for name, expected in np.load(released / archive).items():
+                assert columns[name].dtype == expected.dtype
+                np.testing.assert_allclose(columns[name], expected, rtol=1e-9, err_msg=name)
+
+
+def test_a_released_tuning_table_gives_its_tiles(monkeypatch):
+    from batchline_kernels.tiles import choose_tile
+
+    path = RELEASE / "tuning_table.json"
+    monkeypatch.setenv("BATCHLINE_TUNING_TABLE", str(path))
+    entries = json.loads(path.read_bytes())["tiles"]
+    assert len(entries) == 3
+    for entry in entries:
+        tile = choose_tile(entry["kernel"], entry["arch"], entry["head_size"], 2)
+        assert {name: getattr(tile, name) for name in entry["tile"]} == entry["tile"]
+
+
+def test_released_gpu_timings_reach_the_papers_figure(tmp_path, monkeypatch):
+    import evidence_figures
+    import study_tables
+
+    tables = shutil.copytree(study_tables.TABLES, tmp_path / "tables")
+    (tables / "gpu").mkdir(exist_ok=True)
+    rehearsal = json.loads((RELEASE / "microbenchmarks.json").read_bytes())
+    (tables / "gpu/microbenchmarks.json").write_text(json.dumps(rehearsal | {"is_timing": True}))
+    monkeypatch.setattr(study_tables, "TABLES", tables)
+    (panel,) = [
+        axes for axes in evidence_figures.kernels().axes if "rehearsal" in axes.get_title("left") + axes.get_title()
+    ]
+    assert panel.patches or panel.collections or panel.lines
