@@ -27,7 +27,7 @@ lint: setup
 	$(BIN)/mypy
 
 fuzz: setup
-	BATCHLINE_CASES=2000 $(BIN)/pytest tests/test_kernel_properties.py --hypothesis-show-statistics
+	BATCHLINE_CASES=2000 $(BIN)/pytest tests/kernels/test_kernel_properties.py --hypothesis-show-statistics
 
 bench: setup
 	mkdir -p outputs

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from batchline.simulation.hardware import PROFILES, save_overheads
-from end_to_end import ENGINES, fit_overhead, is_for_fitting, read_points
-from operator_tables import fit_cards
+from helpers.end_to_end import ENGINES, fit_overhead, is_for_fitting, read_points
+from helpers.operator_tables import fit_cards
 
 OVERHEAD_SOURCE = (
     "fitted to a fifth of the H100 measurements of ai-dynamo/aiconfigurator (Apache-2.0) and "
@@ -17,13 +17,15 @@ def calibrate_published(data: Path) -> None:
     for card in fit_cards(data):
         card.save(PROFILES / f"{card.name}.json")
     rows = [row for row in read_points(data) if is_for_fitting(row)]
-    overheads = {engine: fit_overhead([row for row in rows if row["engine"] == engine]) for engine in ENGINES}
+    overheads = {
+        engine: fit_overhead([row for row in rows if row["engine"] == engine]) for engine in ENGINES
+    }
     save_overheads(overheads, OVERHEAD_SOURCE)
     print(overheads)
 
 
 def calibrate_here(options: argparse.Namespace) -> None:
-    from local_profile import Calibration  # torch
+    from helpers.local_profile import Calibration  # torch
 
     calibration = Calibration(options.model, options.random_weights)
     for _ in range(options.rounds):
@@ -35,8 +37,12 @@ def calibrate_here(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--data", type=Path, help="refit the built-in profiles from this folder of public data")
-    source.add_argument("--local", type=Path, metavar="PROFILE", help="time our engine here, and write this file")
+    source.add_argument(
+        "--data", type=Path, help="refit the built-in profiles from this folder of public data"
+    )
+    source.add_argument(
+        "--local", type=Path, metavar="PROFILE", help="time our engine here, and write this file"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--rounds", type=int, default=8)

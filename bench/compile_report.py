@@ -15,14 +15,16 @@ import torch
 import triton
 
 import batchline_kernels
-from batchline_kernels.tiles import HEAD_SIZES, choose_tile
+from batchline_kernels.gpu.tiles import HEAD_SIZES, choose_tile
 from batchline_kernels.verification.cases import KERNELS, shape_only_case
 from batchline_kernels.verification.offline import GPUS, compiling_for, read_evidence
 
 HELD_TO_SPEED = ("sm_80", "sm_90")
 
 
-def variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+def variants(
+    arch: str, kernel: str, dim: int, subset: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """The plain 16-bit variants are held to every target; the rest must compile and fit."""
     yield "bf16", {}
     if subset:
@@ -40,20 +42,33 @@ def variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[tuple[s
 
 def compile_rows(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[dict[str, Any]]:
     for variant, options in variants(arch, kernel, dim, subset):
-        shape: dict[str, Any] = {"heads": 32, "kv_heads": 8, "dim": dim, "dtype": torch.bfloat16} | options
+        shape: dict[str, Any] = {
+            "heads": 32,
+            "kv_heads": 8,
+            "dim": dim,
+            "dtype": torch.bfloat16,
+        } | options
         case = shape_only_case(kernel, [600, 70], **shape)
         with compiling_for(arch) as compiled:
             case.run(batchline_kernels)
             if kernel == "paged_decode":
                 q, k_cache, v_cache = case.arguments[:3]
-                scales: dict[str, Any] = {name: case.options.get(name) for name in ("k_scale", "v_scale")}
+                scales: dict[str, Any] = {
+                    name: case.options.get(name) for name in ("k_scale", "v_scale")
+                }
                 slots = torch.empty(len(q), dtype=torch.int64, device="meta")
                 batchline_kernels.write_kv(q[:, :8], q[:, 8:16], k_cache, v_cache, slots, **scales)
         tile = choose_tile(kernel, arch, dim, case.arguments[0].element_size())
         for binary in compiled:
             name = binary.name.removesuffix("_kernel")
             described = "{}x{}/{}w/{}s".format(*tile) if name == kernel else "-"
-            row = {"arch": arch, "kernel": name, "head_size": dim, "variant": variant, "tile": described}
+            row = {
+                "arch": arch,
+                "kernel": name,
+                "head_size": dim,
+                "variant": variant,
+                "tile": described,
+            }
             yield row | read_evidence(binary)._asdict()
 
 
@@ -64,7 +79,11 @@ def misses(row: dict[str, Any]) -> Iterator[str]:
         return
     if row["head_size"] <= 128 and row["spill_bytes"]:
         yield "spills"
-    if row["arch"] == "sm_90" and row["kernel"].endswith("prefill") and row["matrix_instruction"] != "HGMMA":
+    if (
+        row["arch"] == "sm_90"
+        and row["kernel"].endswith("prefill")
+        and row["matrix_instruction"] != "HGMMA"
+    ):
         yield "does not use HGMMA"
     if row["kernel"] in KERNELS and not (row["kv_async"] and row["async_load_bits"] == 128):
         yield "does not load K and V by 128-bit asynchronous copies"
@@ -78,7 +97,9 @@ def main() -> int:
     parser.add_argument("--csv", type=Path, help="also write the rows here")
     arguments = parser.parse_args()
 
-    print(f"Compiler evidence from triton {triton.__version__}; 32:8 heads, block size 16. Not a timing.")
+    print(
+        f"Compiler evidence from triton {triton.__version__}; 32:8 heads, block size 16. Not a timing."
+    )
     line = "{:7} {:16} {:>4} {:14} {:14} {:>4} {:>6} {:>7} {:8} {:>10} {:>9}"
     print(
         line.format(
@@ -98,7 +119,9 @@ def main() -> int:
         )
     )
     rows, missed = [], 0
-    for arch, kernel, dim in product(arguments.arch, KERNELS, (128,) if arguments.subset else HEAD_SIZES):
+    for arch, kernel, dim in product(
+        arguments.arch, KERNELS, (128,) if arguments.subset else HEAD_SIZES
+    ):
         for row in compile_rows(arch, kernel, dim, arguments.subset):
             notes = [f"MISS: {miss}" for miss in misses(row)]
             print(line.format(*row.values()), *notes, flush=True)

@@ -9,11 +9,11 @@ os.environ.pop("TRITON_INTERPRET", None)  # the interpreter is never timed
 import pytest
 import torch
 
-from batchline_lab.provenance import processor_name, provenance
-from batchline_lab.settings import Tracking
-from batchline_lab.tracking import log_run
-from harness import ON_GPU, Harness
-from targets import judge
+from batchline_lab.results.provenance import processor_name, provenance
+from batchline_lab.results.tracking import log_run
+from batchline_lab.sweep.settings import Tracking
+from helpers.harness import ON_GPU, Harness
+from helpers.targets import judge
 
 HARNESS = pytest.StashKey[Harness]()
 
@@ -23,7 +23,9 @@ def _device_name() -> str:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--wandb", action="store_true", help="log the rates to W&B: online with a key, else offline")
+    parser.addoption(
+        "--wandb", action="store_true", help="log the rates to W&B: online with a key, else offline"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from batchline import LLM, SamplingParams
-from findings import Finding, report
+from helpers.findings import Finding, report
 
 Workload = list[tuple[list[int], int]]  # prompt and number of output tokens
 Generate = Callable[[Workload], list[list[int]]]
@@ -41,7 +41,10 @@ def load_workload(path: Path | None, count: int = 32) -> Workload:
     draw = np.random.default_rng(0)
     prompts = draw.gamma(2, 64, count).clip(8, 512).astype(int)
     outputs = (14 * (1 + draw.pareto(1.5, count))).clip(4, 256).astype(int)
-    return [(draw.integers(100, 49000, n).tolist(), int(m)) for n, m in zip(prompts, outputs, strict=True)]
+    return [
+        (draw.integers(100, 49000, n).tolist(), int(m))
+        for n, m in zip(prompts, outputs, strict=True)
+    ]
 
 
 def batchline(options: argparse.Namespace, cleanup: ExitStack) -> Generate:
@@ -49,8 +52,13 @@ def batchline(options: argparse.Namespace, cleanup: ExitStack) -> Generate:
     llm.executor.warm_up()
 
     def generate(workload: Workload) -> list[list[int]]:
-        params = [SamplingParams(max_tokens=count, temperature=0, ignore_eos=True) for _, count in workload]
-        return [output.token_ids for output in llm.generate([prompt for prompt, _ in workload], params)]
+        params = [
+            SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
+            for _, count in workload
+        ]
+        return [
+            output.token_ids for output in llm.generate([prompt for prompt, _ in workload], params)
+        ]
 
     return generate
 
@@ -72,9 +80,15 @@ def transformers_static(options: argparse.Namespace, cleanup: ExitStack) -> Gene
             prompts, counts = zip(*workload[first : first + options.slots], strict=True)
             width = max(map(len, prompts))
             ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-            mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-            rows = model.generate(ids, attention_mask=mask.long(), max_new_tokens=max(counts), do_sample=False)
-            outputs += [row[width : width + count].tolist() for row, count in zip(rows, counts, strict=True)]
+            mask = torch.arange(width) >= torch.tensor(
+                [[width - len(prompt)] for prompt in prompts]
+            )
+            rows = model.generate(
+                ids, attention_mask=mask.long(), max_new_tokens=max(counts), do_sample=False
+            )
+            outputs += [
+                row[width : width + count].tolist() for row, count in zip(rows, counts, strict=True)
+            ]
         return outputs
 
     return generate
@@ -106,14 +120,18 @@ def transformers_continuous(options: argparse.Namespace, cleanup: ExitStack) -> 
     return generate
 
 
-def measure(contestant: Callable[[argparse.Namespace, ExitStack], Generate], options: argparse.Namespace) -> Run:
+def measure(
+    contestant: Callable[[argparse.Namespace, ExitStack], Generate], options: argparse.Namespace
+) -> Run:
     with ExitStack() as cleanup:
         generate, workload = contestant(options, cleanup), load_workload(options.workload)
         generate([([5] * 32, 4), ([6] * 8, 4)])
         start = time.perf_counter()
         tokens = generate(workload)
         seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
     return Run(sum(map(len, tokens)) / seconds, peak / 1e9, tokens)
 
 
@@ -124,7 +142,9 @@ def summarise(runs: dict[str, list[Run]]) -> Iterator[Finding]:
         for statistic in (statistics.median, min, max):
             yield Finding(f"{name}: {statistic.__name__} output tokens/s", statistic(speeds))
         yield Finding(
-            f"{name}: peak GB", max(run.peak_gb for run in theirs), most=TARGET_PEAK_GB if theirs is ours else None
+            f"{name}: peak GB",
+            max(run.peak_gb for run in theirs),
+            most=TARGET_PEAK_GB if theirs is ours else None,
         )
         if theirs is not ours:
             ratio = statistics.median(run.tokens_per_s for run in ours) / statistics.median(speeds)
@@ -135,7 +155,9 @@ def summarise(runs: dict[str, list[Run]]) -> Iterator[Finding]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", type=Path, help="JSON list of {prompt_ids, max_new_tokens}; default: drawn")
+    parser.add_argument(
+        "--workload", type=Path, help="JSON list of {prompt_ids, max_new_tokens}; default: drawn"
+    )
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--slots", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=1)

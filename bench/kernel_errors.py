@@ -7,16 +7,22 @@ from pathlib import Path
 import torch
 
 import batchline_kernels
-from batchline_kernels.interpreter import use_interpreter
+from batchline_kernels.gpu.interpreter import use_interpreter
 from batchline_kernels.verification.cases import KERNELS, make_case
 from batchline_kernels.verification.tolerance import assert_matches
-from findings import Finding, report
+from helpers.findings import Finding, report
 
 
 def errors(device: str) -> Iterator[Finding]:
     for kernel in KERNELS:
         for dtype in ("float32", "float16", "bfloat16"):
-            shape = {"heads": 4, "kv_heads": 1, "dim": 128, "dtype": getattr(torch, dtype), "device": device}
+            shape = {
+                "heads": 4,
+                "kv_heads": 1,
+                "dim": 128,
+                "dtype": getattr(torch, dtype),
+                "device": device,
+            }
             case = make_case(kernel, [1000, 300, 37], [128, 128, 37], **shape)
             found = assert_matches(case, case.run(batchline_kernels))
             yield Finding(f"{kernel} {dtype} Triton", found.kernel)

@@ -8,14 +8,19 @@ from batchline import SamplingParams
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.scheduler import Scheduler
-from findings import Finding, report
+from helpers.findings import Finding, report
 
 RUNNING, STEPS, QUEUES = 256, 1000, (1_000, 100_000)
 
 
 def decoding_scheduler(waiting: int) -> Scheduler:
-    scheduler = make_scheduler(SchedulerConfig(chunk_size=None, max_num_seqs=RUNNING), 100_000, 8192)
-    prompts, params = [[1] * (500 + extra) for extra in range(16)], SamplingParams(max_tokens=2 * STEPS)
+    scheduler = make_scheduler(
+        SchedulerConfig(chunk_size=None, max_num_seqs=RUNNING), 100_000, 8192
+    )
+    prompts, params = (
+        [[1] * (500 + extra) for extra in range(16)],
+        SamplingParams(max_tokens=2 * STEPS),
+    )
     for index in range(RUNNING + waiting):
         scheduler.add(Request(index, prompts[index % 16], params))
     timed_step(scheduler)
@@ -34,9 +39,15 @@ def main() -> int:
     steps = [[timed_step(scheduler) for scheduler in schedulers] for _ in range(STEPS)]
     medians = [statistics.median(times) for times in zip(*steps, strict=True)]
     findings = [
-        Finding(f"median ms per step, {n:,} waiting", ms, most=2.5) for n, ms in zip(QUEUES, medians, strict=True)
+        Finding(f"median ms per step, {n:,} waiting", ms, most=2.5)
+        for n, ms in zip(QUEUES, medians, strict=True)
     ]
-    return report([*findings, Finding("long queue over short, within 5% noise", medians[1] / medians[0], most=1.05)])
+    return report(
+        [
+            *findings,
+            Finding("long queue over short, within 5% noise", medians[1] / medians[0], most=1.05),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from engine_peers import MODEL, Workload, batchline, load_workload
-from findings import Finding, report
+from helpers.findings import Finding, report
 
 SERVE = (sys.executable, "-c", "from batchline.serving.cli import main; raise SystemExit(main())")
 SEND_GAP_S = 0.002  # keeps the order of arrival, on which the schedule's length depends
@@ -25,7 +25,9 @@ def stream(address: str, index: int, request: tuple[list[int], int]) -> int:
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     with closing(http.client.HTTPConnection(address)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body))
-        events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
+        events = [
+            json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")
+        ]
     return int(events[-1]["usage"]["completion_tokens"])
 
 
@@ -42,14 +44,28 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     workload = load_workload(options.workload)
-    flags = ["--model", options.model, "--port", "0", "--backend", "cpu", "--max-num-seqs", str(options.slots)]
+    flags = [
+        "--model",
+        options.model,
+        "--port",
+        "0",
+        "--backend",
+        "cpu",
+        "--max-num-seqs",
+        str(options.slots),
+    ]
     with ExitStack() as cleanup:
         generate = batchline(options, cleanup)
-        server = cleanup.enter_context(subprocess.Popen([*SERVE, *flags], stdout=subprocess.PIPE, text=True))
+        server = cleanup.enter_context(
+            subprocess.Popen([*SERVE, *flags], stdout=subprocess.PIPE, text=True)
+        )
         cleanup.callback(server.terminate)
         assert server.stdout is not None
         address = server.stdout.readline().rpartition("http://")[2].strip()
-        routes = {"engine": lambda: sum(map(len, generate(workload))), "HTTP": lambda: through_http(address, workload)}
+        routes = {
+            "engine": lambda: sum(map(len, generate(workload))),
+            "HTTP": lambda: through_http(address, workload),
+        }
         speeds: dict[str, list[float]] = {name: [] for name in routes}
         for name in list(routes) * options.repeats:
             start = time.perf_counter()

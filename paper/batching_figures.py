@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 from matplotlib.figure import Figure
 
-from batchline_lab.plots import POLICY_COLOURS, draw_timeline
+from batchline_lab.results.plots import POLICY_COLOURS, draw_timeline
 from panels import CHUNK, OTHER_COLOURS, bars, doubling_axis, grid, legend_beside, line, log_y
 from study_tables import levels, one, read, tuned
 
@@ -25,21 +25,36 @@ def timelines() -> Figure:
         slots = dict(zip(("step", "slot", "request", "state"), np.array(cells, int).T, strict=True))
         key = draw_timeline(panel, slots, POLICY_COLOURS[policy], numbered=False)
         legend_beside(panel, handles=key, title=policy)
-        panel.set(xlim=(-0.5, last), ylim=(7.5, -0.5), yticks=[0, 7], xlabel="Step" * (policy == POLICIES[-1]))
+        panel.set(
+            xlim=(-0.5, last),
+            ylim=(7.5, -0.5),
+            yticks=[0, 7],
+            xlabel="Step" * (policy == POLICIES[-1]),
+        )
     return figure
 
 
 def load() -> Figure:
     figure, panels = grid(2, 3, height=1.55)
     for policy in POLICIES:
-        simulated = [tuned("policies_70b", policy=policy, concurrency=n) for n in levels("policies_70b", "concurrency")]
-        style = {"color": POLICY_COLOURS[policy], "label": policy, "linestyle": "--" if policy == "dynamic" else "-"}
+        simulated = [
+            tuned("policies_70b", policy=policy, concurrency=n)
+            for n in levels("policies_70b", "concurrency")
+        ]
+        style = {
+            "color": POLICY_COLOURS[policy],
+            "label": policy,
+            "linestyle": "--" if policy == "dynamic" else "-",
+        }
         for row_of_panels, rows, x in (
             (panels[:3], read("policies", policy=policy), "rate"),
             (panels[3:], simulated, "concurrency"),
         ):
             for panel, y, scale in zip(
-                row_of_panels, ("output_throughput", "median_ttft_ms", "p99_e2el_ms"), (1, 1e-3, 1e-3), strict=True
+                row_of_panels,
+                ("output_throughput", "median_ttft_ms", "p99_e2el_ms"),
+                (1, 1e-3, 1e-3),
+                strict=True,
             ):
                 line(panel, rows, x, y, scale, **style)
     for index, panel in enumerate(panels):
@@ -56,16 +71,32 @@ def load() -> Figure:
 def gain() -> Figure:
     figure, (throughput, itl, spread) = grid(1, 3)
     rows = [tuned("ablation", case=case) for case in levels("ablation", "case")]
-    names = [("+ " if index else "") + row["case"].replace("_", " ") for index, row in enumerate(rows)]
+    names = [
+        ("+ " if index else "") + row["case"].replace("_", " ") for index, row in enumerate(rows)
+    ]
     colours = [POLICY_COLOURS[row["policy"]] for row in rows]
     bars(throughput, names, [row["output_throughput"] for row in rows], colours)
     throughput.set(xlabel=THROUGHPUT, title="Simulated")
     bars(itl, names[1:], [row["p99_itl_ms"] for row in rows[1:]], colours[1:])
     itl.set(xlabel="P99 ITL (ms)", title="Simulated")
     for policy in ("static", "continuous"):
-        rows = [tuned("variance", policy=policy, output_cv=cv) for cv in levels("variance", "output_cv")]
-        line(spread, rows, "output_cv", "output_throughput", color=POLICY_COLOURS[policy], label=policy)
-    spread.set(xlabel="Output length: std. dev. / mean", ylabel=THROUGHPUT, ylim=(0, None), title="Simulated")
+        rows = [
+            tuned("variance", policy=policy, output_cv=cv) for cv in levels("variance", "output_cv")
+        ]
+        line(
+            spread,
+            rows,
+            "output_cv",
+            "output_throughput",
+            color=POLICY_COLOURS[policy],
+            label=policy,
+        )
+    spread.set(
+        xlabel="Output length: std. dev. / mean",
+        ylabel=THROUGHPUT,
+        ylim=(0, None),
+        title="Simulated",
+    )
     spread.legend(loc="center right", bbox_to_anchor=(1, 0.4))
     return figure
 
@@ -78,7 +109,9 @@ def chunks() -> Figure:
     ):
         clients = levels("chunks", "concurrency")[index]
         rows = read("chunks", input_len=length, concurrency=clients)
-        for panel, y in zip(panels[:3], ("median_ttft_ms", "p99_itl_ms", "request_throughput"), strict=True):
+        for panel, y in zip(
+            panels[:3], ("median_ttft_ms", "p99_itl_ms", "request_throughput"), strict=True
+        ):
             line(
                 panel,
                 rows,
@@ -114,7 +147,9 @@ def chunks() -> Figure:
     )
     for index, (panel, label) in enumerate(zip(panels, labels, strict=True)):
         doubling_axis(panel, levels(("chunks", "chunks_sim")[index // 3], "chunk_size"), CHUNK)
-        panel.set(ylabel=label, title=("Measured, 135M on a CPU", "Simulated, 8B on an H100")[index // 3])
+        panel.set(
+            ylabel=label, title=("Measured, 135M on a CPU", "Simulated, 8B on an H100")[index // 3]
+        )
         log_y(panel)
         panel.tick_params(axis="x", labelsize=6)
     legend_beside(panels[2])
@@ -124,7 +159,9 @@ def chunks() -> Figure:
 
 def blocks() -> Figure:
     figure, (waste, kernel, admission) = grid(1, 3)
-    rows = [row | {"wasted": 1 - row["live_kv_share"]} for row in read("blocks", prefix_caching=False)]
+    rows = [
+        row | {"wasted": 1 - row["live_kv_share"]} for row in read("blocks", prefix_caching=False)
+    ]
     line(waste, rows, "block_size", "wasted", 100, color=OTHER_COLOURS[1], label="KV slots wasted")
     line(
         waste,
@@ -140,7 +177,12 @@ def blocks() -> Figure:
     waste.legend(loc="center left")
 
     timed = [
-        one("microbenchmarks", kernel="paged_decode", problem=f"64x1024{name}", contestant="batchline")
+        one(
+            "microbenchmarks",
+            kernel="paged_decode",
+            problem=f"64x1024{name}",
+            contestant="batchline",
+        )
         for name in ("-block1", "", "-block256")
     ]
     # Relative to a read that was timed in turns with each, as the machine drifts between block sizes.
@@ -148,7 +190,9 @@ def blocks() -> Figure:
         np.array([row[column] / row["ms"] / row["of_read_ceiling"] for row in timed])
         for column in ("min_ms", "ms", "max_ms")
     )
-    kernel.errorbar((1, 16, 256), middle, [middle - low, high - middle], marker="o", color=OTHER_COLOURS[2])
+    kernel.errorbar(
+        (1, 16, 256), middle, [middle - low, high - middle], marker="o", color=OTHER_COLOURS[2]
+    )
     doubling_axis(kernel, (1, 16, 256), "Block size (tokens)")
     kernel.set(ylabel="Time / a plain read's", ylim=(0, None), title="Measured, CPU decode")
 
@@ -182,8 +226,22 @@ def batch_size() -> Figure:
         line(front, rows, "median_tpot_ms", "output_throughput", color=colour)
         line(served, rows, "max_num_seqs", "request_throughput", color=colour, label=label)
         full = [row for row in rows if row["preemptions"]]
-        line(served, full, "max_num_seqs", "request_throughput", color=colour, linestyle="", marker="x", markersize=6)
-    front.set(xlabel="Median TPOT (ms)", ylabel=THROUGHPUT, ylim=(0, None), title="Simulated, 8B on an RTX 4090")
+        line(
+            served,
+            full,
+            "max_num_seqs",
+            "request_throughput",
+            color=colour,
+            linestyle="",
+            marker="x",
+            markersize=6,
+        )
+    front.set(
+        xlabel="Median TPOT (ms)",
+        ylabel=THROUGHPUT,
+        ylim=(0, None),
+        title="Simulated, 8B on an RTX 4090",
+    )
     doubling_axis(served, levels("batch_size_sim", "max_num_seqs"), "max_num_seqs")
     served.set(ylabel="Requests/s", ylim=(0, None), title="Simulated, 8B on an RTX 4090")
     legend_beside(served)
@@ -192,16 +250,33 @@ def batch_size() -> Figure:
 
 def traces() -> Figure:
     figure, panels = grid(1, 2, height=1.8)
-    for panel, (study, axis) in zip(panels, {"azure": "max_num_seqs", "mooncake": "block_size"}.items(), strict=True):
+    for panel, (study, axis) in zip(
+        panels, {"azure": "max_num_seqs", "mooncake": "block_size"}.items(), strict=True
+    ):
         for colour, level in zip(OTHER_COLOURS, levels(study, axis), strict=False):
             rows = read(study, **{axis: level})
             line(panel, rows, "p99_itl_ms", "p99_ttft_ms", 1e-3, color=colour, label=f"{level:g}")
         for row in rows:
             place = (row["p99_itl_ms"], row["p99_ttft_ms"] / 1000)
-            panel.annotate(f"{row['chunk_size']:g}", place, xytext=(3, 4), textcoords="offset points", fontsize=6.5)
+            panel.annotate(
+                f"{row['chunk_size']:g}",
+                place,
+                xytext=(3, 4),
+                textcoords="offset points",
+                fontsize=6.5,
+            )
         best = one(study, best=True)
-        panel.plot(best["p99_itl_ms"], best["p99_ttft_ms"] / 1000, "k*", markersize=9, label="best", zorder=3)
-        panel.set(xlabel="P99 ITL (ms)", ylabel="P99 TTFT (s)", title=f"{study.title()} trace, simulated")
+        panel.plot(
+            best["p99_itl_ms"],
+            best["p99_ttft_ms"] / 1000,
+            "k*",
+            markersize=9,
+            label="best",
+            zorder=3,
+        )
+        panel.set(
+            xlabel="P99 ITL (ms)", ylabel="P99 TTFT (s)", title=f"{study.title()} trace, simulated"
+        )
         panel.margins(0.1, 0.15)
         log_y(panel)
         legend_beside(panel, title=axis)

@@ -9,7 +9,14 @@ import evidence_figures as evidence
 from panels import STYLE
 
 FIGURES = (
-    *(batching.timelines, batching.load, batching.gain, batching.chunks, batching.blocks, batching.batch_size),
+    *(
+        batching.timelines,
+        batching.load,
+        batching.gain,
+        batching.chunks,
+        batching.blocks,
+        batching.batch_size,
+    ),
     *(evidence.kernels, evidence.simulator, batching.traces),
 )
 

@@ -19,10 +19,14 @@ def _speedups(panel: Axes, rows: Sequence[Row], peers: Sequence[str], title: str
         timed = [row for row in rows if row["kernel"] == kernel and "ms" in row]
         for problem in (timed[0]["problem"], "heavy-tailed") if timed else ():
             by_name = {row["contestant"]: row for row in timed if row["problem"] == problem}
-            if (ours := by_name.get("batchline")) and (rivals := [by_name[name] for name in peers if name in by_name]):
+            if (ours := by_name.get("batchline")) and (
+                rivals := [by_name[name] for name in peers if name in by_name]
+            ):
                 # Our time as taken in turns with that peer, where there is one.
                 median = min(row["ms"] / row.get("batchline_ms", ours["ms"]) for row in rivals)
-                slowest, fastest = (median * ours["ms"] / ours.get(key, ours["ms"]) for key in ("max_ms", "min_ms"))
+                slowest, fastest = (
+                    median * ours["ms"] / ours.get(key, ours["ms"]) for key in ("max_ms", "min_ms")
+                )
                 names.append(f"{short}, {'ragged' if problem == 'heavy-tailed' else 'equal'}")
                 ratios.append(median)
                 spread.append((median - slowest, fastest - median))
@@ -35,7 +39,10 @@ def kernels() -> Figure:
     gpu = gpu_microbenchmarks()
     figure, (error, traffic, cpu, *rest) = grid(1, 4 if gpu else 3)
     errors, dtypes = findings("kernel_errors"), ("float32", "float16", "bfloat16")
-    for offset, name, colour in ((-0.2, "Triton", OTHER_COLOURS[0]), (0.2, "PyTorch", OTHER_COLOURS[2])):
+    for offset, name, colour in (
+        (-0.2, "Triton", OTHER_COLOURS[0]),
+        (0.2, "PyTorch", OTHER_COLOURS[2]),
+    ):
         worst = [max(errors[f"{kernel} {dtype} {name}"] for kernel in KERNELS) for dtype in dtypes]
         error.bar(np.arange(3) + offset, worst, 0.4, color=colour, label=name, log=True)
     error.set_xticks(range(3), ("fp32", "fp16", "bf16"))
@@ -43,11 +50,20 @@ def kernels() -> Figure:
     error.legend(loc="upper left")
 
     audit = findings("traffic_audit")
-    groups = {"decode bytes": "decode, unsplit", "split decode bytes": "bytes moved", "prefill FLOPs": "FLOPs / useful"}
-    excess = [100 * (max(value for name, value in audit.items() if mark in name) - 1) for mark in groups.values()]
+    groups = {
+        "decode bytes": "decode, unsplit",
+        "split decode bytes": "bytes moved",
+        "prefill FLOPs": "FLOPs / useful",
+    }
+    excess = [
+        100 * (max(value for name, value in audit.items() if mark in name) - 1)
+        for mark in groups.values()
+    ]
     bars(traffic, list(groups), excess, OTHER_COLOURS[0], "{:.1f}")
     traffic.set(xlabel="Above the minimum (%)", title="Counted, interpreter")
-    _speedups(cpu, read("microbenchmarks"), ("sdpa_padded", "sdpa_per_sequence"), "Measured, CPU backend")
+    _speedups(
+        cpu, read("microbenchmarks"), ("sdpa_padded", "sdpa_per_sequence"), "Measured, CPU backend"
+    )
     if gpu:
         _speedups(
             rest[0],
@@ -71,10 +87,17 @@ def simulator() -> Figure:
             label=engine,
         )
     errors.axhline(0, color="k", linewidth=0.6)
-    errors.set(xlabel="Predicted TPOT or batch latency (ms)", ylabel="Error (%)", title="Held-out H100 measurements")
+    errors.set(
+        xlabel="Predicted TPOT or batch latency (ms)",
+        ylabel="Error (%)",
+        title="Held-out H100 measurements",
+    )
     errors.legend(markerscale=3)
     series = read("simulator_rtx4090_series")
-    for panel, name, label in ((waiting, "waiting", "Requests waiting"), (pool, "pool_percent", "KV pool in use (%)")):
+    for panel, name, label in (
+        (waiting, "waiting", "Requests waiting"),
+        (pool, "pool_percent", "KV pool in use (%)"),
+    ):
         for origin, colour, dashes in (("real", "k", "-"), ("simulated", OTHER_COLOURS[0], "--")):
             panel.plot(
                 [row["time_s"] for row in series],

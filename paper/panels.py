@@ -33,7 +33,9 @@ def grid(rows: int, columns: int, height: float = 1.7) -> tuple[Figure, list[Axe
     return figure, figure.axes
 
 
-def line(panel: Axes, rows: Sequence[Row], x: str, y: str, scale: float = 1.0, **style: Any) -> None:
+def line(
+    panel: Axes, rows: Sequence[Row], x: str, y: str, scale: float = 1.0, **style: Any
+) -> None:
     """Error bars are the standard deviation over repeats. A setting of null is drawn one doubling past the last."""
     last = max(row[x] for row in rows if row[x] < math.inf)
     xs = [row[x] if row[x] < math.inf else 2 * last for row in rows]
@@ -44,7 +46,9 @@ def line(panel: Axes, rows: Sequence[Row], x: str, y: str, scale: float = 1.0, *
 
 def doubling_axis(panel: Axes, values: Sequence[float], label: str) -> None:
     last = max(value for value in values if value < math.inf)
-    names = ["off" if v == math.inf else f"{v / 1024:g}k" if v >= 1024 else f"{v:g}" for v in values]
+    names = [
+        "off" if v == math.inf else f"{v / 1024:g}k" if v >= 1024 else f"{v:g}" for v in values
+    ]
     panel.set_xscale("log", base=2)
     panel.set_xticks([value if value < math.inf else 2 * last for value in values], names)
     panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
@@ -64,7 +68,12 @@ def log_y(panel: Axes) -> None:
 
 
 def bars(
-    panel: Axes, names: Sequence[str], values: Sequence[float], colours: Any, text: str = "{:,.0f}", spread: Any = None
+    panel: Axes,
+    names: Sequence[str],
+    values: Sequence[float],
+    colours: Any,
+    text: str = "{:,.0f}",
+    spread: Any = None,
 ) -> None:
     drawn = panel.barh(names, values, color=colours, xerr=spread)
     panel.bar_label(drawn, [text.format(value) for value in values], padding=2, fontsize=6.5)

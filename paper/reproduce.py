@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from batchline_lab.answers import swept_axes
-from batchline_lab.store import Store, write_csv, write_rows
+from batchline_lab.results.answers import swept_axes
+from batchline_lab.results.store import Store, write_csv, write_rows
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLES = ROOT / "paper/tables"
@@ -41,8 +41,25 @@ FROM_TRACES = {
 STUDIES = (*MEASURED, *SIMULATED, *FROM_TRACES)
 BENCHMARKS = ("kernel_errors", "traffic_audit", "microbenchmarks", "simulator")
 KEPT = (
-    *("policy", "timing", "device", "completed", "failed", "output_throughput", "request_throughput", "capacity_rps"),
-    *("median_ttft_ms", "mean_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_itl_ms", "mean_e2el_ms", "p99_e2el_ms"),
+    *(
+        "policy",
+        "timing",
+        "device",
+        "completed",
+        "failed",
+        "output_throughput",
+        "request_throughput",
+        "capacity_rps",
+    ),
+    *(
+        "median_ttft_ms",
+        "mean_ttft_ms",
+        "p99_ttft_ms",
+        "median_tpot_ms",
+        "p99_itl_ms",
+        "mean_e2el_ms",
+        "p99_e2el_ms",
+    ),
     *(
         "slot_occupancy",
         "slot_efficiency",
@@ -80,10 +97,16 @@ def run_study(name: str, work: Path) -> None:
         rows = list(csv.DictReader(file))
     store = Store(work / name)
     axes = swept_axes([record for row in rows if (record := store.load(row["point"]))])
-    wanted = dict.fromkeys((*axes, *(column + suffix for column in KEPT for suffix in ("", "_std"))))
+    wanted = dict.fromkeys(
+        (*axes, *(column + suffix for column in KEPT for suffix in ("", "_std")))
+    )
     columns = [column for column in wanted if any(row.get(column) for row in rows)]
     table = [{column: _short(row[column]) for column in columns} for row in rows]
-    slots = {row["policy"]: store.columns(row["point"], "slots") for row in rows if name in ("timeline", "replacement")}
+    slots = {
+        row["policy"]: store.columns(row["point"], "slots")
+        for row in rows
+        if name in ("timeline", "replacement")
+    }
     if name == "replacement":
         for row in table:
             held = slots[row["policy"]]
@@ -97,11 +120,21 @@ def _write_stretches(slots: dict[str, dict[str, np.ndarray]]) -> None:
     """One row for each unbroken stretch of steps that a request spends in one state."""
     stretches: list[list[object]] = []
     for policy, held in slots.items():
-        for request, state in sorted(set(zip(held["request"].tolist(), held["state"].tolist(), strict=True))):
+        for request, state in sorted(
+            set(zip(held["request"].tolist(), held["state"].tolist(), strict=True))
+        ):
             own = (held["request"] == request) & (held["state"] == state)
-            for steps in np.split(held["step"][own], np.flatnonzero(np.diff(held["step"][own]) > 1) + 1):
-                stretches.append([policy, request, held["slot"][own][0], state, steps[0], len(steps)])
-    write_csv(TABLES / "timeline_slots.csv", ("policy", "request", "slot", "state", "first_step", "steps"), stretches)
+            for steps in np.split(
+                held["step"][own], np.flatnonzero(np.diff(held["step"][own]) > 1) + 1
+            ):
+                stretches.append(
+                    [policy, request, held["slot"][own][0], state, steps[0], len(steps)]
+                )
+    write_csv(
+        TABLES / "timeline_slots.csv",
+        ("policy", "request", "slot", "state", "first_step", "steps"),
+        stretches,
+    )
 
 
 def run_benchmark(name: str, work: Path, data: Path) -> None:
@@ -110,13 +143,29 @@ def run_benchmark(name: str, work: Path, data: Path) -> None:
     if name == "simulator":
         python("bench/validate_simulator.py", "--data", data, "--out", out, check=False)
         names: Sequence[str] = [
-            f"simulator_{part}" for part in ("speed", "h100", "h100_points", "rtx4090", "rtx4090_series", "local")
+            f"simulator_{part}"
+            for part in ("speed", "h100", "h100_points", "rtx4090", "rtx4090_series", "local")
         ]
     elif name == "microbenchmarks":
-        python("-m", "pytest", "bench", "-q", "--benchmark-quiet", "--benchmark-json", out / "all.json", check=False)
+        python(
+            "-m",
+            "pytest",
+            "bench",
+            "-q",
+            "--benchmark-quiet",
+            "--benchmark-json",
+            out / "all.json",
+            check=False,
+        )
         report = json.loads((out / "all.json").read_text())
-        rows = [entry["extra_info"] | {"device": report["batchline"]["device"]} for entry in report["benchmarks"]]
-        write_rows(out / f"{name}.csv", [{key: _short(str(value)) for key, value in row.items()} for row in rows])
+        rows = [
+            entry["extra_info"] | {"device": report["batchline"]["device"]}
+            for entry in report["benchmarks"]
+        ]
+        write_rows(
+            out / f"{name}.csv",
+            [{key: _short(str(value)) for key, value in row.items()} for row in rows],
+        )
         names = [name]
     else:
         python(f"bench/{name}.py", "--csv", out / f"{name}.csv", check=False)
@@ -127,7 +176,9 @@ def run_benchmark(name: str, work: Path, data: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=(*STUDIES, *BENCHMARKS), default=(*STUDIES, *BENCHMARKS))
+    parser.add_argument(
+        "--only", nargs="+", choices=(*STUDIES, *BENCHMARKS), default=(*STUDIES, *BENCHMARKS)
+    )
     parser.add_argument(
         "--work",
         type=Path,
@@ -136,10 +187,14 @@ def main() -> None:
     )
     options = parser.parse_args()
     data, work = ROOT / os.environ.get("BATCHLINE_DATA", "../shared/data"), options.work.resolve()
-    needs = {name: data / "traces" / file for name, file in FROM_TRACES.items()} | {"simulator": data / "gpu"}
+    needs = {name: data / "traces" / file for name, file in FROM_TRACES.items()} | {
+        "simulator": data / "gpu"
+    }
     for name in options.only:
         if name in needs and not needs[name].exists():
-            print(f"{name}: kept its committed table, as {needs[name]} is missing. docs/data.md says where to get it.")
+            print(
+                f"{name}: kept its committed table, as {needs[name]} is missing. docs/data.md says where to get it."
+            )
             continue
         start = time.monotonic()
         run_study(name, work) if name in STUDIES else run_benchmark(name, work, data)

@@ -21,7 +21,8 @@ def read(table: str, **wanted: Any) -> list[Row]:
     """The rows with these values. Workload settings go by their short names."""
     with (TABLES / f"{table}.csv").open(newline="") as file:
         rows = [
-            {name.removeprefix("workload."): _value(cell) for name, cell in row.items()} for row in csv.DictReader(file)
+            {name.removeprefix("workload."): _value(cell) for name, cell in row.items()}
+            for row in csv.DictReader(file)
         ]
     return [row for row in rows if all(row[name] == value for name, value in wanted.items())]
 

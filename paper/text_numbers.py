@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from batchline.model.shape import load_shape
 from batchline.simulation.hardware import load_hardware
+from batchline.spec.shape import load_shape
 from study_tables import findings, gpu_microbenchmarks, levels, one, read, tuned
 
 Numbers = dict[str, str]
@@ -31,10 +31,13 @@ def policies() -> Numbers:
     )
     rates = levels("policies", "rate")
     measured = [
-        [one("policies", policy=name, rate=rate) for name in ("continuous", "dynamic", "static")] for rate in rates
+        [one("policies", policy=name, rate=rate) for name in ("continuous", "dynamic", "static")]
+        for rate in rates
     ]
 
-    def ratios(top: list[dict[str, float]], bottom: list[dict[str, float]], column: str) -> list[float]:
+    def ratios(
+        top: list[dict[str, float]], bottom: list[dict[str, float]], column: str
+    ) -> list[float]:
         return [a[column] / b[column] for a, b in zip(top, bottom, strict=True)]
 
     def measured_gain(index: int) -> str:
@@ -43,7 +46,9 @@ def policies() -> Numbers:
 
     shape = load_shape("meta-llama/Llama-3.1-70B", prefer_built_in=True)
     # heavy_tail has two prompt tokens for each output token.
-    claimed_flops = CLAIMED_TOKENS_PER_S * 2 * (3 * shape.layer_parameters + shape.vocab * shape.hidden)
+    claimed_flops = (
+        CLAIMED_TOKENS_PER_S * 2 * (3 * shape.layer_parameters + shape.vocab * shape.hidden)
+    )
     saturated = [tuned("batch_size", policy=name) for name in ("continuous", "static")]
     spreads = [
         row["output_throughput_std"] / row["output_throughput"]
@@ -56,7 +61,10 @@ def policies() -> Numbers:
         "cpu_gain_light": measured_gain(0),
         "cpu_gain_heavy": measured_gain(-1),
         "cpu_gain_tuned": f"{saturated[0]['output_throughput'] / saturated[1]['output_throughput']:.1f}",
-        "cpu_p99_gain": span(min(row["p99_e2el_ms"] for row in rows[1:]) / rows[0]["p99_e2el_ms"] for rows in measured),
+        "cpu_p99_gain": span(
+            min(row["p99_e2el_ms"] for row in rows[1:]) / rows[0]["p99_e2el_ms"]
+            for rows in measured
+        ),
         "sim_gain_static": span(ratios(ours, static, "output_throughput")),
         "sim_gain_dynamic": span(ratios(ours, dynamic, "output_throughput")),
         "sim_p99_gain": span(ratios(static, ours, "p99_e2el_ms")),
@@ -83,8 +91,12 @@ def gains() -> Numbers:
         for case, row, before in zip(cases[1:], rows[1:], rows, strict=False)
     }
     for name, cv in (("none", 0), ("half", 0.5), ("one", 1), ("two", 2)):
-        ours, static = (tuned("variance", policy=policy, output_cv=cv) for policy in ("continuous", "static"))
-        numbers[f"variance_{name}"] = f"{ours['output_throughput'] / static['output_throughput']:.1f}"
+        ours, static = (
+            tuned("variance", policy=policy, output_cv=cv) for policy in ("continuous", "static")
+        )
+        numbers[f"variance_{name}"] = (
+            f"{ours['output_throughput'] / static['output_throughput']:.1f}"
+        )
     return numbers | {
         "reserved_seqs": whole(rows[3]["peak_running"]),
         "itl_unchunked": whole(rows[4]["p99_itl_ms"]),
@@ -99,14 +111,19 @@ def chunks() -> Numbers:
     def ttft_cost(chunk: int, load: str) -> str:
         cases = (f"short_{load}", f"long_{load}")
         return span(
-            latency(case, chunk, "median_ttft_ms") / latency(case, math.inf, "median_ttft_ms") for case in cases
+            latency(case, chunk, "median_ttft_ms") / latency(case, math.inf, "median_ttft_ms")
+            for case in cases
         )
 
     # Long prompts under load fill their steps, so P99 ITL there is the time of a full step.
     sizes = [size for size in levels("chunks_sim", "chunk_size") if size < math.inf]
-    per_token, fixed = np.polyfit(sizes, [latency("long_heavy", size, "p99_itl_ms") for size in sizes], 1)
+    per_token, fixed = np.polyfit(
+        sizes, [latency("long_heavy", size, "p99_itl_ms") for size in sizes], 1
+    )
     numbers, shares = {}, []
-    for name, limit in zip(("strict", "loose"), levels("chunks_capacity", "slo.itl_ms"), strict=True):
+    for name, limit in zip(
+        ("strict", "loose"), levels("chunks_capacity", "slo.itl_ms"), strict=True
+    ):
         choice = max(size for size in sizes if fixed + per_token * size <= limit)
         numbers[f"rule_{name}"] = whole(choice)
         for length in levels("chunks_capacity", "input_len"):
@@ -114,8 +131,12 @@ def chunks() -> Numbers:
                 row["chunk_size"]: row["capacity_rps"]
                 for row in read("chunks_capacity", input_len=length, **{"slo.itl_ms": limit})
             }
-            shares.append((capacity[choice] / max(capacity.values()), capacity[choice] / capacity[math.inf]))
-    small, large = (one("chunks", input_len=320, concurrency=6, chunk_size=size) for size in (32, 512))
+            shares.append(
+                (capacity[choice] / max(capacity.values()), capacity[choice] / capacity[math.inf])
+            )
+    small, large = (
+        one("chunks", input_len=320, concurrency=6, chunk_size=size) for size in (32, 512)
+    )
     memory = {row["chunk_size"]: row["peak_activation_bytes"] / 1e6 for row in read("activations")}
     return numbers | {
         "rule_fixed": whole(fixed),
@@ -142,8 +163,12 @@ def chunks() -> Numbers:
 def memory() -> Numbers:
     numbers = {}
     for size in (16, 256):
-        numbers[f"waste_{size}"] = f"{1 - one('blocks', block_size=size, prefix_caching=False)['live_kv_share']:.1%}"
-        numbers[f"hits_{size}"] = f"{one('blocks', block_size=size, prefix_caching=True)['prefix_hit_rate']:.0%}"
+        numbers[f"waste_{size}"] = (
+            f"{1 - one('blocks', block_size=size, prefix_caching=False)['live_kv_share']:.1%}"
+        )
+        numbers[f"hits_{size}"] = (
+            f"{one('blocks', block_size=size, prefix_caching=True)['prefix_hit_rate']:.0%}"
+        )
     for row in read("reservation"):
         numbers[f"live_{row['kv_admission']}"] = f"{row['live_kv_share']:.0%}"
         numbers[f"over_{row['kv_admission']}"] = (
@@ -166,10 +191,15 @@ def traces() -> Numbers:
     numbers: Numbers = {}
     for study, axis in (("azure", "max_num_seqs"), ("mooncake", "block_size")):
         best = one(study, best=True)
-        numbers |= {f"{study}_{name}": whole(best[name]) for name in ("chunk_size", axis, "p99_ttft_ms", "p99_itl_ms")}
+        numbers |= {
+            f"{study}_{name}": whole(best[name])
+            for name in ("chunk_size", axis, "p99_ttft_ms", "p99_itl_ms")
+        }
         numbers[f"{study}_meeting"] = f"{len(read(study, meets_slo=True))} of {len(read(study))}"
     for row in read("sarathi"):
-        numbers[f"sarathi_{row['case']}"] = f"{row['median_ttft_ms'] / 1000:.2f} / {row['p99_itl_ms'] / 1000:.2f} s"
+        numbers[f"sarathi_{row['case']}"] = (
+            f"{row['median_ttft_ms'] / 1000:.2f} / {row['p99_itl_ms'] / 1000:.2f} s"
+        )
     capacity = {row["case"]: row["capacity_rps"] for row in read("sarathi_capacity")}
     return numbers | {
         "mooncake_hits": f"{one('mooncake', best=True)['prefix_hit_rate']:.1%}",
@@ -178,11 +208,21 @@ def traces() -> Numbers:
 
 
 def evidence() -> Numbers:
-    h100, replay, audit = findings("simulator_h100"), findings("simulator_rtx4090"), findings("traffic_audit")
+    h100, replay, audit = (
+        findings("simulator_h100"),
+        findings("simulator_rtx4090"),
+        findings("traffic_audit"),
+    )
     errors = findings("kernel_errors")
-    timed = {(row["problem"], row["contestant"]): row for row in read("microbenchmarks", kernel="paged_decode")}
+    timed = {
+        (row["problem"], row["contestant"]): row
+        for row in read("microbenchmarks", kernel="paged_decode")
+    }
     decode, contiguous = timed["64x1024", "batchline"], timed["64x1024", "sdpa_contiguous"]
-    by_block = [timed[f"64x1024{size}", "batchline"]["of_read_ceiling"] for size in ("-block1", "", "-block256")]
+    by_block = [
+        timed[f"64x1024{size}", "batchline"]["of_read_ceiling"]
+        for size in ("-block1", "", "-block256")
+    ]
     return {
         "held_out": whole(h100["both: held-out rows"]),
         "error_median": f"{h100['both: P50 error %']:.1f}%",
@@ -193,9 +233,13 @@ def evidence() -> Numbers:
         "replay_with_overhead": f"""{replay["mean TPOT error %, with the H100's vLLM overhead"]:+.0f}%""",
         "error_local": f"{max(map(abs, findings('simulator_local').values())):.0f}%",
         "error_ratio": span(
-            value / errors[name.replace("Triton", "PyTorch")] for name, value in errors.items() if "Triton" in name
+            value / errors[name.replace("Triton", "PyTorch")]
+            for name, value in errors.items()
+            if "Triton" in name
         ),
-        "chunk_intensity": whole(next(value for name, value in audit.items() if "per byte" in name)),
+        "chunk_intensity": whole(
+            next(value for name, value in audit.items() if "per byte" in name)
+        ),
         "balance": span((value for name, value in audit.items() if "balance" in name), ".0%"),
         "decode_bandwidth": f"{decode['of_read_ceiling']:.0%}",
         "decode_over_contiguous": f"{contiguous['ms'] / contiguous['batchline_ms']:.1f}",

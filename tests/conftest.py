@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from batchline_kernels.interpreter import use_interpreter
+from batchline_kernels.gpu.interpreter import use_interpreter
 
 if not torch.cuda.is_available():
     use_interpreter()
@@ -16,7 +16,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # thread pools that spin would fight ov
 os.environ["WANDB_MODE"] = "offline"
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 # Hypothesis mixes in literals from whichever of our modules are loaded, so its cases would follow the test order.
@@ -35,6 +39,6 @@ def public_data():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A folder with a two-layer Llama of random weights and a byte-level tokenizer."""
-    from tiny_models import save_tiny_model
+    from support.tiny_models import save_tiny_model
 
     return str(save_tiny_model(tmp_path_factory.mktemp("tiny")))

@@ -37,7 +37,9 @@ def test_imports_go_one_way(folder, forbidden):
 
 def test_the_scheduler_uses_the_standard_library_alone():
     outside = {
-        name for name in imports("engine/batchline/scheduling") if name.partition(".")[0] not in sys.stdlib_module_names
+        name
+        for name in imports("engine/batchline/scheduling")
+        if name.partition(".")[0] not in sys.stdlib_module_names
     }
     assert {name for name in outside if not name.startswith("batchline.scheduling")} == {
         "batchline.checks",
@@ -55,10 +57,7 @@ def test_the_scheduler_uses_the_standard_library_alone():
     ],
 )
 def test_heavy_packages_load_on_demand(module, heavy):
-    subprocess.run([sys.executable, "-c", f"import sys, {module}; sys.exit({heavy!r} in sys.modules)"], check=True)
-
-
-def test_a_kernels_name_is_its_function_even_after_its_module_is_imported():
-    import batchline_kernels.paged_decode
-
-    assert callable(batchline_kernels.paged_decode)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {module}; sys.exit({heavy!r} in sys.modules)"],
+        check=True,
+    )

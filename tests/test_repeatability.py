@@ -16,7 +16,9 @@ def test_a_later_process_collects_the_same_tests_in_the_same_order():
     # Parallel workers refuse to start otherwise. The second collection has a later clock and other string hashes.
     def collect(hash_seed):
         command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet"]
-        output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": hash_seed}, text=True)
+        output = subprocess.check_output(
+            command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": hash_seed}, text=True
+        )
         return [line for line in output.splitlines() if "::" in line]
 
     first = collect("1")

@@ -13,14 +13,22 @@ def require_integer(name: str, value: object, least: float = 1, *, optional: boo
         return
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         bound = f" from {least}" if least > -math.inf else ""
-        raise SettingError(f"{name} must be an integer{bound}{', or null' if optional else ''}; got {value!r}")
+        raise SettingError(
+            f"{name} must be an integer{bound}{', or null' if optional else ''}; got {value!r}"
+        )
 
 
-def require_number(name: str, value: object, least: float, most: float = math.inf, *, above: bool = False) -> None:
+def require_number(
+    name: str, value: object, least: float, most: float = math.inf, *, above: bool = False
+) -> None:
     """`above` leaves `least` itself out."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (is_number and least <= value <= most and value < math.inf and not (above and value == least)):  # type: ignore[operator]
-        bounds = f"{'above' if above else 'from'} {least}" + (f", at most {most}" if most < math.inf else "")
+    if not (
+        is_number and least <= value <= most and value < math.inf and not (above and value == least)
+    ):  # type: ignore[operator]
+        bounds = f"{'above' if above else 'from'} {least}" + (
+            f", at most {most}" if most < math.inf else ""
+        )
         raise SettingError(f"{name} must be a number {bounds}; got {value!r}")
 
 

@@ -33,5 +33,7 @@ class EngineConfig(SchedulerConfig):
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
         require_number("gpu_memory_fraction", self.gpu_memory_fraction, 0, 1, above=True)
-        require_flags(self, "random_weights", "cuda_graphs", "profiler_ranges", "measure_activations")
+        require_flags(
+            self, "random_weights", "cuda_graphs", "profiler_ranges", "measure_activations"
+        )
         require_integer("seed", self.seed, 0)

@@ -53,4 +53,6 @@ class Engine:
         with self._label("batchline.commit"):
             updated = self.scheduler.commit(plan, executed.tokens, ran)
         scheduler_s = planned - start + self.clock.now() - ran
-        return Step(plan, updated, start, scheduler_s, ran - planned, executed.peak_activation_bytes)
+        return Step(
+            plan, updated, start, scheduler_s, ran - planned, executed.peak_activation_bytes
+        )

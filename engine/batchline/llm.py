@@ -12,14 +12,14 @@ from batchline.checks import SettingError
 from batchline.clock import WallClock
 from batchline.config import EngineConfig
 from batchline.engine import Engine
-from batchline.model.executor import ModelExecutor
-from batchline.model.files import ModelFiles
-from batchline.model.shape import built_in_config
-from batchline.model.tokenizer import Tokenizer, read_eos_ids
+from batchline.runtime.executor import ModelExecutor
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.policies import load_policy
-from batchline.text_stream import TextStream
+from batchline.spec.files import ModelFiles
+from batchline.spec.shape import built_in_config
+from batchline.text.stream import TextStream
+from batchline.text.tokenizer import Tokenizer, read_eos_ids
 
 Prompt = str | Sequence[int]
 
@@ -33,7 +33,9 @@ class RequestOutput:
     new_text: str  # the end of `text` that no earlier output of this request held
     finish_reason: str | None
     error: str | None
-    logprobs: list[dict[int, float]] | None  # per token: its own log-probability, then the alternatives'
+    logprobs: (
+        list[dict[int, float]] | None
+    )  # per token: its own log-probability, then the alternatives'
 
 
 @dataclass
@@ -64,28 +66,42 @@ class LLM:
         logging.getLogger("batchline").info(executor.backend.describe())
 
     def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: str | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[RequestOutput]:
         """One finished output per prompt, in order. `params` is one object, or one per prompt."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        each = [params] * len(prompts) if params is None or isinstance(params, SamplingParams) else params
+        each = (
+            [params] * len(prompts)
+            if params is None or isinstance(params, SamplingParams)
+            else params
+        )
         if len(each) != len(prompts):
             raise SettingError(f"params holds {len(each)} entries for {len(prompts)} prompts")
         if self.has_unfinished_requests():
-            raise RuntimeError("generate would swallow the outputs of requests added with add_request")
+            raise RuntimeError(
+                "generate would swallow the outputs of requests added with add_request"
+            )
         finished: dict[int, RequestOutput] = {}
         try:
             ids = [self.add_request(prompt, own) for prompt, own in zip(prompts, each, strict=True)]
             while self.has_unfinished_requests():
-                finished |= {output.request_id: output for output in self.step() if output.finish_reason}
+                finished |= {
+                    output.request_id: output for output in self.step() if output.finish_reason
+                }
                 if self.engine.scheduler.waiting and not self.engine.scheduler.running:
-                    self.engine.clock.wait_until(self.engine.scheduler.admission_time(more_arrivals=False))
+                    self.engine.clock.wait_until(
+                        self.engine.scheduler.admission_time(more_arrivals=False)
+                    )
         finally:  # after Ctrl-C the engine stays usable
             for request_id in list(self._open):
                 self.abort(request_id)
         return [finished[request_id] for request_id in ids]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams | None = None) -> RequestOutput:
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], params: SamplingParams | None = None
+    ) -> RequestOutput:
         """The next turn of one conversation, through the model's chat template."""
         return self.generate([self.require_tokenizer().encode_chat(messages)], params)[0]
 
@@ -115,7 +131,9 @@ class LLM:
 
     def step(self, more_arrivals: bool = False) -> list[RequestOutput]:
         """Run at most one step, without waiting. With `more_arrivals`, `static` holds out for a full batch."""
-        updated = self._ended_outside_a_step + self.engine.scheduler.collect(self.engine.clock.now())
+        updated = self._ended_outside_a_step + self.engine.scheduler.collect(
+            self.engine.clock.now()
+        )
         self._ended_outside_a_step = []
         if step := self.engine.step(more_arrivals):
             updated += step.updated
@@ -134,7 +152,9 @@ class LLM:
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise SettingError(f"model {self.model!r} was loaded without a tokenizer, so it takes token ids only")
+            raise SettingError(
+                f"model {self.model!r} was loaded without a tokenizer, so it takes token ids only"
+            )
         return self.tokenizer
 
     def check_prompt(self, prompt: Prompt) -> list[int]:

@@ -29,10 +29,16 @@ class SamplingParams:
         require_number("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
         require_flags(self, "ignore_eos")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
-            raise SettingError(f"stop must be a non-empty string or a list of them; got {self.stop!r}")
+        if not isinstance(stop, Sequence) or not all(
+            isinstance(text, str) and text for text in stop
+        ):
+            raise SettingError(
+                f"stop must be a non-empty string or a list of them; got {self.stop!r}"
+            )
         if not isinstance(self.stop_token_ids, Sequence):
-            raise SettingError(f"stop_token_ids must be a list of token ids; got {self.stop_token_ids!r}")
+            raise SettingError(
+                f"stop_token_ids must be a list of token ids; got {self.stop_token_ids!r}"
+            )
         for token in self.stop_token_ids:
             require_integer("each of stop_token_ids", token, 0)
         object.__setattr__(self, "stop", tuple(stop))

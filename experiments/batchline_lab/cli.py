@@ -23,10 +23,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from batchline.checks import SettingError
-from batchline_lab.answers import build_table, describe, swept_axes
-from batchline_lab.launch import Launch
-from batchline_lab.report import make_console, print_summary
-from batchline_lab.store import Store
+from batchline_lab.results.answers import build_table, describe, swept_axes
+from batchline_lab.results.report import make_console, print_summary
+from batchline_lab.results.store import Store
+from batchline_lab.sweep.launch import Launch
 
 INFORMATION_FLAGS = {
     "-h",
@@ -85,7 +85,8 @@ def _call_hydra(task: Any, arguments: Sequence[str]) -> None:
 
 def _sweep(arguments: list[str]) -> int:
     is_override = [
-        not argument.startswith("-") and ("=" in argument or argument.startswith("~")) for argument in arguments
+        not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+        for argument in arguments
     ]
     overrides = [argument for argument, kept in zip(arguments, is_override, strict=True) if kept]
     flags = [argument for argument, kept in zip(arguments, is_override, strict=True) if not kept]
@@ -105,7 +106,9 @@ def _sweep(arguments: list[str]) -> int:
 
     with lock:
         launch.store.remove_unfinished()
-        hydra_dir = QuotedString(str(launch.folder).replace("${", r"\${"), Quote.single).with_quotes()
+        hydra_dir = QuotedString(
+            str(launch.folder).replace("${", r"\${"), Quote.single
+        ).with_quotes()
         resume = f"Finished points are kept: run the same command with output_dir={shlex.quote(str(root))} to resume."
         try:
             _call_hydra(job, ["--multirun", *overrides, f"hydra.sweep.dir={hydra_dir}", *flags])
@@ -115,7 +118,10 @@ def _sweep(arguments: list[str]) -> int:
         except (SettingError, HydraException, OmegaConfBaseException):
             raise
         except Exception as error:  # a worker died, or the disk is full
-            print(f"error: the sweep stopped: {type(error).__name__}: {error}\n{resume}", file=sys.stderr)
+            print(
+                f"error: the sweep stopped: {type(error).__name__}: {error}\n{resume}",
+                file=sys.stderr,
+            )
             return 1
         status = _finish(launch)
         shutil.rmtree(launch.folder, ignore_errors=True)
@@ -124,13 +130,17 @@ def _sweep(arguments: list[str]) -> int:
 
 def _take_output_dir(overrides: list[str]) -> tuple[Path, list[str]]:
     """It is needed before Hydra starts. Read as plain text, it may hold spaces and any other character."""
-    given = [override.partition("=")[2] for override in overrides if override.startswith("output_dir=")]
+    given = [
+        override.partition("=")[2] for override in overrides if override.startswith("output_dir=")
+    ]
     path = given[-1] if given else "null"
     if len(path) > 1 and path[0] == path[-1] and path[0] in "'\"":
         path = path[1:-1]
     if path in ("null", ""):
         path = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
-    return Path(path).expanduser().resolve(), [_quoted(o) for o in overrides if not o.startswith("output_dir=")]
+    return Path(path).expanduser().resolve(), [
+        _quoted(o) for o in overrides if not o.startswith("output_dir=")
+    ]
 
 
 def _quoted(override: str) -> str:
@@ -167,9 +177,15 @@ def _count_points(overrides: Sequence[Override]) -> int:
 
 def _run_job(launch: Launch, overrides: Sequence[str], config: DictConfig) -> None:
     context = HydraConfig.get()
-    grid = _parse([*(f"{key}={value}" for key, value in (context.sweeper.params or {}).items()), *overrides])
-    swept = {key for key, last in {o.key_or_group: o for o in grid}.items() if last.is_sweep_override()}
-    label = " ".join(_unescaped(item) for item in _parse(context.overrides.task) if item.key_or_group in swept)
+    grid = _parse(
+        [*(f"{key}={value}" for key, value in (context.sweeper.params or {}).items()), *overrides]
+    )
+    swept = {
+        key for key, last in {o.key_or_group: o for o in grid}.items() if last.is_sweep_override()
+    }
+    label = " ".join(
+        _unescaped(item) for item in _parse(context.overrides.task) if item.key_or_group in swept
+    )
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     for key in ("output_dir", "cases"):
         plain.pop(key, None)
@@ -191,6 +207,10 @@ def _finish(launch: Launch) -> int:
     if some_ran:
         print_summary(console, records, launch.store.root)
     for cause, points in causes.items():
-        where = f" (at {points[0]}{f' and {len(points) - 1} more' if len(points) > 1 else ''})" if some_ran else ""
+        where = (
+            f" (at {points[0]}{f' and {len(points) - 1} more' if len(points) > 1 else ''})"
+            if some_ran
+            else ""
+        )
         print(f"error: {cause}{where}", file=sys.stderr)
     return int(bool(causes))

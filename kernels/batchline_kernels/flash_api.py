@@ -42,7 +42,9 @@ def flash_attn_varlen_func(
         result = kernels.ragged_prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     else:
         expect("cu_seqlens_k", cu_seqlens_k, (len(cu_seqlens_q),), INDICES, q)
-        result = kernels.chunked_prefill(q, k, v, block_table, cu_seqlens_k.diff(), cu_seqlens_q, **options)
+        result = kernels.chunked_prefill(
+            q, k, v, block_table, cu_seqlens_k.diff(), cu_seqlens_q, **options
+        )
     return (result[0], _flash_lse(result[1]), q.new_empty(0)) if return_attn_probs else result
 
 
@@ -68,7 +70,11 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append k and v to the cache in place, then attend. q is (batch, queries, heads, dim)."""
-    unsupported = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "cache_leftpad": cache_leftpad}
+    unsupported = {
+        "rotary_cos": rotary_cos,
+        "rotary_sin": rotary_sin,
+        "cache_leftpad": cache_leftpad,
+    }
     for name, value in unsupported.items():
         if value is not None:
             raise ValueError(f"{name} is not supported")
@@ -88,14 +94,18 @@ def flash_attn_with_kvcache(
     if not isinstance(cache_seqlens, Tensor):
         length = capacity if cache_seqlens is None else cache_seqlens
         if not 0 <= length <= capacity - (0 if k is None else k.shape[1]):
-            raise ValueError(f"cache_seqlens={length} and the new keys must fit the cache's {capacity} slots")
+            raise ValueError(
+                f"cache_seqlens={length} and the new keys must fit the cache's {capacity} slots"
+            )
         cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
     expect("cache_seqlens", cache_seqlens, (batch,), INDICES, q)
     if k is not None and v is not None:
         _append(k, v, k_cache, v_cache, table, cache_seqlens)
         cache_seqlens = cache_seqlens + k.shape[1]
 
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
+    options = _options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse
+    )
     context = (k_cache, v_cache, table, cache_seqlens)
     if queries == 1:
         result = kernels.paged_decode(q[:, 0], *context, num_splits=num_splits or None, **options)
@@ -111,7 +121,12 @@ def flash_attn_with_kvcache(
 
 
 def _options(
-    scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, slopes: Tensor | None, lse: bool
+    scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    slopes: Tensor | None,
+    lse: bool,
 ) -> dict[str, Any]:
     left, right = window_size
     return {
@@ -128,7 +143,9 @@ def _options(
 def _refuse_gradients(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if torch.is_grad_enabled() and tensor.requires_grad:
-            raise ValueError(f"{name} requires grad, but there is no backward pass: use torch.no_grad()")
+            raise ValueError(
+                f"{name} requires grad, but there is no backward pass: use torch.no_grad()"
+            )
 
 
 def _flash_lse(lse: Tensor) -> Tensor:
@@ -136,7 +153,9 @@ def _flash_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
-def _block_table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor:
+def _block_table(
+    q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None
+) -> Tensor:
     """A contiguous cache is a paged one with a single long block per sequence."""
     if block_table is not None:
         if cache_batch_idx is not None:
@@ -151,7 +170,9 @@ def _block_table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_b
     return torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
 
 
-def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor) -> None:
+def _append(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor
+) -> None:
     block_size = k_cache.shape[1]
     position = lengths.long()[:, None] + torch.arange(k.shape[1], device=k.device)
     slots = table.gather(1, position // block_size).long() * block_size + position % block_size
@@ -159,16 +180,28 @@ def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tenso
 
 
 def _decode_each_query(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, splits: int, options: dict[str, Any]
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    splits: int,
+    options: dict[str, Any],
 ) -> Any:
     """Only decode splits its keys, so each query becomes a sequence that ends at the last key it sees."""
     queries, slopes = q.shape[1], options["alibi_slopes"]
     lengths = lengths.repeat_interleave(queries)
     if options["causal"]:
-        lengths = (lengths - torch.arange(queries - 1, -1, -1, device=q.device).repeat(len(q))).clamp(min=0)
+        lengths = (
+            lengths - torch.arange(queries - 1, -1, -1, device=q.device).repeat(len(q))
+        ).clamp(min=0)
     elif slopes is not None or options["window"] is not None or options["lookahead"] is not None:
-        raise ValueError("num_splits above 1 with several queries needs causal=True to use a window or ALiBi")
+        raise ValueError(
+            "num_splits above 1 with several queries needs causal=True to use a window or ALiBi"
+        )
     if slopes is not None and slopes.ndim == 2:
         options = options | {"alibi_slopes": slopes.repeat_interleave(queries, 0)}
     table = table.repeat_interleave(queries, 0)
-    return kernels.paged_decode(q.flatten(0, 1), k_cache, v_cache, table, lengths, num_splits=splits, **options)
+    return kernels.paged_decode(
+        q.flatten(0, 1), k_cache, v_cache, table, lengths, num_splits=splits, **options
+    )

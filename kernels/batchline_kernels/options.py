@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from batchline_kernels.tiles import Tile
+from batchline_kernels.gpu.tiles import Tile
 
 # The output, and with `return_lse` also the natural log-sum-exp of the scores, (heads, tokens).
 Result = Tensor | tuple[Tensor, Tensor]
@@ -66,12 +66,16 @@ class Features:
             if value is not None and (not isinstance(value, int) or value < least):
                 raise ValueError(f"{name} must be an integer from {least}, or None; got {value!r}")
         if self.batch_invariant and self.num_splits is not None:
-            raise ValueError("num_splits cannot be set with batch_invariant, which fixes the splits")
+            raise ValueError(
+                "num_splits cannot be set with batch_invariant, which fixes the splits"
+            )
 
 
 def resolve(options: Options, accepted: frozenset[str], head_dim: int) -> Features:
     if unknown := options.keys() - accepted:
-        raise TypeError(f"unexpected option {min(unknown)!r}; this function takes {sorted(accepted)}")
+        raise TypeError(
+            f"unexpected option {min(unknown)!r}; this function takes {sorted(accepted)}"
+        )
     fields = dict(options)
     if fields.pop("causal", True):
         if fields.get("lookahead"):

@@ -41,7 +41,12 @@ def chunked_prefill(
 
 
 def paged_decode(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, kv_lens: Tensor, **options: Unpack[DecodeOptions]
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    **options: Unpack[DecodeOptions],
 ) -> Result:
     features = check_paged(q, k_cache, v_cache, block_table, kv_lens, None, options)
     contexts = _paged_contexts(k_cache, v_cache, block_table, kv_lens, features, q.dtype)
@@ -77,7 +82,12 @@ def quantise(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _paged_contexts(
-    k_cache: Tensor, v_cache: Tensor, block_table: Tensor, kv_lens: Tensor, features: Features, dtype: torch.dtype
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    features: Features,
+    dtype: torch.dtype,
 ) -> Iterable[tuple[Tensor, Tensor]]:
     block_size = k_cache.shape[1]
     for blocks, length in zip(block_table, kv_lens.tolist(), strict=True):

@@ -12,7 +12,11 @@ QUANTISED_LIMIT = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 
 def expect(
-    name: str, tensor: Tensor | None, shape: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], like: Tensor
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int | str, ...],
+    dtypes: tuple[torch.dtype, ...],
+    like: Tensor,
 ) -> None:
     """A string in `shape` names an axis of any size. The tensor must be on `like`'s device."""
     if not isinstance(tensor, Tensor):
@@ -22,11 +26,15 @@ def expect(
     for want, got in zip(shape, actual, strict=False):
         fits = fits and (want == got or isinstance(want, str))
     if not fits:
-        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), got {tuple(tensor.shape)}")
+        raise ValueError(
+            f"{name} must have shape ({', '.join(map(str, shape))}), got {tuple(tensor.shape)}"
+        )
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if tensor is not like and tensor.device != like.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the other arguments are on {like.device}")
+        raise ValueError(
+            f"{name} is on {tensor.device}, but the other arguments are on {like.device}"
+        )
 
 
 def check_ragged(
@@ -96,12 +104,16 @@ def check_write(
 def _check_tokens(name: str, tensor: Tensor) -> None:
     expect(name, tensor, ("tokens", "heads", "head size"), FLOATS, tensor)
     if 0 in tensor.shape[1:]:
-        raise ValueError(f"{name} needs at least one head of at least one element, got {tuple(tensor.shape)}")
+        raise ValueError(
+            f"{name} needs at least one head of at least one element, got {tuple(tensor.shape)}"
+        )
 
 
 def _check_heads(q: Tensor, name: str, kv_heads: int) -> None:
     if kv_heads == 0 or q.shape[1] % kv_heads:
-        raise ValueError(f"q has {q.shape[1]} heads, which is not a multiple of {name}'s {kv_heads}")
+        raise ValueError(
+            f"q has {q.shape[1]} heads, which is not a multiple of {name}'s {kv_heads}"
+        )
 
 
 def _check_cache(
@@ -120,14 +132,22 @@ def _check_cache(
             if scale is not None and not scale.is_contiguous():
                 raise ValueError(f"{name}_scale must be contiguous")
         elif scale is not None:
-            raise ValueError(f"{name}_scale is for an FP8 or INT8 cache, but {name}_cache is {cache.dtype}")
+            raise ValueError(
+                f"{name}_scale is for an FP8 or INT8 cache, but {name}_cache is {cache.dtype}"
+            )
 
 
-def _check_offsets(name: str, offsets: Tensor, length: int | str, packed: Tensor, features: Features) -> None:
+def _check_offsets(
+    name: str, offsets: Tensor, length: int | str, packed: Tensor, features: Features
+) -> None:
     expect(name, offsets, (length,), INDICES, packed)
     if len(offsets) == 0 or (len(offsets) == 1 and len(packed)):
-        raise ValueError(f"{name} must hold one offset per sequence and then the total, got {len(offsets)}")
-    if features.check and (offsets[0] != 0 or offsets[-1] != len(packed) or (offsets.diff() < 0).any()):
+        raise ValueError(
+            f"{name} must hold one offset per sequence and then the total, got {len(offsets)}"
+        )
+    if features.check and (
+        offsets[0] != 0 or offsets[-1] != len(packed) or (offsets.diff() < 0).any()
+    ):
         raise ValueError(f"{name} must rise from 0 to the {len(packed)} packed tokens")
 
 
@@ -140,10 +160,14 @@ def _check_biases(q: Tensor, seqs: int, features: Features) -> None:
         expect("sinks", features.sinks, (heads,), FLOATS, q)
 
 
-def _check_table_contents(block_table: Tensor, kv_lens: Tensor, num_blocks: int, block_size: int) -> None:
+def _check_table_contents(
+    block_table: Tensor, kv_lens: Tensor, num_blocks: int, block_size: int
+) -> None:
     width = block_table.shape[1]
     if ((kv_lens < 0) | (kv_lens > width * block_size)).any():
-        raise ValueError(f"kv_lens must be from 0 to {width * block_size}, the keys that the table can address")
+        raise ValueError(
+            f"kv_lens must be from 0 to {width * block_size}, the keys that the table can address"
+        )
     in_use = block_table[torch.arange(width, device=kv_lens.device) * block_size < kv_lens[:, None]]
     if ((in_use < 0) | (in_use >= num_blocks)).any():
         raise ValueError(f"block_table holds a block id outside 0 to {num_blocks - 1}")

@@ -13,12 +13,14 @@ import sys
 
 import pytest
 
-from sweeps import ROOT, table
+from support.sweeps import ROOT, table
 
 FLAGS = {
     "bench/calibrate.py": "--data --local --model --random-weights --rounds",
     "bench/compile_report.py": "--check --subset --arch --csv",
-    "bench/engine_peers.py": ("--workload --model --slots --repeats --peer-page-size --peer-batch-tokens --csv"),
+    "bench/engine_peers.py": (
+        "--workload --model --slots --repeats --peer-page-size --peer-batch-tokens --csv"
+    ),
     "bench/gpu_suite.py": "--out --rehearse --stages",
     "bench/kernel_errors.py": "--csv",
     "bench/kv_quantisation.py": "--model",
@@ -35,7 +37,11 @@ def python(*arguments, cwd=ROOT, **variables):
     ours = ("TRITON_INTERPRET", "PYTEST_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     result = subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=environment | variables, capture_output=True, text=True
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env=environment | variables,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == ("MISSED" in result.stdout), result.stdout + result.stderr
     return result.stdout
@@ -61,7 +67,9 @@ def test_scheduler_speed():
 @pytest.fixture
 def small_workload(tmp_path):
     path = tmp_path / "workload.json"
-    path.write_text(json.dumps([{"prompt_ids": [7] * size, "max_new_tokens": 4} for size in (3, 9)]))
+    path.write_text(
+        json.dumps([{"prompt_ids": [7] * size, "max_new_tokens": 4} for size in (3, 9)])
+    )
     return path
 
 

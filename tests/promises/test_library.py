@@ -98,7 +98,9 @@ def test_a_policy_sees_the_released_fields(tiny_model):
             return len(request.prompt) + request.params.max_tokens
 
         def admission_time(self, queue: Queue) -> float:
-            queues.append((len(queue.first.prompt), queue.waiting, queue.running, queue.more_arrivals))
+            queues.append(
+                (len(queue.first.prompt), queue.waiting, queue.running, queue.more_arrivals)
+            )
             return -math.inf if queue.waiting >= self.config.max_num_seqs else math.inf
 
     llm = LLM(tiny_model, backend="cpu", policy=Pairs, max_num_seqs=2)
@@ -122,7 +124,10 @@ def device():
 def call_every_kernel(kernels, device):
     torch.manual_seed(0)
     q, k, v = (torch.randn(6, heads, 16).to(device) for heads in (4, 2, 2))
-    caches = {name: torch.zeros(2, 4, 2, 16, dtype=torch.int8, device=device) for name in ("k_cache", "v_cache")}
+    caches = {
+        name: torch.zeros(2, 4, 2, 16, dtype=torch.int8, device=device)
+        for name in ("k_cache", "v_cache")
+    }
     scales = {name: torch.zeros(2, 4, 2, device=device) for name in ("k_scale", "v_scale")}
     options = {
         "scale": 0.3,
@@ -139,17 +144,28 @@ def call_every_kernel(kernels, device):
     paged = {"block_table": indices([0, 1], device=device), "kv_lens": indices(6, device=device)}
     kernels.write_kv(k=k, v=v, slots=torch.arange(6, device=device), check=True, **caches, **scales)
     results = [
-        kernels.ragged_prefill(q=q, k=k, v=v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options),
+        kernels.ragged_prefill(
+            q=q, k=k, v=v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options
+        ),
         kernels.chunked_prefill(q=q, cu_seqlens_q=offsets, **caches, **paged, **scales, **options),
         kernels.paged_decode(
-            q=q[5:], num_splits=2, host_kv_lens=[6], batch_invariant=False, **caches, **paged, **scales, **options
+            q=q[5:],
+            num_splits=2,
+            host_kv_lens=[6],
+            batch_invariant=False,
+            **caches,
+            **paged,
+            **scales,
+            **options,
         ),
     ]
     return [(out.cpu(), lse.cpu()) for out, lse in results]
 
 
 @pytest.mark.filterwarnings("ignore:.*reference")
-@pytest.mark.parametrize("kernels", [batchline_kernels, batchline_kernels.cpu], ids=["triton", "cpu"])
+@pytest.mark.parametrize(
+    "kernels", [batchline_kernels, batchline_kernels.cpu], ids=["triton", "cpu"]
+)
 def test_the_kernels_take_every_argument_by_name(kernels, device):
     results = call_every_kernel(kernels, "cpu" if kernels is batchline_kernels.cpu else device)
     expected = call_every_kernel(batchline_kernels.reference, "cpu")
@@ -163,7 +179,9 @@ def test_flash_attns_two_functions_take_their_arguments_in_order(device):
     offsets = indices(0, 6, device=device)
     expected = batchline_kernels.reference.ragged_prefill(q, k, v, offsets, scale=0.3, window=3)
     mask = (0.3, True, (2, 0), 0.0)  # softmax_scale, causal, window_size, softcap
-    packed = flash_api.flash_attn_varlen_func(q, k, v, offsets, offsets, 6, 6, 0.0, *mask, None, False, False, None)
+    packed = flash_api.flash_attn_varlen_func(
+        q, k, v, offsets, offsets, 6, 6, 0.0, *mask, None, False, False, None
+    )
     caches = torch.zeros(2, 1, 8, 2, 16, device=device)
     layout = (None, None, 0, indices(0, device=device), None, None)  # rotary_cos to block_table
     appended = flash_api.flash_attn_with_kvcache(

@@ -36,7 +36,12 @@ METRICS = """
 
 @pytest.fixture(scope="module")
 def address(tiny_model):
-    command = [Path(sys.executable).with_name("batchline-serve"), "--model", tiny_model, *EVERY_FLAG]
+    command = [
+        Path(sys.executable).with_name("batchline-serve"),
+        "--model",
+        tiny_model,
+        *EVERY_FLAG,
+    ]
     environment = os.environ | {"BATCHLINE_API_KEY": "from-the-environment"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
         yield server.stdout.readline().rpartition("http://")[2].strip()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sweeps import QUIET, sweep, table
+from support.sweeps import QUIET, sweep, table
 
 RELEASE = Path(__file__).with_name("release_8417835")
 COMMANDS = dict(enumerate((RELEASE / "sweeps.txt").read_text().splitlines(), start=1))
@@ -30,7 +30,9 @@ def assert_holds_the_released_table(folder, line, ignoring=()):
     released = table(RELEASE / "tables", f"{line}.csv")
     for row, released_row in zip(table(folder), released, strict=True):
         columns = [name for name in released_row if name not in ignoring]
-        assert {name: row[name] for name in columns} == {name: released_row[name] for name in columns}
+        assert {name: row[name] for name in columns} == {
+            name: released_row[name] for name in columns
+        }
 
 
 def records_written_at(folder):
@@ -62,7 +64,7 @@ def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
 
 
 def test_a_released_tuning_table_gives_its_tiles(monkeypatch):
-    from batchline_kernels.tiles import choose_tile
+    from batchline_kernels.gpu.tiles import choose_tile
 
     path = RELEASE / "tuning_table.json"
     monkeypatch.setenv("BATCHLINE_TUNING_TABLE", str(path))
@@ -83,6 +85,8 @@ def test_released_gpu_timings_reach_the_papers_figure(tmp_path, monkeypatch):
     (tables / "gpu/microbenchmarks.json").write_text(json.dumps(rehearsal | {"is_timing": True}))
     monkeypatch.setattr(study_tables, "TABLES", tables)
     (panel,) = [
-        axes for axes in evidence_figures.kernels().axes if "rehearsal" in axes.get_title("left") + axes.get_title()
+        axes
+        for axes in evidence_figures.kernels().axes
+        if "rehearsal" in axes.get_title("left") + axes.get_title()
     ]
     assert panel.patches or panel.collections or panel.lines

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sweeps import ROOT, SIMULATED, sweep, table
+from support.sweeps import ROOT, SIMULATED, sweep, table
 
 EVERY_KEY = """
     block_size=8 chunk_size=64 max_num_seqs=4 num_blocks=500 max_model_len=1024 policy=dynamic
@@ -114,7 +114,11 @@ def test_every_file_and_column_is_written(tmp_path):
     assert set(COLUMNS) <= set(rows[0])
     assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 4
     point = tmp_path / "points" / rows[0]["point"]
-    for image in (tmp_path / "throughput_latency.png", tmp_path / "heat_maps.png", point / "timeline.png"):
+    for image in (
+        tmp_path / "throughput_latency.png",
+        tmp_path / "heat_maps.png",
+        point / "timeline.png",
+    ):
         assert image.read_bytes().startswith(b"\x89PNG")
     assert json.loads((point / "point.json").read_bytes())["format_version"] >= 1
     assert len(table(point, "requests.csv")) == 4
@@ -124,7 +128,12 @@ def test_every_file_and_column_is_written(tmp_path):
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_a_launcher_fills_the_same_table(launcher, tmp_path):
-    overrides = [*SIMULATED, "block_size=8,16", f"hydra/launcher={launcher}", f"output_dir={tmp_path}"]
+    overrides = [
+        *SIMULATED,
+        "block_size=8,16",
+        f"hydra/launcher={launcher}",
+        f"output_dir={tmp_path}",
+    ]
     subprocess.run([sys.executable, ROOT / "experiments/sweep.py", *overrides], check=True)
     assert [row["block_size"] for row in table(tmp_path)] == ["8", "16"]
 

@@ -1,1 +1,1 @@
-"""The decoder, its weights and sampling. `shape`, `files` and `tokenizer` load no torch."""
+"""The decoder as mathematics: its layers, operations and weights."""

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchline.model.backends import Backend
-from batchline.model.batch import Batch
-from batchline.model.kv_cache import LayerCache
-from batchline.model.layers import Linear
+from batchline.model.operations import Linear
 from batchline.model.rotary import Rotary
-from batchline.model.shape import ModelShape
 from batchline.model.weights import Weights
+from batchline.runtime.backends import Backend
+from batchline.runtime.batch import Batch
+from batchline.runtime.kv_cache import LayerCache
+from batchline.spec.shape import ModelShape
 
 
 class Layer(NamedTuple):
@@ -26,10 +26,14 @@ class Layer(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, shape: ModelShape, weights: Weights, backend: Backend, cache: list[LayerCache]) -> None:
+    def __init__(
+        self, shape: ModelShape, weights: Weights, backend: Backend, cache: list[LayerCache]
+    ) -> None:
         self.shape, self.backend, self.cache = shape, backend, cache
         self.rotary = Rotary(shape, backend.device)
-        self.layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(shape.layers)]
+        self.layers = [
+            self._load_layer(weights, f"model.layers.{index}") for index in range(shape.layers)
+        ]
         self.final_norm = self._take(weights, "model.norm.weight", shape.hidden)
         self.embedding = self._take(weights, "model.embed_tokens.weight", shape.vocab, shape.hidden)
         if shape.tied_head and not weights.has("lm_head.weight"):
@@ -46,9 +50,13 @@ class Decoder:
         x = F.embedding(batch.tokens, self.embedding)  # (tokens, hidden)
         cos, sin = self.rotary.angles(batch.positions, x.dtype)
         for layer, cache in zip(self.layers, self.cache, strict=True):
-            qkv = layer.qkv(ops.norm(x, layer.attention_norm, eps)).view(x.shape[0], -1, shape.head_dim)
+            qkv = layer.qkv(ops.norm(x, layer.attention_norm, eps)).view(
+                x.shape[0], -1, shape.head_dim
+            )
             if layer.qk_norm is not None:
-                qkv[:, :rotated] = F.rms_norm(qkv[:, :rotated], [shape.head_dim], eps=eps) * layer.qk_norm
+                qkv[:, :rotated] = (
+                    F.rms_norm(qkv[:, :rotated], [shape.head_dim], eps=eps) * layer.qk_norm
+                )
             qk = ops.rotate(qkv, rotated, cos, sin)
             q, k, v = qk[:, : shape.heads], qk[:, shape.heads :], qkv[:, rotated:]
             x += layer.output(self.backend.attention(q, k, v, cache, batch).flatten(1))
@@ -60,8 +68,12 @@ class Decoder:
 
     def _fuse(self, weights: Weights, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
         """One matrix from projections that share their input."""
-        weight = torch.cat([self._take(weights, f"{name}.weight", rows, inputs) for name, rows in outputs.items()])
-        biases = [self._take(weights, f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        weight = torch.cat(
+            [self._take(weights, f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        )
+        biases = [
+            self._take(weights, f"{name}.bias", rows) for name, rows in outputs.items() if bias
+        ]
         return self.backend.layers.linear(weight, torch.cat(biases) if bias else None)
 
     def _load_layer(self, weights: Weights, prefix: str) -> Layer:
@@ -69,7 +81,9 @@ class Decoder:
         heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
         qk_norm = None
         if shape.qk_norm:
-            norms = {x: self._take(weights, f"{attention}.{x}_norm.weight", shape.head_dim) for x in "qk"}
+            norms = {
+                x: self._take(weights, f"{attention}.{x}_norm.weight", shape.head_dim) for x in "qk"
+            }
             qk_norm = torch.cat([norm.expand(heads[x], -1) for x, norm in norms.items()])
         qkv = {f"{attention}.{x}_proj": count * shape.head_dim for x, count in heads.items()}
         gate_up = dict.fromkeys((f"{mlp}.gate_proj", f"{mlp}.up_proj"), shape.intermediate)
@@ -77,8 +91,15 @@ class Decoder:
             self._take(weights, f"{prefix}.input_layernorm.weight", shape.hidden),
             self._fuse(weights, qkv, shape.hidden, shape.qkv_bias),
             qk_norm,
-            self._fuse(weights, {f"{attention}.o_proj": shape.hidden}, shape.heads * shape.head_dim, shape.output_bias),
+            self._fuse(
+                weights,
+                {f"{attention}.o_proj": shape.hidden},
+                shape.heads * shape.head_dim,
+                shape.output_bias,
+            ),
             self._take(weights, f"{prefix}.post_attention_layernorm.weight", shape.hidden),
             self._fuse(weights, gate_up, shape.hidden, shape.mlp_bias),
-            self._fuse(weights, {f"{mlp}.down_proj": shape.hidden}, shape.intermediate, shape.mlp_bias),
+            self._fuse(
+                weights, {f"{mlp}.down_proj": shape.hidden}, shape.intermediate, shape.mlp_bias
+            ),
         )

@@ -5,13 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from batchline.model.shape import ModelShape
+from batchline.spec.shape import ModelShape
 
 
 class Rotary:
     def __init__(self, shape: ModelShape, device: torch.device) -> None:
         rope = shape.rope
-        frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, shape.head_dim, 2).float() / shape.head_dim)
+        frequency = 1.0 / rope["rope_theta"] ** (
+            torch.arange(0, shape.head_dim, 2).float() / shape.head_dim
+        )
         if rope["rope_type"] == "linear":
             frequency = frequency / rope["factor"]
         elif rope["rope_type"] == "llama3":

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from batchline.model.files import ModelFiles
+from batchline.spec.files import ModelFiles
 
 
 class Weights(Protocol):
@@ -26,7 +26,9 @@ class Checkpoint:
         elif index := files.read_json("model.safetensors.index.json"):
             shards = [files.require(name) for name in sorted(set(index["weight_map"].values()))]
         else:
-            raise files.error("model.safetensors was not found; random_weights=true runs without it")
+            raise files.error(
+                "model.safetensors was not found; random_weights=true runs without it"
+            )
         self._shard_of: dict[str, Path] = {}
         for shard in shards:
             try:
@@ -38,10 +40,14 @@ class Checkpoint:
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._shard_of:
             raise self._files.error(f"the checkpoint has no tensor {name}")
-        with safe_open(self._shard_of.pop(name), "pt") as file:  # closed at once, so its pages are not kept
+        with safe_open(
+            self._shard_of.pop(name), "pt"
+        ) as file:  # closed at once, so its pages are not kept
             tensor: Tensor = file.get_tensor(name).clone()
         if tensor.shape != shape:
-            raise self._files.error(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+            raise self._files.error(
+                f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
         return tensor
 
     def has(self, name: str) -> bool:
@@ -50,7 +56,9 @@ class Checkpoint:
     def check_all_taken(self) -> None:
         """A tensor that we did not use belongs to a computation that we would leave out."""
         if unused := [name for name in self._shard_of if not name.endswith("rotary_emb.inv_freq")]:
-            raise self._files.error(f"the checkpoint holds {unused[0]}, which this architecture does not use")
+            raise self._files.error(
+                f"the checkpoint holds {unused[0]}, which this architecture does not use"
+            )
 
 
 class RandomWeights:
@@ -61,7 +69,11 @@ class RandomWeights:
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = torch.ones(shape, dtype=self._dtype, device=self._device)
         limit = shape[-1] ** -0.5  # keeps activations in range at any width
-        return tensor if name.endswith("norm.weight") else tensor.uniform_(-limit, limit, generator=self._generator)
+        return (
+            tensor
+            if name.endswith("norm.weight")
+            else tensor.uniform_(-limit, limit, generator=self._generator)
+        )
 
     def has(self, name: str) -> bool:
         return False

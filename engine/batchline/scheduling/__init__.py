@@ -11,4 +11,6 @@ __all__ = ["Policy", "Queue", "Request", "make_scheduler"]
 
 def make_scheduler(config: SchedulerConfig, num_blocks: int, max_model_len: int) -> Scheduler:
     policy = load_policy(config.policy)(config)
-    return (BatchScheduler if policy.whole_batches else Scheduler)(config, policy, num_blocks, max_model_len)
+    return (BatchScheduler if policy.whole_batches else Scheduler)(
+        config, policy, num_blocks, max_model_len
+    )

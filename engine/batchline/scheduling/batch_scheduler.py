@@ -11,7 +11,9 @@ from batchline.scheduling.scheduler import Draft, Scheduler
 
 
 class BatchScheduler(Scheduler):
-    def __init__(self, config: SchedulerConfig, policy: Policy, num_blocks: int, max_model_len: int) -> None:
+    def __init__(
+        self, config: SchedulerConfig, policy: Policy, num_blocks: int, max_model_len: int
+    ) -> None:
         super().__init__(config, policy, num_blocks, max_model_len)
         self._held: dict[Request, None] = {}  # finished, and returned when the batch drains
         self._prompt_ends: dict[Request, int] = {}  # each row's length when the batch began
@@ -40,12 +42,18 @@ class BatchScheduler(Scheduler):
         riders = [] if prompts else [request for request in self.running if request.finish_reason]
         for request in riders:
             request.filler_due = 1
-        self._continue(draft, prompts or [*(r for r in self.running if not r.finish_reason), *riders])
+        self._continue(
+            draft, prompts or [*(r for r in self.running if not r.finish_reason), *riders]
+        )
         draft.riding = sum(request in draft.spans for request in riders)
 
     def _goal(self, request: Request) -> int:
         """A row with filler to compute does not run ahead of its batch."""
-        return max(self._prompt_ends[request], request.num_computed) if request.filler_due else request.num_tokens
+        return (
+            max(self._prompt_ends[request], request.num_computed)
+            if request.filler_due
+            else request.num_tokens
+        )
 
     def _start_batch(self, draft: Draft) -> None:
         batch: list[Request] = []

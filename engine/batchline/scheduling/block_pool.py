@@ -13,7 +13,9 @@ class BlockPool:
         self.num_blocks, self.block_size = num_blocks, block_size
         self._references = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))  # a stack, so little memory is ever touched
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unused; least recent first
+        self._evictable: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # cached but unused; least recent first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -37,7 +39,9 @@ class BlockPool:
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix is worth more than its tail, so the tail is evicted first
+        for block in reversed(
+            blocks
+        ):  # a prefix is worth more than its tail, so the tail is evicted first
             self._references[block] -= 1
             if self._references[block] == 0 and block in self._hash_of:
                 self._evictable[block] = None
@@ -56,7 +60,9 @@ class BlockPool:
     def publish(self, request: Request, computed_before: int) -> None:
         """Offer the blocks that the last step filled. Called only once their keys and values exist."""
         first, past = computed_before // self.block_size, request.num_computed // self.block_size
-        for block, digest in zip(request.blocks[first:past], self._hashes(request, first, past), strict=True):
+        for block, digest in zip(
+            request.blocks[first:past], self._hashes(request, first, past), strict=True
+        ):
             if digest not in self._block_of:
                 self._block_of[digest], self._hash_of[block] = block, digest
 
@@ -71,7 +77,9 @@ class BlockPool:
         """Each hash covers its block and everything before it."""
         hashes = request.block_hashes
         if len(hashes) < past:
-            tokens = array("q", request.tokens(len(hashes) * self.block_size, past * self.block_size))
+            tokens = array(
+                "q", request.tokens(len(hashes) * self.block_size, past * self.block_size)
+            )
             for start in range(0, len(tokens), self.block_size):
                 parent = hashes[-1] if hashes else b""
                 block = tokens[start : start + self.block_size].tobytes()

@@ -14,7 +14,9 @@ class Queue(NamedTuple):
     first: Request
     waiting: int
     running: int
-    more_arrivals: bool  # False at the end of the input, or when every client is waiting for an answer
+    more_arrivals: (
+        bool  # False at the end of the input, or when every client is waiting for an answer
+    )
 
 
 class Policy:
@@ -38,7 +40,9 @@ class Static(Policy):
     whole_batches = True
 
     def admission_time(self, queue: Queue) -> float:
-        return -math.inf if queue.waiting >= self.config.slots or not queue.more_arrivals else math.inf
+        return (
+            -math.inf if queue.waiting >= self.config.slots or not queue.more_arrivals else math.inf
+        )
 
 
 class Dynamic(Policy):
@@ -59,7 +63,11 @@ def load_policy(policy: str | type) -> type[Policy]:
     if isinstance(found, str) and "." in found:
         source, _, name = found.rpartition(":" if ":" in found else ".")
         try:
-            found = (runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source)))[name]
+            found = (
+                runpy.run_path(source)
+                if source.endswith(".py")
+                else vars(importlib.import_module(source))
+            )[name]
         except Exception as error:
             raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error
     if not (isinstance(found, type) and issubclass(found, Policy)):

@@ -16,8 +16,12 @@ class Request:
     stops_at: Callable[[int], bool] | None = None  # is handed each sampled token, once
 
     output: list[int] = field(default_factory=list)
-    logprobs: list[dict[int, float]] = field(default_factory=list)  # per token: it, then the alternatives
-    token_times: "array[float]" = field(default_factory=lambda: array("d"))  # when each was released
+    logprobs: list[dict[int, float]] = field(
+        default_factory=list
+    )  # per token: it, then the alternatives
+    token_times: "array[float]" = field(
+        default_factory=lambda: array("d")
+    )  # when each was released
     finish_reason: str | None = None  # stop, length, kv_exhausted, aborted or rejected
     error: str | None = None
     first_scheduled: float | None = None

@@ -23,7 +23,9 @@ class Draft:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, policy: Policy, num_blocks: int, max_model_len: int) -> None:
+    def __init__(
+        self, config: SchedulerConfig, policy: Policy, num_blocks: int, max_model_len: int
+    ) -> None:
         self.config, self.policy, self.max_model_len = config, policy, max_model_len
         self.pool = BlockPool(num_blocks, config.block_size)
         self.capacity = num_blocks * config.block_size
@@ -38,7 +40,9 @@ class Scheduler:
     def rejection(self, length: int) -> str | None:
         """Why a prompt of this length could never run."""
         if length >= self.max_model_len:
-            return f"the prompt's {length} tokens leave no room in the context of {self.max_model_len}"
+            return (
+                f"the prompt's {length} tokens leave no room in the context of {self.max_model_len}"
+            )
         if length > self.capacity:
             return f"the prompt's {length} tokens exceed the KV pool's {self.capacity}"
         return None if length else "the prompt is empty"
@@ -73,8 +77,19 @@ class Scheduler:
         spans, in_use = tuple(draft.spans.values()), self.pool.num_blocks - self.pool.num_free
         # Shared blocks are full, so counting the empty slots counts no block twice.
         empty = sum(len(r.blocks) * self.config.block_size - r.num_computed for r in self.running)
-        live = in_use * self.config.block_size - empty + sum(span.length - span.filler for span in spans)
-        counts = (len(self.running), len(self.waiting), in_use, live, draft.preemptions, draft.prefix_hit_tokens)
+        live = (
+            in_use * self.config.block_size
+            - empty
+            + sum(span.length - span.filler for span in spans)
+        )
+        counts = (
+            len(self.running),
+            len(self.waiting),
+            in_use,
+            live,
+            draft.preemptions,
+            draft.prefix_hit_tokens,
+        )
         return Plan(spans, *counts, draft.riding)
 
     def commit(self, plan: Plan, tokens: Sequence[int], now: float) -> list[Request]:
@@ -117,8 +132,12 @@ class Scheduler:
             start += 0 if real else request.filler_done
             if self._grow(draft, request, start + real + filler):
                 samples = real > 0 and start + real == request.num_tokens
-                recomputed = min(real, request.most_computed - start) if request.most_computed > start else 0
-                draft.spans[request] = Span(request, start, real + filler, request.blocks, samples, filler, recomputed)
+                recomputed = (
+                    min(real, request.most_computed - start) if request.most_computed > start else 0
+                )
+                draft.spans[request] = Span(
+                    request, start, real + filler, request.blocks, samples, filler, recomputed
+                )
                 draft.budget -= real + filler
 
     def _goal(self, request: Request) -> int:
@@ -149,15 +168,23 @@ class Scheduler:
             if draft.now < self.admission_time(more_arrivals):
                 break
             request = self.waiting.first()
-            if not self._seat(draft, request, self._reservation(request.num_tokens, self._tokens_left(request))):
+            if not self._seat(
+                draft, request, self._reservation(request.num_tokens, self._tokens_left(request))
+            ):
                 break
             self.waiting.remove(request)
             self._continue(draft, [request])
 
     def _reservation(self, tokens: int, tokens_left: int) -> int:
         """Blocks taken at admission. Even paging takes the whole prompt's, or admission and preemption cycle."""
-        wanted = {"paged": tokens, "reserve": tokens + tokens_left, "reserve_max": self.max_model_len}
-        return self.pool.blocks_for(min(wanted[self.config.kv_admission], self.max_model_len, self.capacity))
+        wanted = {
+            "paged": tokens,
+            "reserve": tokens + tokens_left,
+            "reserve_max": self.max_model_len,
+        }
+        return self.pool.blocks_for(
+            min(wanted[self.config.kv_admission], self.max_model_len, self.capacity)
+        )
 
     @staticmethod
     def _tokens_left(request: Request) -> int:
@@ -171,7 +198,9 @@ class Scheduler:
         request.blocks, request.num_computed = blocks, len(cached) * self.config.block_size
         if request.first_scheduled is None:
             request.first_scheduled = draft.now
-            draft.prefix_hit_tokens += request.num_computed  # finding its own blocks again is no hit
+            draft.prefix_hit_tokens += (
+                request.num_computed
+            )  # finding its own blocks again is no hit
         self.running[request] = None
         return True
 
@@ -180,7 +209,10 @@ class Scheduler:
         request.num_tokens += 1
         if request.stops_at is not None and request.stops_at(token):
             request.finish_reason = "stop"
-        elif len(request.output) == request.params.max_tokens or request.num_tokens == self.max_model_len:
+        elif (
+            len(request.output) == request.params.max_tokens
+            or request.num_tokens == self.max_model_len
+        ):
             request.finish_reason = "length"
         elif request.num_tokens > self.capacity:
             request.finish_reason = "kv_exhausted"

@@ -19,9 +19,17 @@ class WaitingLine:
         return request in self._members
 
     def push(self, request: Request, priority: float) -> None:
-        ticket = next(self._tickets)  # the youngest is preempted first, so later victims go in front
+        ticket = next(
+            self._tickets
+        )  # the youngest is preempted first, so later victims go in front
         heapq.heappush(
-            self._heap, (not request.preemptions, priority, -ticket if request.preemptions else ticket, request)
+            self._heap,
+            (
+                not request.preemptions,
+                priority,
+                -ticket if request.preemptions else ticket,
+                request,
+            ),
         )
         self._members.add(request)
 
@@ -30,5 +38,7 @@ class WaitingLine:
 
     def remove(self, request: Request) -> None:
         self._members.remove(request)
-        while self._heap and self.first() not in self._members:  # one from the middle leaves when it surfaces
+        while (
+            self._heap and self.first() not in self._members
+        ):  # one from the middle leaves when it surfaces
             heapq.heappop(self._heap)

@@ -20,7 +20,12 @@ from batchline.serving.responses import Reply
 
 
 def _json(content: dict[str, Any], status: int = 200) -> Response:
-    return Response(json.dumps(content), status, {"Retry-After": "1"} if status == 429 else None, "application/json")
+    return Response(
+        json.dumps(content),
+        status,
+        {"Retry-After": "1"} if status == 429 else None,
+        "application/json",
+    )
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
@@ -53,7 +58,8 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
     def authorise(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if api_key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), api_key.encode())
+            scheme.lower() == "bearer"
+            and hmac.compare_digest(given.encode("latin-1"), api_key.encode())
         ):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
@@ -67,7 +73,12 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
         authorise(request)
         body = parse_body(kind, await _read_body(request, max_body_bytes))
         if body.model not in (None, model):
-            raise ApiError(404, f"model {body.model!r} is not served here; {model!r} is", "model", "model_not_found")
+            raise ApiError(
+                404,
+                f"model {body.model!r} is not served here; {model!r} is",
+                "model",
+                "model_not_found",
+            )
         engine.check_room()  # before the work of tokenising
         ticket = engine.submit(*await asyncio.to_thread(body.prepare, engine.llm))
         watchers.add(watcher := asyncio.create_task(abort_on_disconnect(request, ticket)))
@@ -75,7 +86,9 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
         reply, outputs = Reply(model, chat=kind is Chat), engine.outputs(ticket)
         if body.stream:
             events = reply.events(outputs, body.stream_options)
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+            return StreamingResponse(
+                events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+            )
         async for output in outputs:
             last = output
         return _json(reply.whole(last))
@@ -92,7 +105,12 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
     async def models(request: Request) -> Response:
         authorise(request)
         entry = {"id": model, "object": "model", "created": started, "owned_by": "batchline"}
-        return _json({"object": "list", "data": [entry | {"max_model_len": engine.llm.executor.max_model_len}]})
+        return _json(
+            {
+                "object": "list",
+                "data": [entry | {"max_model_len": engine.llm.executor.max_model_len}],
+            }
+        )
 
     @app.get("/health")
     async def health() -> Response:

@@ -62,7 +62,9 @@ class AsyncEngine:
         if self.failure:
             raise ApiError(503, str(self.failure))
         if len(self._open) >= self._most_open:
-            raise ApiError(429, f"the queue is full: {self._most_open} requests are open", code="queue_full")
+            raise ApiError(
+                429, f"the queue is full: {self._most_open} requests are open", code="queue_full"
+            )
 
     def submit(self, prompt: list[int], params: SamplingParams) -> Ticket:
         self.check_room()
@@ -92,7 +94,9 @@ class AsyncEngine:
 
     def _deliver(self, news: list[tuple[Ticket, RequestOutput]], now: float) -> None:
         for ticket, output in news:
-            for index in range(len(ticket.latest.token_ids) if ticket.latest else 0, len(output.token_ids)):
+            for index in range(
+                len(ticket.latest.token_ids) if ticket.latest else 0, len(output.token_ids)
+            ):
                 (self.metrics.itl if index else self.metrics.ttft).observe(now - ticket.last_event)
                 ticket.last_event = now
             ticket.latest = output
@@ -119,9 +123,14 @@ class AsyncEngine:
     def _obey_commands(self) -> bool:
         """Waits for one only if there is nothing to run. False when told to stop."""
         scheduler = self.llm.engine.scheduler
-        idle = not scheduler.running and scheduler.admission_time(not self.draining) > self.llm.engine.clock.now()
+        idle = (
+            not scheduler.running
+            and scheduler.admission_time(not self.draining) > self.llm.engine.clock.now()
+        )
         with suppress(queue.Empty):
-            command = self._commands.get(idle, POLL_S if self.llm.has_unfinished_requests() else None)
+            command = self._commands.get(
+                idle, POLL_S if self.llm.has_unfinished_requests() else None
+            )
             while command is not None:
                 command()
                 command = self._commands.get_nowait()

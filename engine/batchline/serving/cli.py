@@ -16,21 +16,39 @@ def _optional_integer(text: str) -> int | None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="batchline-serve", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
+    parser = argparse.ArgumentParser(
+        prog="batchline-serve", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder"
+    )
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free port")
-    parser.add_argument("--api-key", default=os.environ.get("BATCHLINE_API_KEY"), help="default: $BATCHLINE_API_KEY")
-    parser.add_argument("--max-queue", type=int, default=256, help="requests that may wait; more get 429")
+    parser.add_argument(
+        "--api-key", default=os.environ.get("BATCHLINE_API_KEY"), help="default: $BATCHLINE_API_KEY"
+    )
+    parser.add_argument(
+        "--max-queue", type=int, default=256, help="requests that may wait; more get 429"
+    )
     parser.add_argument("--max-body-bytes", type=int, default=2**20, help="larger bodies get 413")
-    parser.add_argument("--drain-timeout", type=int, default=300, help="seconds that open requests get after SIGTERM")
+    parser.add_argument(
+        "--drain-timeout",
+        type=int,
+        default=300,
+        help="seconds that open requests get after SIGTERM",
+    )
     engine = parser.add_argument_group("engine settings, as in docs/sweeps.md")
     for field in fields(EngineConfig):
-        how: dict[str, Any] = {"type": _optional_integer if field.type == int | None else type(field.default)}
+        how: dict[str, Any] = {
+            "type": _optional_integer if field.type == int | None else type(field.default)
+        }
         if field.type is bool:
             how = {"action": argparse.BooleanOptionalAction}
         engine.add_argument(
-            f"--{field.name.replace('_', '-')}", default=field.default, help="default: %(default)s", **how
+            f"--{field.name.replace('_', '-')}",
+            default=field.default,
+            help="default: %(default)s",
+            **how,
         )
     return parser
 
@@ -41,7 +59,9 @@ def _serve(options: argparse.Namespace) -> int:
     require_integer("--max-body-bytes", options.max_body_bytes)
     require_integer("--drain-timeout", options.drain_timeout, 0)
     if options.api_key == "":
-        raise SettingError("--api-key is empty; leave it out, and unset BATCHLINE_API_KEY, to serve without a key")
+        raise SettingError(
+            "--api-key is empty; leave it out, and unset BATCHLINE_API_KEY, to serve without a key"
+        )
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise SettingError('the server needs the `serve` extra: pip install ".[serve]"')
     from batchline.llm import LLM
@@ -56,7 +76,10 @@ def _serve(options: argparse.Namespace) -> int:
         engine.warm_up()
         listener.listen()
         address = f"http://{options.host}:{listener.getsockname()[1]}"
-        print(f"Serving {options.model} with {engine.llm.executor.backend.describe()}, at {address}", flush=True)
+        print(
+            f"Serving {options.model} with {engine.llm.executor.backend.describe()}, at {address}",
+            flush=True,
+        )
         server.run([listener])
     return int(engine.failure is not None)
 

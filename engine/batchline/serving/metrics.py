@@ -13,11 +13,20 @@ class Metrics:
         gauges = {
             "requests_waiting": ("Requests in the queue", lambda: len(scheduler.waiting)),
             "requests_running": ("Requests that hold a slot", lambda: len(scheduler.running)),
-            "kv_blocks_in_use": ("KV blocks held by requests", lambda: pool.num_blocks - pool.num_free),
+            "kv_blocks_in_use": (
+                "KV blocks held by requests",
+                lambda: pool.num_blocks - pool.num_free,
+            ),
             "kv_blocks": ("KV blocks in the pool", lambda: pool.num_blocks),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(f"batchline_{name}", meaning, registry=self.registry).set_function(read)
-        self.ttft = Histogram("batchline_ttft_seconds", "Time to first token", buckets=SECONDS, registry=self.registry)
-        self.itl = Histogram("batchline_itl_seconds", "Time between tokens", buckets=SECONDS, registry=self.registry)
-        self.finished = Counter("batchline_requests_finished", "Requests ended", ["reason"], registry=self.registry)
+        self.ttft = Histogram(
+            "batchline_ttft_seconds", "Time to first token", buckets=SECONDS, registry=self.registry
+        )
+        self.itl = Histogram(
+            "batchline_itl_seconds", "Time between tokens", buckets=SECONDS, registry=self.registry
+        )
+        self.finished = Counter(
+            "batchline_requests_finished", "Requests ended", ["reason"], registry=self.registry
+        )

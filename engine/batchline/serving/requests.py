@@ -13,9 +13,17 @@ from batchline.serving.errors import ApiError
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
 NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty"), 1),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"), 0),
+    **dict.fromkeys(
+        ("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"), 0
+    ),
     **dict.fromkeys(("echo", "logprobs", "store"), False),
-    **{"suffix": "", "logit_bias": {}, "tools": [], "tool_choice": "none", "response_format": {"type": "text"}},
+    **{
+        "suffix": "",
+        "logit_bias": {},
+        "tools": [],
+        "tool_choice": "none",
+        "response_format": {"type": "text"},
+    },
 }
 
 
@@ -46,20 +54,28 @@ class Generation(Strict):
     def prepare(self, llm: LLM) -> tuple[list[int], SamplingParams]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
-            raise ApiError(400, f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_CHARACTERS} characters", "stop")
+            raise ApiError(
+                400,
+                f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_CHARACTERS} characters",
+                "stop",
+            )
         try:
             tokens = llm.check_prompt(self._prompt(llm))
             room = llm.executor.max_model_len - len(tokens)
-            asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+            asked = (
+                self.max_tokens
+                if self.max_completion_tokens is None
+                else self.max_completion_tokens
+            )
             if asked is not None and asked > room:
-                message = (
-                    f"{len(tokens)} prompt tokens and {asked} more exceed the context of {llm.executor.max_model_len}"
-                )
+                message = f"{len(tokens)} prompt tokens and {asked} more exceed the context of {llm.executor.max_model_len}"
                 raise ApiError(400, message, "max_tokens", "context_length_exceeded")
             return tokens, SamplingParams(
                 max_tokens=self._default_max_tokens(room) if asked is None else asked,
                 top_k=None if self.top_k in (0, -1) else self.top_k,
-                **self.model_dump(include={"temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos"}),
+                **self.model_dump(
+                    include={"temperature", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos"}
+                ),
             )
         except SettingError as error:
             raise ApiError(400, str(error)) from None
@@ -79,7 +95,11 @@ class Completion(Generation):
         if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
             prompt = [prompt]
         if len(prompt) > 1:
-            raise ApiError(400, "several prompts in one request are not supported: send each on its own", "prompt")
+            raise ApiError(
+                400,
+                "several prompts in one request are not supported: send each on its own",
+                "prompt",
+            )
         single: str | list[int] = prompt[0]
         return single
 
@@ -120,19 +140,29 @@ Body = TypeVar("Body", bound=Generation)
 
 def parse_body(kind: type[Body], raw: bytes) -> Body:
     try:
-        fields = json.loads(raw, object_hook=lambda fields: {key: x for key, x in fields.items() if x is not None})
+        fields = json.loads(
+            raw, object_hook=lambda fields: {key: x for key, x in fields.items() if x is not None}
+        )
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     for name, neutral in NEUTRAL_VALUES.items():
         value = fields.pop(name, neutral)
-        if value != neutral or isinstance(value, bool) != isinstance(neutral, bool):  # logprobs=0 asks for them
-            raise ApiError(400, f"{name} is not supported, other than as {json.dumps(neutral)}", name)
+        if value != neutral or isinstance(value, bool) != isinstance(
+            neutral, bool
+        ):  # logprobs=0 asks for them
+            raise ApiError(
+                400, f"{name} is not supported, other than as {json.dumps(neutral)}", name
+            )
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        path = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and part != "str")
-        cause = "this option is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        path = ".".join(
+            str(part) for part in first["loc"] if "[" not in str(part) and part != "str"
+        )
+        cause = (
+            "this option is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        )
         raise ApiError(400, f"{path}: {cause}", path) from None

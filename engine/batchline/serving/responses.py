@@ -13,7 +13,11 @@ from batchline.serving.requests import StreamOptions
 
 def _usage(output: RequestOutput) -> dict[str, int]:
     prompt, completion = len(output.prompt_token_ids), len(output.token_ids)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
 
 
 def _finish_reason(output: RequestOutput) -> str | None:
@@ -35,22 +39,41 @@ class Reply:
             "model": model,
         }
 
-    def _body(self, streamed: bool, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        kind = "text_completion" if not self._chat else "chat.completion.chunk" if streamed else "chat.completion"
+    def _body(
+        self, streamed: bool, content: dict[str, Any], finish_reason: str | None
+    ) -> dict[str, Any]:
+        kind = (
+            "text_completion"
+            if not self._chat
+            else "chat.completion.chunk"
+            if streamed
+            else "chat.completion"
+        )
         choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
         return self._head | {"object": kind, "choices": [choice]}
 
     def whole(self, output: RequestOutput) -> dict[str, Any]:
-        content = {"message": {"role": "assistant", "content": output.text}} if self._chat else {"text": output.text}
+        content = (
+            {"message": {"role": "assistant", "content": output.text}}
+            if self._chat
+            else {"text": output.text}
+        )
         return self._body(False, content, _finish_reason(output)) | {"usage": _usage(output)}
 
-    async def events(self, outputs: AsyncIterator[RequestOutput], options: StreamOptions) -> AsyncIterator[str]:
-        sent, role = (0, {"role": "assistant"})  # the role goes with the first token, so clients time a real one
+    async def events(
+        self, outputs: AsyncIterator[RequestOutput], options: StreamOptions
+    ) -> AsyncIterator[str]:
+        sent, role = (
+            0,
+            {"role": "assistant"},
+        )  # the role goes with the first token, so clients time a real one
         try:
             async for output in outputs:
                 text, sent = output.text[sent:], len(output.text)
                 body = self._body(
-                    True, {"delta": role | {"content": text}} if self._chat else {"text": text}, _finish_reason(output)
+                    True,
+                    {"delta": role | {"content": text}} if self._chat else {"text": text},
+                    _finish_reason(output),
                 )
                 role = {}
                 if options.include_usage:

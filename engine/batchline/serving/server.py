@@ -13,20 +13,28 @@ from batchline.serving.async_engine import AsyncEngine
 def bind(host: str, port: int) -> socket.socket:
     """Bound but not listening: a taken port is reported before the model loads, and clients wait until it has."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
-        raise SettingError(f"--host {host} --port {port} cannot be bound: {error.strerror}") from None
+        raise SettingError(
+            f"--host {host} --port {port} cannot be bound: {error.strerror}"
+        ) from None
     return listener
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: AsyncEngine, api_key: str | None, max_body_bytes: int, drain_timeout_s: int) -> None:
+    def __init__(
+        self, engine: AsyncEngine, api_key: str | None, max_body_bytes: int, drain_timeout_s: int
+    ) -> None:
         app = create_app(engine, api_key, max_body_bytes)
         super().__init__(
-            uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=drain_timeout_s)
+            uvicorn.Config(
+                app, lifespan="off", log_level="warning", timeout_graceful_shutdown=drain_timeout_s
+            )
         )
         self.engine = engine
 
@@ -38,5 +46,7 @@ class Server(uvicorn.Server):
             self.engine.stop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.engine.draining = True  # the end of the input, for a policy that waits for full batches
+        self.engine.draining = (
+            True  # the end of the input, for a policy that waits for full batches
+        )
         self.force_exit, self.should_exit = self.should_exit, True  # a second signal does not wait

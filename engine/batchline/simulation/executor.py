@@ -23,11 +23,14 @@ class SimulatedExecutor:
     def utilisation(self, seconds: float) -> dict[str, float]:
         return {
             "flop_utilisation": self.useful_flops / (seconds * self.costs.peak_flops),
-            "bandwidth_utilisation": self.bytes_read / (seconds * self.costs.hardware.peak_bandwidth),
+            "bandwidth_utilisation": self.bytes_read
+            / (seconds * self.costs.hardware.peak_bandwidth),
         }
 
 
 def simulated_engine(config: EngineConfig, costs: CostModel) -> Engine:
     clock = VirtualClock()
-    scheduler = make_scheduler(config, costs.size_pool(config), costs.shape.usable_context(config.max_model_len))
+    scheduler = make_scheduler(
+        config, costs.size_pool(config), costs.shape.usable_context(config.max_model_len)
+    )
     return Engine(scheduler, SimulatedExecutor(costs, clock), clock)

@@ -34,14 +34,18 @@ class Hardware:
     # REQUIRED_OPERATORS, and where measured: `<operator>_fp8`, `all_reduce_<GPUs>`, and
     # `decode_attention_mixed` for decodes that share their step with a prompt.
     operators: dict[str, Roofline]
-    overheads: dict[str, Overhead]  # by engine profile, where they differ from those in engines.json
+    overheads: dict[
+        str, Overhead
+    ]  # by engine profile, where they differ from those in engines.json
 
     def save(self, path: Path) -> None:
         content = asdict(self) | {
             "operators": {name: _rounded(curve) for name, curve in self.operators.items()},
             "overheads": {name: _rounded(overhead) for name, overhead in self.overheads.items()},
         }
-        path.write_text(json.dumps({"format_version": PROFILE_FORMAT_VERSION} | content, indent=1) + "\n")
+        path.write_text(
+            json.dumps({"format_version": PROFILE_FORMAT_VERSION} | content, indent=1) + "\n"
+        )
 
 
 def _rounded(coefficients: Roofline | Overhead) -> dict[str, float]:
@@ -49,13 +53,21 @@ def _rounded(coefficients: Roofline | Overhead) -> dict[str, float]:
 
 
 def load_hardware(card_or_path: str) -> Hardware:
-    path = PROFILES / f"{card_or_path}.json" if card_or_path in CARDS else Path(card_or_path).expanduser()
+    path = (
+        PROFILES / f"{card_or_path}.json"
+        if card_or_path in CARDS
+        else Path(card_or_path).expanduser()
+    )
     try:
         content = json.loads(path.read_bytes())
         if (version := content.pop("format_version")) != PROFILE_FORMAT_VERSION:
             raise ValueError(f"format_version {version} needs a newer Batchline")
-        content["operators"] = {name: Roofline(**curve) for name, curve in content["operators"].items()}
-        content["overheads"] = {name: Overhead(**numbers) for name, numbers in content["overheads"].items()}
+        content["operators"] = {
+            name: Roofline(**curve) for name, curve in content["operators"].items()
+        }
+        content["overheads"] = {
+            name: Overhead(**numbers) for name, numbers in content["overheads"].items()
+        }
         hardware = Hardware(**content)
         for name in ("memory_bytes", "element_bytes", "gemm_row_tile"):
             require_integer(name, getattr(hardware, name))
@@ -64,7 +76,9 @@ def load_hardware(card_or_path: str) -> Hardware:
                 require_number(f"{name}.{field}", value, 1 if field == "sharpness" else 0)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise SettingError(f"hardware.path={card_or_path} is not a usable profile: {cause}") from None
+        raise SettingError(
+            f"hardware.path={card_or_path} is not a usable profile: {cause}"
+        ) from None
     return hardware
 
 

@@ -23,7 +23,9 @@ class Roofline(NamedTuple):
 
     def time(self, work: Work) -> float:
         memory, compute = work.bytes * self.per_byte, work.flops * self.per_flop
-        overlapped: float = (memory**self.sharpness + compute**self.sharpness) ** (1 / self.sharpness)
+        overlapped: float = (memory**self.sharpness + compute**self.sharpness) ** (
+            1 / self.sharpness
+        )
         return self.fixed + overlapped + work.items * self.per_item + work.depth * self.per_depth
 
 
@@ -39,20 +41,29 @@ class Heads(NamedTuple):
 def gemm(rows: int, outputs: int, inputs: int, weight_bytes: int, row_tile: int) -> Work:
     computed_rows = math.ceil(rows / row_tile) * row_tile
     return Work(
-        outputs * inputs * weight_bytes, 2 * computed_rows * outputs * inputs, rows * (inputs + outputs), inputs
+        outputs * inputs * weight_bytes,
+        2 * computed_rows * outputs * inputs,
+        rows * (inputs + outputs),
+        inputs,
     )
 
 
-def prefill_attention(heads: Heads, queries: float, keys: float, pairs: float, longest: float) -> Work:
+def prefill_attention(
+    heads: Heads, queries: float, keys: float, pairs: float, longest: float
+) -> Work:
     """Totals over a step's prompt chunks; `pairs` counts the (query, key) pairs that the mask leaves."""
     kv_bytes = 2 * keys * heads.kv * heads.dim * heads.kv_bytes
-    return Work(kv_bytes, 4 * pairs * heads.query * heads.dim, queries * heads.query * heads.dim, longest)
+    return Work(
+        kv_bytes, 4 * pairs * heads.query * heads.dim, queries * heads.query * heads.dim, longest
+    )
 
 
 def decode_attention(heads: Heads, seqs: int, keys: float) -> Work:
     kv_bytes = 2 * keys * heads.kv * heads.dim * heads.kv_bytes
     # Past about a thousand keys a kernel splits the sequence, and its loop stops growing.
-    return Work(kv_bytes, 4 * keys * heads.query * heads.dim, seqs * heads.kv, min(keys / seqs, 1024))
+    return Work(
+        kv_bytes, 4 * keys * heads.query * heads.dim, seqs * heads.kv, min(keys / seqs, 1024)
+    )
 
 
 def all_reduce(message_bytes: float) -> Work:
@@ -60,6 +71,11 @@ def all_reduce(message_bytes: float) -> Work:
     return Work(message_bytes, items=math.sqrt(message_bytes))
 
 
-def elementwise(tokens: int, hidden: int, intermediate: int, rotated: int, element_bytes: int) -> list[Work]:
+def elementwise(
+    tokens: int, hidden: int, intermediate: int, rotated: int, element_bytes: int
+) -> list[Work]:
     """A layer's two norms with their residual adds, its rotary embedding and its activation."""
-    return [Work(tokens * width * element_bytes) for width in (4 * hidden, 4 * hidden, 2 * rotated, 3 * intermediate)]
+    return [
+        Work(tokens * width * element_bytes)
+        for width in (4 * hidden, 4 * hidden, 2 * rotated, 3 * intermediate)
+    ]

@@ -55,14 +55,21 @@ def chunked_prefill(
 ) -> Result:
     features = check_paged(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, options)
     if _needs_reference(q, k_cache, v_cache, features):
-        return reference.chunked_prefill(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, **options)
+        return reference.chunked_prefill(
+            q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, **options
+        )
     starts = np.arange(len(block_table), dtype=np.int32) * block_table.shape[1]
     layout = (_integers(block_table).ravel(), starts, _integers(kv_lens), _integers(cu_seqlens_q))
     return _run(prefill, q, k_cache, v_cache, layout, features)
 
 
 def paged_decode(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, kv_lens: Tensor, **options: Unpack[DecodeOptions]
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    **options: Unpack[DecodeOptions],
 ) -> Result:
     features = check_paged(q, k_cache, v_cache, block_table, kv_lens, None, options)
     if _needs_reference(q, k_cache, v_cache, features):
@@ -82,7 +89,9 @@ def write_kv(
     check: bool = False,
 ) -> None:
     if not (k.dtype == torch.float32 and k_cache.is_contiguous() and v_cache.is_contiguous()):
-        return reference.write_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale, check=check)
+        return reference.write_kv(
+            k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale, check=check
+        )
     check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, check)
     for rows, cache, scales in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         if scales is None:
@@ -90,7 +99,12 @@ def write_kv(
         else:
             codes, limit = _by_slot(cache.view(torch.uint8)), QUANTISED_LIMIT[cache.dtype]
             scatter_quantised_rows(
-                codes, _by_slot(scales), _floats(rows), slots.numpy(), limit, cache.is_floating_point()
+                codes,
+                _by_slot(scales),
+                _floats(rows),
+                slots.numpy(),
+                limit,
+                cache.is_floating_point(),
             )
 
 
@@ -116,7 +130,9 @@ def _needs_reference(q: Tensor, k: Tensor, v: Tensor, features: Features) -> boo
     }
     gap = next((name for name, applies in gaps.items() if applies), None)
     if gap:
-        warnings.warn(f"the CPU backend has no fast path for {gap}, and uses the reference", stacklevel=3)
+        warnings.warn(
+            f"the CPU backend has no fast path for {gap}, and uses the reference", stacklevel=3
+        )
     return gap is not None
 
 
@@ -126,19 +142,34 @@ def _integers(tensor: Tensor) -> NDArray[np.int32]:
 
 def _floats(tensor: Tensor) -> NDArray[Any]:
     """NumPy has no FP8, so those caches travel as their uint8 codes."""
-    return (tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor).numpy(force=True)
+    return (tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor).numpy(
+        force=True
+    )
 
 
 def _by_slot(paged: Tensor) -> NDArray[Any]:
     return paged.numpy().reshape(-1, *paged.shape[2:])
 
 
-def _run(kernel: Any, q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...], features: Features) -> Tensor:
+def _run(
+    kernel: Any, q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...], features: Features
+) -> Tensor:
     out = torch.empty(q.shape, dtype=q.dtype)
     scales = (
-        np.empty(0, np.float32) if x is None else _floats(x).ravel() for x in (features.k_scale, features.v_scale)
+        np.empty(0, np.float32) if x is None else _floats(x).ravel()
+        for x in (features.k_scale, features.v_scale)
     )
     window, unit = min(features.window or 2**30, 2**30), np.float32(features.scale / math.log(2))
     threads = follow_torch_threads()
-    kernel(out.numpy(), _floats(q.contiguous()), _floats(k), _floats(v), *scales, *layout, window, unit, threads)
+    kernel(
+        out.numpy(),
+        _floats(q.contiguous()),
+        _floats(k),
+        _floats(v),
+        *scales,
+        *layout,
+        window,
+        unit,
+        threads,
+    )
     return out

@@ -42,7 +42,11 @@ def scatter_quantised_rows(cache, scales, rows, slots, limit, is_fp8):
             largest = 0  # as bits, so that the loop vectorises and a NaN wins
             for i in range(len(row)):
                 largest = max(largest, bits[i] & 0x7FFFFFFF)
-            scale = np.maximum(np.int32(largest).view(np.float32) * np.float32(1 / limit), np.float32(1e-30))
+            scale = np.maximum(
+                np.int32(largest).view(np.float32) * np.float32(1 / limit), np.float32(1e-30)
+            )
             scales[slot, head], codes = scale, cache[slot, head]
             for i in range(len(row)):
-                codes[i] = _e4m3_code(row[i] / scale) if is_fp8 else np.int32(np.rint(row[i] / scale))
+                codes[i] = (
+                    _e4m3_code(row[i] / scale) if is_fp8 else np.int32(np.rint(row[i] / scale))
+                )

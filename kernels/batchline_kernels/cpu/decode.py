@@ -7,7 +7,17 @@ then the weighted values. Vector lanes run along the head dimension, four keys a
 import numpy as np
 from numba import njit, prange
 
-from batchline_kernels.cpu.simd import LANES, broadcast, exp2, line_elements, load, prefetch, splat, store, total
+from batchline_kernels.cpu.simd import (
+    LANES,
+    broadcast,
+    exp2,
+    line_elements,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+)
 
 KEYS = 16
 # Fixed, so that a sequence's result does not depend on its batch, its block size or the thread count.
@@ -48,7 +58,11 @@ def _accumulate(out, weights, v, v_scale, slots, kv_heads, group, dim):
                 w2, w3 = broadcast(weights, at + 2, LANES), broadcast(weights, at + 3, LANES)
                 for d in range(0, dim, LANES):
                     added = w0 * load(v, r0 * dim + d, LANES) + w1 * load(v, r1 * dim + d, LANES)
-                    added = added + w2 * load(v, r2 * dim + d, LANES) + w3 * load(v, r3 * dim + d, LANES)
+                    added = (
+                        added
+                        + w2 * load(v, r2 * dim + d, LANES)
+                        + w3 * load(v, r3 * dim + d, LANES)
+                    )
                     store(out, head * dim + d, load(out, head * dim + d, LANES) + added)
 
 
@@ -74,7 +88,9 @@ def fill_slots(slots, blocks, block_size, first, end):
     """The slots of the keys from `first` on. Places from `end` on repeat the last key, which is readable."""
     block, offset = divmod(first, block_size)
     for index in range(len(slots)):
-        slots[index] = blocks[block] * block_size + offset if first + index < end else slots[index - 1]
+        slots[index] = (
+            blocks[block] * block_size + offset if first + index < end else slots[index - 1]
+        )
         offset += 1
         if offset == block_size:
             block, offset = block + 1, 0
@@ -97,7 +113,11 @@ def _attend_piece(out, largest, sums, q, k, v, k_scale, v_scale, blocks, start, 
             if top > largest[head]:
                 rescale = np.exp2((largest[head] - top) * unit)
                 for d in range(0, dim, LANES):
-                    store(out, head * dim + d, load(out, head * dim + d, LANES) * splat(rescale, LANES))
+                    store(
+                        out,
+                        head * dim + d,
+                        load(out, head * dim + d, LANES) * splat(rescale, LANES),
+                    )
                 largest[head], sums[head] = top, sums[head] * rescale
             weights = exp2((load(scores, head * KEYS, KEYS) - splat(top, KEYS)) * splat(unit, KEYS))
             store(scores, head * KEYS, weights)
@@ -142,7 +162,12 @@ def _merge(out, pieces, parts, largest, sums, unit):
                 weight = splat(np.exp2((largest[row, head] - top) * unit) / norm, LANES)
                 for d in range(0, dim, LANES):
                     at = (seq * heads + head) * dim + d
-                    store(out, at, load(out, at, LANES) + weight * load(parts, (row * heads + head) * dim + d, LANES))
+                    store(
+                        out,
+                        at,
+                        load(out, at, LANES)
+                        + weight * load(parts, (row * heads + head) * dim + d, LANES),
+                    )
         first = past
 
 
@@ -156,6 +181,17 @@ def decode(out, q, k, v, k_scale, v_scale, block_table, kv_lens, window, unit, t
         for row in range(shares[thread], shares[thread + 1]):
             seq, start, end = pieces[row, 0], pieces[row, 1], pieces[row, 2]
             _attend_piece(
-                parts[row], largest[row], sums[row], q[seq], k, v, k_scale, v_scale, block_table[seq], start, end, unit
+                parts[row],
+                largest[row],
+                sums[row],
+                q[seq],
+                k,
+                v,
+                k_scale,
+                v_scale,
+                block_table[seq],
+                start,
+                end,
+                unit,
             )
     _merge(out, pieces, parts, largest, sums, unit)

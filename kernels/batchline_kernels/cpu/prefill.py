@@ -9,13 +9,25 @@ import numpy as np
 from numba import njit, prange
 
 from batchline_kernels.cpu.decode import fill_slots
-from batchline_kernels.cpu.simd import LANES, WIDE, broadcast, exp2, load, maximum, splat, store, where_less
+from batchline_kernels.cpu.simd import (
+    LANES,
+    WIDE,
+    broadcast,
+    exp2,
+    load,
+    maximum,
+    splat,
+    store,
+    where_less,
+)
 
 ROWS = WIDE  # one band of a task
 TASK_ROWS = 128
 KEYS = 72  # a multiple of six
 RUN = 64  # products per partial sum of a score: one chain of 256 rounds too much
-LOWEST = -3e38  # below every score, yet finite, so a row that has seen nothing never computes inf - inf
+LOWEST = (
+    -3e38
+)  # below every score, yet finite, so a row that has seen nothing never computes inf - inf
 
 
 @njit(inline="always")
@@ -86,7 +98,11 @@ def _attend_tile(out, q, k, v, k_scale, v_scale, blocks, kv_len, kv_head, first_
     group, band_size = heads // kv_heads, (dim + 5) * ROWS
     rows, before = min(TASK_ROWS, q_len * group - first_row), kv_len - q_len
     bands = (rows + ROWS - 1) // ROWS
-    queries, weighted, scores = _aligned(bands * band_size), _aligned(bands * band_size), _aligned(KEYS * ROWS)
+    queries, weighted, scores = (
+        _aligned(bands * band_size),
+        _aligned(bands * band_size),
+        _aligned(KEYS * ROWS),
+    )
     keys, values, slots = _aligned(KEYS * dim), _aligned(KEYS * dim + 5), np.empty(KEYS, np.int64)
     lanes, state = _aligned(TASK_ROWS), _aligned(2 * TASK_ROWS)
     first, last = before + first_row // group, before + (first_row + rows - 1) // group
@@ -104,36 +120,64 @@ def _attend_tile(out, q, k, v, k_scale, v_scale, blocks, kv_len, kv_head, first_
         _gather(values, v, v_scale, slots, gathered, kv_head, kv_heads, dim)
         edge = first_key + gathered - 1 > first or first_key + window <= last
         for band in range(bands):
-            count = min(gathered, before + (first_row + (band + 1) * ROWS - 1) // group + 1 - first_key)
+            count = min(
+                gathered, before + (first_row + (band + 1) * ROWS - 1) // group + 1 - first_key
+            )
             position, own_state = load(lanes, band * ROWS, ROWS), state[2 * band * ROWS :]
             for d in range(0, dim, RUN):
                 run = queries[band * band_size + d * ROWS :]
-                _multiply(scores, count, keys[d:], dim, 1, run, min(RUN, dim - d), splat(1.0, ROWS), d > 0)
-            rescale = _softmax_step(scores, count, position, first_key - first, edge, window, unit, own_state)
-            _multiply(weighted[band * band_size :], dim, values, 1, dim, scores, count, rescale, True)
+                _multiply(
+                    scores, count, keys[d:], dim, 1, run, min(RUN, dim - d), splat(1.0, ROWS), d > 0
+                )
+            rescale = _softmax_step(
+                scores, count, position, first_key - first, edge, window, unit, own_state
+            )
+            _multiply(
+                weighted[band * band_size :], dim, values, 1, dim, scores, count, rescale, True
+            )
 
     for row in range(rows):
         (token, head), (band, lane) = divmod(first_row + row, group), divmod(row, ROWS)
         total = state[(2 * band + 1) * ROWS + lane]
         inverse = np.float32(1) / total if total != 0 else np.float32(0)
         for d in range(dim):
-            out[token, kv_head * group + head, d] = weighted[band * band_size + d * ROWS + lane] * inverse
+            out[token, kv_head * group + head, d] = (
+                weighted[band * band_size + d * ROWS + lane] * inverse
+            )
 
 
 @njit(cache=True)
 def _list_tiles(cu_seqlens_q, group, kv_heads):
-    tiles = np.empty((kv_heads * (cu_seqlens_q[-1] * group // TASK_ROWS + len(cu_seqlens_q)), 3), np.int64)
+    tiles = np.empty(
+        (kv_heads * (cu_seqlens_q[-1] * group // TASK_ROWS + len(cu_seqlens_q)), 3), np.int64
+    )
     count = 0
     for seq in range(len(cu_seqlens_q) - 1):
         for kv_head in range(kv_heads):
-            for first_row in range(0, (cu_seqlens_q[seq + 1] - cu_seqlens_q[seq]) * group, TASK_ROWS):
+            for first_row in range(
+                0, (cu_seqlens_q[seq + 1] - cu_seqlens_q[seq]) * group, TASK_ROWS
+            ):
                 tiles[count, 0], tiles[count, 1], tiles[count, 2] = seq, kv_head, first_row
                 count += 1
     return tiles[:count]
 
 
 @njit(cache=True, parallel=True, nogil=True)
-def prefill(out, q, k, v, k_scale, v_scale, block_table, table_starts, kv_lens, cu_seqlens_q, window, unit, threads):
+def prefill(
+    out,
+    q,
+    k,
+    v,
+    k_scale,
+    v_scale,
+    block_table,
+    table_starts,
+    kv_lens,
+    cu_seqlens_q,
+    window,
+    unit,
+    threads,
+):
     """`block_table` is flat: sequence i's blocks begin at table_starts[i]."""
     tiles = _list_tiles(cu_seqlens_q, q.shape[1] // k.shape[2], k.shape[2])
     # Neighbouring tiles cost about the same, so dealing them out in turn balances the threads.

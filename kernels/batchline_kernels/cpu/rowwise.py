@@ -27,7 +27,12 @@ def rotate_in_place(x, heads, cos, sin):
     for token in range(len(x)):
         for head in range(heads):
             for i in range(half):
-                low, high, c, s = (x[token, head, i], x[token, head, half + i], cos[token, 0, i], sin[token, 0, i])
+                low, high, c, s = (
+                    x[token, head, i],
+                    x[token, head, half + i],
+                    cos[token, 0, i],
+                    sin[token, 0, i],
+                )
                 x[token, head, i], x[token, head, half + i] = low * c + high * s, high * c - low * s
 
 
@@ -38,6 +43,11 @@ def silu_and_multiply(out, gate_up):
     zero, one = splat(0.0, LANES), splat(1.0, LANES)
     for row in range(rows):
         for i in range(0, width, LANES):
-            gate, up = (load(gate_up, 2 * row * width + i, LANES), load(gate_up, (2 * row + 1) * width + i, LANES))
+            gate, up = (
+                load(gate_up, 2 * row * width + i, LANES),
+                load(gate_up, (2 * row + 1) * width + i, LANES),
+            )
             decay = exp2(maximum(gate, zero - gate) * splat(-1 / math.log(2), LANES))
-            store(out, row * width + i, gate * where_less(gate, zero, decay, one) / (one + decay) * up)
+            store(
+                out, row * width + i, gate * where_less(gate, zero, decay, one) / (one + decay) * up
+            )

@@ -14,7 +14,9 @@ from numba.extending import intrinsic, models, overload, register_model
 LINE_BYTES = 64
 LANES = 16  # along a head or a hidden state
 # For blocks of accumulators: six vectors of this many lanes leave a quarter of the registers free.
-WIDE = 64 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 16
+WIDE = (
+    64 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 16
+)
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
@@ -37,7 +39,8 @@ def _constant(element, value, lanes):
 def _address(context, builder, array_type, array, index, lanes):
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(
-        builder.gep(data, [index]), ir.VectorType(context.get_data_type(array_type.dtype), lanes).as_pointer()
+        builder.gep(data, [index]),
+        ir.VectorType(context.get_data_type(array_type.dtype), lanes).as_pointer(),
     )
 
 
@@ -51,7 +54,9 @@ def _decode_e4m3(builder, codes, lanes):
     floats = ir.VectorType(_FLOAT, lanes)
     codes = builder.zext(codes, ir.VectorType(_INT, lanes))
     size = builder.and_(codes, _constant(_INT, 0x7F, lanes))
-    normal = builder.add(builder.shl(size, _constant(_INT, 20, lanes)), _constant(_INT, (127 - 7) << 23, lanes))
+    normal = builder.add(
+        builder.shl(size, _constant(_INT, 20, lanes)), _constant(_INT, (127 - 7) << 23, lanes)
+    )
     subnormal = builder.fmul(builder.sitofp(size, floats), _constant(_FLOAT, 2.0**-9, lanes))
     is_subnormal = builder.icmp_signed("<", size, _constant(_INT, 8, lanes))
     bits = builder.select(is_subnormal, builder.bitcast(subnormal, normal.type), normal)
@@ -68,14 +73,18 @@ def load(_, array, index, lanes):
     count = lanes.literal_value
 
     def emit(context, builder, signature, arguments):
-        raw = builder.load(_address(context, builder, array, arguments[0], arguments[1], count), align=1)
+        raw = builder.load(
+            _address(context, builder, array, arguments[0], arguments[1], count), align=1
+        )
         if array.dtype == types.int8:
             return builder.sitofp(raw, ir.VectorType(_FLOAT, count))
         if array.dtype == types.uint16:
             pairs = builder.bitcast(raw, ir.VectorType(_INT, count // 2))
             even = builder.shl(pairs, _constant(_INT, 16, count // 2))
             odd = builder.and_(pairs, _constant(_INT, -1 << 16, count // 2))
-            bits = builder.shuffle_vector(even, odd, ir.Constant(ir.VectorType(_INT, count), list(range(count))))
+            bits = builder.shuffle_vector(
+                even, odd, ir.Constant(ir.VectorType(_INT, count), list(range(count)))
+            )
             return builder.bitcast(bits, ir.VectorType(_FLOAT, count))
         return _decode_e4m3(builder, raw, count) if array.dtype == types.uint8 else raw
 
@@ -86,7 +95,9 @@ def load(_, array, index, lanes):
 def store(_, array, index, vector):
     def emit(context, builder, signature, arguments):
         builder.store(
-            arguments[2], _address(context, builder, array, arguments[0], arguments[1], vector.lanes), align=1
+            arguments[2],
+            _address(context, builder, array, arguments[0], arguments[1], vector.lanes),
+            align=1,
         )
 
     return types.none(array, types.intp, vector), emit
@@ -97,11 +108,14 @@ def prefetch(_, array, index):
     """Ask for one cache line. The address need not be valid."""
 
     def emit(context, builder, signature, arguments):
-        address = builder.bitcast(_address(context, builder, array, arguments[0], arguments[1], 1), cgutils.voidptr_t)
+        address = builder.bitcast(
+            _address(context, builder, array, arguments[0], arguments[1], 1), cgutils.voidptr_t
+        )
         read, into_l2, data = _INT(0), _INT(2), _INT(1)
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
         builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, read, into_l2, data]
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"),
+            [address, read, into_l2, data],
         )
 
     return types.none(array, types.intp), emit
@@ -122,7 +136,9 @@ def _splat(builder, scalar, lanes):
 @intrinsic(prefer_literal=True)
 def splat(_, scalar, lanes):
     count = lanes.literal_value
-    return Vector(count)(types.float32, lanes), lambda _, builder, __, values: _splat(builder, values[0], count)
+    return Vector(count)(types.float32, lanes), lambda _, builder, __, values: _splat(
+        builder, values[0], count
+    )
 
 
 @intrinsic(prefer_literal=True)
@@ -131,7 +147,9 @@ def broadcast(_, array, index, lanes):
     count = lanes.literal_value
 
     def emit(context, builder, signature, arguments):
-        element = builder.load(_address(context, builder, array, arguments[0], arguments[1], 1), align=4)
+        element = builder.load(
+            _address(context, builder, array, arguments[0], arguments[1], 1), align=4
+        )
         return builder.shuffle_vector(element, element, _constant(_INT, 0, count))
 
     return Vector(count)(array, types.intp, lanes), emit
@@ -140,7 +158,13 @@ def broadcast(_, array, index, lanes):
 @intrinsic
 def total(_, vector):
     def emit(context, builder, signature, arguments):
-        return _call(builder, f"llvm.vector.reduce.fadd.v{vector.lanes}f32", _FLOAT, _FLOAT(-0.0), arguments[0])
+        return _call(
+            builder,
+            f"llvm.vector.reduce.fadd.v{vector.lanes}f32",
+            _FLOAT,
+            _FLOAT(-0.0),
+            arguments[0],
+        )
 
     return types.float32(vector), emit
 
@@ -157,7 +181,9 @@ def _define_operator(python_operator, instruction):
     @intrinsic
     def apply(_, a, b):
         def emit(context, builder, signature, arguments):
-            return getattr(builder, instruction)(*arguments, flags=("contract",))  # lets a * b + c fuse
+            return getattr(builder, instruction)(
+                *arguments, flags=("contract",)
+            )  # lets a * b + c fuse
 
         return a(a, b), emit
 
@@ -186,10 +212,14 @@ def exp2(_, x):
         series = number(math.log(2) ** 7 / math.factorial(7))
         for degree in range(6, -1, -1):
             product = builder.fmul(series, fraction, flags=("contract",))
-            series = builder.fadd(product, number(math.log(2) ** degree / math.factorial(degree)), flags=("contract",))
+            series = builder.fadd(
+                product, number(math.log(2) ** degree / math.factorial(degree)), flags=("contract",)
+            )
         integers = ir.VectorType(_INT, x.lanes)
         exponent = builder.shl(builder.bitcast(shifted, integers), _constant(_INT, 23, x.lanes))
-        result = builder.bitcast(builder.add(builder.bitcast(series, integers), exponent), power.type)
+        result = builder.bitcast(
+            builder.add(builder.bitcast(series, integers), exponent), power.type
+        )
         result = builder.select(builder.fcmp_unordered("uno", power, power), power, result)
         return builder.select(builder.fcmp_ordered("<", power, number(-100.0)), number(0.0), result)
 

@@ -28,7 +28,9 @@ class Case:
 
     def in_float64(self) -> "Case":
         dtype = self.arguments[0].dtype
-        return replace(self, arguments=tuple(x.double() if x.dtype == dtype else x for x in self.arguments))
+        return replace(
+            self, arguments=tuple(x.double() if x.dtype == dtype else x for x in self.arguments)
+        )
 
     def visible_pairs(self) -> int:
         """(query token, key) pairs under a causal mask and the window."""
@@ -46,8 +48,12 @@ class Case:
         """Q and every visible key and value, each read once."""
         q, k = self.arguments[:2]
         window = self.options.get("window") or max(self.kv_lens)
-        keys = sum(min(kv, window + q_len - 1) for q_len, kv in zip(self.q_lens, self.kv_lens, strict=True))
-        return q.numel() * q.element_size() + 2 * keys * k.shape[-2] * k.shape[-1] * k.element_size()
+        keys = sum(
+            min(kv, window + q_len - 1) for q_len, kv in zip(self.q_lens, self.kv_lens, strict=True)
+        )
+        return (
+            q.numel() * q.element_size() + 2 * keys * k.shape[-2] * k.shape[-1] * k.element_size()
+        )
 
 
 def make_case(
@@ -67,7 +73,9 @@ def make_case(
     **options: Any,
 ) -> Case:
     """The values depend on the seed and the lengths, not on the block size or the layout."""
-    q_lens = [1] * len(kv_lens) if kernel == "paged_decode" else kv_lens if q_lens is None else q_lens
+    q_lens = (
+        [1] * len(kv_lens) if kernel == "paged_decode" else kv_lens if q_lens is None else q_lens
+    )
     generator = torch.Generator(device).manual_seed(seed)
 
     def draw(tokens: int, count: int) -> Tensor:
@@ -88,14 +96,18 @@ def make_case(
         return Case(kernel, q_lens, kv_lens, (q, k, v, cu_seqlens_q, cu_seqlens_k), options)
 
     table, slots, num_blocks = shuffled_blocks(kv_lens, block_size, seed)
-    caches, scales = poisoned_cache((num_blocks, block_size, kv_heads, dim), kv_dtype or dtype, device, strided)
+    caches, scales = poisoned_cache(
+        (num_blocks, block_size, kv_heads, dim), kv_dtype or dtype, device, strided
+    )
     reference.write_kv(k, v, *caches, slots.to(device), **scales)
     arguments = (q, *caches, table.to(device), integers(kv_lens))
     offsets = (cu_seqlens_q,) if kernel == "chunked_prefill" else ()
     return Case(kernel, q_lens, kv_lens, arguments + offsets, options | scales)
 
 
-def shuffled_blocks(kv_lens: Sequence[int], block_size: int, seed: int = 0) -> tuple[Tensor, Tensor, int]:
+def shuffled_blocks(
+    kv_lens: Sequence[int], block_size: int, seed: int = 0
+) -> tuple[Tensor, Tensor, int]:
     """A block table, every token's slot, and the pool's size. Block 0 stays unused."""
     counts = [-(-length // block_size) for length in kv_lens]
     ids = 1 + torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(seed))
@@ -113,9 +125,13 @@ def poisoned_cache(
     """K and V caches of NaN, and their scales as keyword options."""
     axis = 1 if interleaved else 0
     fill = torch.nan if dtype.is_floating_point else -128
-    k_cache, v_cache = torch.full((*shape[:axis], 2, *shape[axis:]), fill, dtype=dtype, device=device).unbind(axis)
+    k_cache, v_cache = torch.full(
+        (*shape[:axis], 2, *shape[axis:]), fill, dtype=dtype, device=device
+    ).unbind(axis)
     names = ("k_scale", "v_scale") if dtype.itemsize == 1 else ()
-    return (k_cache, v_cache), {name: torch.full(shape[:3], torch.nan, device=device) for name in names}
+    return (k_cache, v_cache), {
+        name: torch.full(shape[:3], torch.nan, device=device) for name in names
+    }
 
 
 def heavy_tailed_lengths(count: int, mean: int, seed: int = 0) -> list[int]:
@@ -124,8 +140,12 @@ def heavy_tailed_lengths(count: int, mean: int, seed: int = 0) -> list[int]:
     return [int(length) for length in (draws * mean / 2.8).clamp(1, 32 * mean)]
 
 
-def shape_only_case(kernel: str, kv_lens: Sequence[int], q_lens: Sequence[int] | None = None, **shape: Any) -> Case:
+def shape_only_case(
+    kernel: str, kv_lens: Sequence[int], q_lens: Sequence[int] | None = None, **shape: Any
+) -> Case:
     """A case on the "meta" device, for offline compilation. Reading any of its tensors raises."""
     case = make_case(kernel, kv_lens, q_lens, **shape)
-    options = {name: x.to("meta") if isinstance(x, Tensor) else x for name, x in case.options.items()}
+    options = {
+        name: x.to("meta") if isinstance(x, Tensor) else x for name, x in case.options.items()
+    }
     return replace(case, arguments=tuple(x.to("meta") for x in case.arguments), options=options)

@@ -45,7 +45,9 @@ class Evidence(NamedTuple):
 class _AbsentDriver:
     def __init__(self, arch: str) -> None:
         self.arch = arch
-        self.utils = SimpleNamespace(get_device_properties=lambda _: {"multiprocessor_count": GPUS[arch].sms})
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda _: {"multiprocessor_count": GPUS[arch].sms}
+        )
 
     def get_current_device(self) -> str:
         return self.arch  # Triton keeps its compiled kernels per device
@@ -91,16 +93,23 @@ def _read_nvidia(kernel: Any) -> Evidence:
         file.flush()
         tools = triton.knobs.nvidia
         usage, code = (
-            subprocess.run([tool.path, flag, file.name], capture_output=True, text=True, check=True).stdout
+            subprocess.run(
+                [tool.path, flag, file.name], capture_output=True, text=True, check=True
+            ).stdout
             for tool, flag in ((tools.cuobjdump, "-res-usage"), (tools.nvdisasm, "-c"))
         )
 
     def widest(instruction: str) -> int:
         found = re.findall(rf"\b{instruction}\.\S*", code)
-        return max((next((n for n in (128, 64, 16) if re.search(rf"\.U?{n}\b", x)), 32) for x in found), default=0)
+        return max(
+            (next((n for n in (128, 64, 16) if re.search(rf"\.U?{n}\b", x)), 32) for x in found),
+            default=0,
+        )
 
     # Q is read once, before the loops. Any other synchronous load of a 16-bit tile is K or V.
-    synchronous_tiles = re.findall(r"tt\.load .*tensor<\d+x\d+x!tt\.ptr<b?f16>", kernel.asm["ttgir"])
+    synchronous_tiles = re.findall(
+        r"tt\.load .*tensor<\d+x\d+x!tt\.ptr<b?f16>", kernel.asm["ttgir"]
+    )
     return Evidence(
         registers=_number(r"REG:(\d+)", usage),
         spill_bytes=_number(r"STACK:(\d+)", usage),
@@ -108,14 +117,18 @@ def _read_nvidia(kernel: Any) -> Evidence:
         matrix_instruction=_first_found(("UTCHMMA", "HGMMA", "HMMA"), code),
         async_load_bits=widest("LDGSTS"),
         load_bits=widest("LDG"),
-        kv_async=len(synchronous_tiles) <= 1 and "async_copy_global_to_local" in kernel.asm["ttgir"],
+        kv_async=len(synchronous_tiles) <= 1
+        and "async_copy_global_to_local" in kernel.asm["ttgir"],
         instructions=len(re.findall(r"^\s+/\*[0-9a-f]+\*/", code, re.MULTILINE)),
     )
 
 
 def _read_amd(kernel: Any) -> Evidence:
     code = kernel.asm["amdgcn"]
-    widths = [32 * int(words or 1) for words in re.findall(r"(?:global|buffer)_load_dword(?:x(\d))?", code)]
+    widths = [
+        32 * int(words or 1)
+        for words in re.findall(r"(?:global|buffer)_load_dword(?:x(\d))?", code)
+    ]
     return Evidence(
         registers=_number(r"\.vgpr_count:\s+(\d+)", code),
         spill_bytes=4 * _number(r"\.vgpr_spill_count:\s+(\d+)", code),

@@ -23,15 +23,27 @@ def assert_matches(case: Case, out: Tensor, lse: Tensor | None = None) -> Errors
     plain = case.run(reference, return_lse=True)
     factor = 3 if case.options.get("softcap") else 2
     if lse is not None:
-        _compare("LSE", lse, plain[1], exact[1], factor, FLOOR_EPSILONS[torch.float32], least_size=1.0)
-    return _compare("output", out, plain[0], exact[0], factor, FLOOR_EPSILONS[out.dtype], least_size=0.0)
+        _compare(
+            "LSE", lse, plain[1], exact[1], factor, FLOOR_EPSILONS[torch.float32], least_size=1.0
+        )
+    return _compare(
+        "output", out, plain[0], exact[0], factor, FLOOR_EPSILONS[out.dtype], least_size=0.0
+    )
 
 
 def _compare(
-    name: str, actual: Tensor, plain: Tensor, exact: Tensor, factor: int, epsilons: float, least_size: float
+    name: str,
+    actual: Tensor,
+    plain: Tensor,
+    exact: Tensor,
+    factor: int,
+    epsilons: float,
+    least_size: float,
 ) -> Errors:
     if (actual.shape, actual.dtype) != (plain.shape, plain.dtype):
-        raise AssertionError(f"{name} is {actual.dtype} {actual.shape}, not {plain.dtype} {plain.shape}")
+        raise AssertionError(
+            f"{name} is {actual.dtype} {actual.shape}, not {plain.dtype} {plain.shape}"
+        )
     if exact.isnan().any():
         raise AssertionError(f"the reference's {name} holds NaN")
     finite = exact.isfinite()
@@ -39,9 +51,13 @@ def _compare(
         raise AssertionError(f"{name} is finite for a row that sees no key")
     if not finite.any():
         return Errors(0.0, 0.0)
-    errors = Errors(*((x[finite].double() - exact[finite]).abs().max().item() for x in (actual, plain)))
+    errors = Errors(
+        *((x[finite].double() - exact[finite]).abs().max().item() for x in (actual, plain))
+    )
     size = max(least_size, exact[finite].abs().max().item())
     allowed = factor * errors.pytorch + epsilons * torch.finfo(actual.dtype).eps * size
     if not errors.kernel <= allowed:
-        raise AssertionError(f"{name} is off by {errors.kernel:.3g}; PyTorch by {errors.pytorch:.3g}")
+        raise AssertionError(
+            f"{name} is off by {errors.kernel:.3g}; PyTorch by {errors.pytorch:.3g}"
+        )
     return errors

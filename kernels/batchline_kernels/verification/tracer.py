@@ -39,14 +39,18 @@ class Trace:
     written: list[Addresses] = field(default_factory=list)
 
     def total(self, counter: str) -> int:
-        return sum(getattr(work, counter) for launch in self.launches for work in launch.programs.values())
+        return sum(
+            getattr(work, counter) for launch in self.launches for work in launch.programs.values()
+        )
 
     def assert_written(self, output: Tensor) -> None:
         """Every element of a contiguous output was stored by some program."""
         wanted = output.data_ptr() + np.arange(output.numel()) * output.element_size()
         missing = np.setdiff1d(wanted, np.concatenate([np.empty(0, np.int64), *self.written]))
         if len(missing):
-            raise MemoryFault(f"{len(missing)} of {output.numel()} output elements were never written")
+            raise MemoryFault(
+                f"{len(missing)} of {output.numel()} output elements were never written"
+            )
 
 
 def _holds(tensor: Tensor, addresses: Addresses) -> NDArray[np.bool_]:
@@ -75,7 +79,12 @@ class _Watcher:
     tensor is caught too.
     """
 
-    OPERATIONS_ON_POINTERS = ("create_addptr", "create_splat", "create_broadcast", "create_expand_dims")
+    OPERATIONS_ON_POINTERS = (
+        "create_addptr",
+        "create_splat",
+        "create_broadcast",
+        "create_expand_dims",
+    )
 
     def __init__(self, trace: Trace, kernel: str, arguments: tuple[Any, ...]) -> None:
         self.trace, self.launch = trace, TracedLaunch(kernel)
@@ -88,7 +97,9 @@ class _Watcher:
     def install(self, stack: ExitStack) -> None:
         def wrap(name: str, hook: Any) -> None:
             original = getattr(self.builder, name)
-            stack.enter_context(patch.object(self.builder, name, lambda *args: hook(original, *args)))
+            stack.enter_context(
+                patch.object(self.builder, name, lambda *args: hook(original, *args))
+            )
 
         wrap("create_masked_load", self._load)
         wrap("create_masked_store", self._store)
@@ -111,12 +122,16 @@ class _Watcher:
         addresses = pointer.data[np.broadcast_to(mask.data, pointer.data.shape)].astype(np.int64)
         if self.trace.checks and not any(_holds(x, addresses).all() for x in self._owners(pointer)):
             program = self.builder.grid_idx
-            self.fault = MemoryFault(f"{self.launch.kernel}: program {program} {verb} outside its tensor")
+            self.fault = MemoryFault(
+                f"{self.launch.kernel}: program {program} {verb} outside its tensor"
+            )
             raise self.fault
         return addresses, len(addresses) * pointer.get_element_ty().primitive_bitwidth // 8
 
     def _load(self, original: Any, pointer: Any, mask: Any, *rest: Any) -> Any:
-        self.launch.programs[self.builder.grid_idx].loaded += self._access("loads", pointer, mask)[1]
+        self.launch.programs[self.builder.grid_idx].loaded += self._access("loads", pointer, mask)[
+            1
+        ]
         return original(pointer, mask, *rest)
 
     def _store(self, original: Any, pointer: Any, value: Any, mask: Any, *rest: Any) -> Any:
@@ -133,14 +148,20 @@ class _Watcher:
     def finish(self) -> None:
         per_program = [np.unique(np.concatenate(stores)) for stores in self.stores.values()]
         self.trace.written += per_program
-        if per_program and len(np.unique(everything := np.concatenate(per_program))) < len(everything):
+        if per_program and len(np.unique(everything := np.concatenate(per_program))) < len(
+            everything
+        ):
             raise MemoryFault(f"{self.launch.kernel}: two programs write one address")
 
 
 @contextmanager
 def trace_launches(checks: bool = True) -> Iterator[Trace]:
     """Trace every interpreted launch in the block. With `checks`, a bad access raises before it happens."""
-    trace, launch, patch_language = Trace(checks), interpreter.GridExecutor.__call__, interpreter._patch_lang
+    trace, launch, patch_language = (
+        Trace(checks),
+        interpreter.GridExecutor.__call__,
+        interpreter._patch_lang,
+    )
 
     def traced(executor: Any, *args: Any, **kwargs: Any) -> None:
         watcher = _Watcher(trace, executor.fn.__name__, (*args, *kwargs.values()))

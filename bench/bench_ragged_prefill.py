@@ -1,9 +1,0 @@
-from typing import Any
-
-from harness import Harness, every_problem_and_contestant
-from problems import Problem
-
-
-@every_problem_and_contestant("ragged_prefill")
-def test_ragged_prefill(benchmark: Any, harness: Harness, problem: Problem, contestant: str) -> None:
-    harness.attention(benchmark, problem, contestant)

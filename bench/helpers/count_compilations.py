@@ -1,0 +1,44 @@
+"""Prints how many distinct kernels 1,000 steps of a mixed workload compile for sm_90. Compiler evidence."""
+
+import os
+import random
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+
+import batchline_kernels
+from batchline import SamplingParams
+from batchline.runtime.attention import Attention
+from batchline.runtime.batch import build_batch
+from batchline.runtime.kv_cache import LayerCache
+from batchline.scheduling import Request, make_scheduler
+from batchline.scheduling.config import SchedulerConfig
+from batchline_kernels.verification.offline import compiling_for
+
+
+def count_compilations(steps: int = 1000) -> int:
+    config, draw, device = (
+        SchedulerConfig(chunk_size=512, max_num_seqs=64),
+        random.Random(0),
+        torch.device("meta"),
+    )
+    scheduler, attention = make_scheduler(config, 8192, 8192), Attention(batchline_kernels, None)
+    pool = torch.empty(8192, config.block_size, 8, 128, dtype=torch.bfloat16, device=device)
+    with compiling_for("sm_90") as compiled:
+        for step in range(steps):
+            for _ in range(draw.choice([0] * 20 + [1, 1, 8]) or not scheduler.has_work()):
+                prompt = [0] * int(2 ** draw.uniform(0, 12))
+                scheduler.add(
+                    Request(step, prompt, SamplingParams(max_tokens=draw.randint(1, 100)))
+                )
+            plan = scheduler.plan(step)
+            batch = build_batch(plan.spans, config.block_size, device)
+            q, k, v = pool.new_empty(len(batch.tokens), 48, 128).split([32, 8, 8], 1)
+            attention(q, k, v, LayerCache(pool, pool, {}), batch)
+            scheduler.commit(plan, [0] * len(batch.sample_rows), step)
+    return len({kernel.hash for kernel in compiled})
+
+
+if __name__ == "__main__":
+    print(count_compilations())

@@ -1,0 +1,1 @@
+"""Runs a plan on a real model: batches, the KV cache, kernels, graphs and sampling."""

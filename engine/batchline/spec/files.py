@@ -1,0 +1,65 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from batchline.checks import SettingError
+
+
+class ModelFiles:
+    def __init__(self, model: str) -> None:
+        self.model = str(model)
+        path = Path(model).expanduser()
+        self._config = (
+            path if path.is_file() else None
+        )  # a bare config.json serves where no weights are read
+        self._folder = path if path.is_dir() else path.parent if self._config else None
+        if self._folder is None and (
+            self.model.startswith((".", "/", "~")) or self.model.count("/") > 1
+        ):
+            raise self.error("there is no such folder")
+
+    def error(self, cause: str) -> SettingError:
+        return SettingError(f"model {self.model!r}: {cause}")
+
+    def find(self, name: str) -> Path | None:
+        if self._folder is None:
+            return self._download(name)
+        path = self._config if self._config and name == "config.json" else self._folder / name
+        return path if path.is_file() else None
+
+    def require(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            hint = "" if self._folder else " (check the id, and that the hub can be reached)"
+            raise self.error(f"{name} was not found{hint}")
+        return path
+
+    def read_json(self, name: str, required: bool = False) -> dict[str, Any]:
+        path = self.require(name) if required else self.find(name)
+        try:
+            content = {} if path is None else json.loads(path.read_bytes())
+        except ValueError as error:
+            raise self.error(f"{name} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise self.error(f"{name} must hold a JSON object")
+        return content
+
+    def _download(self, name: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            cached = hub.try_to_load_from_cache(
+                self.model, name
+            )  # so that sweep points need no network
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            return Path(hub.hf_hub_download(self.model, name))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            raise self.error(
+                f"it is not a folder, and the hub did not give {name} ({cause})"
+            ) from None

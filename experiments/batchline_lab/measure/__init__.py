@@ -1,0 +1,1 @@
+"""Replays a workload on an engine, and turns its records into metrics."""

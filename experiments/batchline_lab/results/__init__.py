@@ -1,0 +1,1 @@
+"""What a sweep leaves behind: files, tables, plots and W&B runs."""

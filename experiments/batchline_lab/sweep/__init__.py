@@ -1,0 +1,1 @@
+"""Settings, the grid, and running each of its points."""

@@ -1,0 +1,1 @@
+"""The requests of a run: synthetic, or read from a trace."""

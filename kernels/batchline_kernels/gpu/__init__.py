@@ -1,0 +1,1 @@
+"""Triton: one kernel and its launcher per file, and the pieces that they share."""

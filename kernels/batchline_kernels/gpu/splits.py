@@ -1,0 +1,40 @@
+"""The host's half of split-KV decode: how finely to cut keys so that every SM has work.
+
+A sequence with n visible keys is cut into min(most, ceil(n / keys)) nearly equal pieces. The device works
+that out from the true length, so a plan made from stale or missing lengths is slower but never wrong.
+"""
+
+from math import ceil
+from typing import NamedTuple
+
+from batchline_kernels.options import Features
+
+MAX_SPLITS = 64
+MIN_SPLIT_KEYS = 256  # below this the scratch traffic passes 5% of the KV traffic at 4:1 GQA
+PIECES_PER_SM = 8  # the last piece to finish then idles the other SMs for at most 1/8 of the time
+INVARIANT_SPLIT_KEYS = 512
+
+
+class SplitPlan(NamedTuple):
+    keys: int
+    most: int
+
+
+def plan_splits(
+    seqs: int, programs_per_seq: int, capacity: int, sms: int, features: Features
+) -> SplitPlan:
+    """`capacity` is the number of keys that a row of the block table can address."""
+    longest = max(1, min(capacity, features.window or capacity))
+    if features.num_splits is not None:
+        return SplitPlan(1, min(features.num_splits, MAX_SPLITS))
+    if features.batch_invariant:
+        # `most` binds only at MAX_SPLITS, so the cuts depend on the sequence's own length alone.
+        return SplitPlan(
+            INVARIANT_SPLIT_KEYS, min(MAX_SPLITS, ceil(longest / INVARIANT_SPLIT_KEYS))
+        )
+    if features.host_kv_lens is None:
+        wanted = ceil(PIECES_PER_SM * sms / (seqs * programs_per_seq))
+        return SplitPlan(MIN_SPLIT_KEYS, min(MAX_SPLITS, wanted, ceil(longest / MIN_SPLIT_KEYS)))
+    lengths = [min(length, longest) for length in features.host_kv_lens]
+    keys = max(MIN_SPLIT_KEYS, ceil(sum(lengths) * programs_per_seq / (sms * PIECES_PER_SM)))
+    return SplitPlan(keys, max(1, min(MAX_SPLITS, ceil(max(lengths) / keys))))

@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from batchline.model.cpu_operations import CpuOperations
+from batchline.model.operations import Operations
+from batchline_kernels.cpu import matmul
+from batchline_kernels.cpu.simd import WIDE
+
+
+def randn(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.mark.parametrize("prepack", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(0, 8, 8), (1, 64, 5), (6, 257, 64), (7, 3, 769), (50, 130, 2000)],
+)
+def test_linear(prepack, rows, outputs, inputs):
+    layers, x, weight, bias = (
+        CpuOperations(),
+        randn(rows, inputs),
+        randn(outputs, inputs),
+        randn(outputs),
+    )
+    layers.prepack = prepack
+    expected = x.double() @ weight.double().T + bias
+    torch.testing.assert_close(
+        layers.linear(weight, bias)(x).double(), expected, atol=1e-7 * inputs + 1e-5, rtol=1e-5
+    )
+
+
+def test_bfloat16_weights_take_half_the_room_and_change_no_bit():
+    x, narrow = randn(9, 800), randn(65, 800).bfloat16().float()
+    wide = torch.cat([narrow[:64], randn(1, 800)])
+    assert 2 * matmul.pack(narrow.numpy()).nbytes == matmul.pack(wide.numpy()).nbytes
+    layers = CpuOperations()
+    layers.prepack = True
+    assert torch.equal(*(layers.linear(weight, None)(x)[:, :64] for weight in (narrow, wide)))
+
+
+def test_row_operations_equal_pytorchs():
+    angle = randn(5, 1, 12)
+    cos, sin = torch.cat([angle.cos()] * 2, -1), torch.cat([-angle.sin(), angle.sin()], -1)
+    results = [
+        (
+            layers.norm(randn(5, 70), randn(70), 1e-5),
+            layers.rotate(randn(5, 4, 24), 3, cos, sin),
+            layers.gate(randn(5, 96) * 60),
+        )
+        for layers in (CpuOperations(), Operations())
+    ]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.skipif(WIDE != 64, reason="the other tests already run the narrow vectors")
+def test_the_kernels_as_built_for_avx2():
+    script = """
+import torch
+from batchline.model.cpu_operations import CpuOperations
+from batchline_kernels import cpu
+from batchline_kernels.verification import cases, tolerance
+assert cpu.simd.WIDE == 16
+x, weight = torch.randn(7, 40), torch.randn(50, 40).bfloat16().float()
+torch.testing.assert_close(CpuOperations().linear(weight, None)(x), x @ weight.T, atol=1e-4, rtol=0)
+for kernel in cases.KERNELS:
+    case = cases.make_case(kernel, [150, 3], [40, 3], heads=6, window=90)
+    tolerance.assert_matches(case, case.run(cpu))
+"""
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | avx2, check=True)

@@ -1,0 +1,223 @@
+"""The decoder against transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from batchline import LLM, SamplingParams
+from batchline.checks import SettingError
+from batchline.spec.shape import built_in_config, load_shape
+from support.tiny_models import oracle, random_prompts, save_tiny_model
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 4}),
+    "llama2-linear-rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    ),
+    "llama2-dynamic-rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
+    ),
+    "llama3-tied-sharded": (
+        "llama",
+        {
+            "rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0},
+            "tie_word_embeddings": True,
+            "shard_size": "100KB",
+        },
+    ),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 50}),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+}
+
+
+def assert_equal_to(expected, llm, prompts, count):
+    outputs = llm.generate(
+        prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
+    )
+    for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+        assert output.token_ids == tokens[:count]
+        assert [
+            step[token] for step, token in zip(output.logprobs, tokens, strict=False)
+        ] == pytest.approx(logprobs[:count], abs=5e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_equals_transformers(name, tmp_path):
+    family, overrides = FAMILIES[name]
+    folder, prompts = save_tiny_model(tmp_path, family, **overrides), random_prompts(3, 41, 12)
+    assert (folder / "model.safetensors.index.json").exists() == ("sharded" in name)
+    expected = oracle(folder, prompts, 6)
+    for backend in ("cpu", "reference", "triton"):
+        llm = LLM(folder, backend=backend, dtype="float32", block_size=5, chunk_size=24)
+        assert_equal_to(expected, llm, prompts, 2 if backend == "triton" else 6)
+
+
+@pytest.fixture(scope="module")
+def real_prompts_and_oracle():
+    from transformers import AutoTokenizer
+
+    texts = [
+        "The capital of France is",
+        "A ferry that waits until every seat is taken uses its fuel well, but",
+        "1, 2, 3,",
+    ]
+    prompts = AutoTokenizer.from_pretrained(REAL_MODEL)(texts).input_ids
+    return prompts, oracle(REAL_MODEL, prompts, 10)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("block_size", "chunk_size", "num_blocks"),
+    [(16, None, None), (1, 7, None), (4, 16, 9), (24, 64, None)],
+)
+def test_the_real_model_equals_transformers(
+    real_prompts_and_oracle, backend, block_size, chunk_size, num_blocks, monkeypatch
+):
+    prompts, expected = real_prompts_and_oracle
+    llm = LLM(
+        REAL_MODEL,
+        backend=backend,
+        dtype="float32",
+        block_size=block_size,
+        chunk_size=chunk_size,
+        num_blocks=num_blocks,
+    )
+    plans = record_plans(llm, monkeypatch)
+    assert_equal_to(expected, llm, prompts, 10)
+    assert any(plan.preemptions for plan in plans) == (num_blocks is not None)
+
+
+@pytest.mark.parametrize(("block_size", "chunk_size", "num_blocks"), [(3, 9, 5), (16, None, None)])
+def test_the_real_model_on_triton_equals_transformers(
+    real_prompts_and_oracle, block_size, chunk_size, num_blocks, monkeypatch
+):
+    from batchline_kernels.verification.tracer import trace_launches
+
+    prompts, expected = (pair[::2] for pair in real_prompts_and_oracle)
+    llm = LLM(
+        REAL_MODEL,
+        backend="triton",
+        dtype="float32",
+        block_size=block_size,
+        chunk_size=chunk_size,
+        num_blocks=num_blocks,
+    )
+    plans = record_plans(llm, monkeypatch)
+    with trace_launches(checks=False):  # it speeds the interpreter up
+        assert_equal_to(expected, llm, prompts, 3)
+    assert any(plan.preemptions for plan in plans) == (num_blocks is not None)
+
+
+def record_plans(llm, monkeypatch):
+    plans, run = [], llm.executor.run
+    monkeypatch.setattr(llm.executor, "run", lambda plan: plans.append(plan) or run(plan))
+    return plans
+
+
+def test_the_real_chat_template_and_eos_equal_transformers():
+    from transformers import AutoTokenizer
+
+    messages = [
+        {"role": "user", "content": "What is the capital of France? Answer in one sentence."}
+    ]
+    output = LLM(REAL_MODEL).chat(messages, SamplingParams(max_tokens=40, temperature=0))
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    assert (
+        output.prompt_token_ids
+        == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+    assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+    assert "Paris" in output.text and output.finish_reason == "stop"
+
+
+def test_built_in_shapes_have_the_published_parameter_counts():
+    assert load_shape(REAL_MODEL, prefer_built_in=True) == load_shape(REAL_MODEL)
+    billions = {
+        "meta-llama/Llama-3.1-8B": 8.03,
+        "meta-llama/Llama-3.1-70B": 70.55,
+        "Qwen/Qwen3-32B": 32.76,
+        "mistralai/Mistral-7B-v0.1": 7.24,
+    }
+    for model, expected in billions.items():
+        shape = load_shape(model, prefer_built_in=True)
+        assert (shape.layer_parameters + shape.embedding_parameters) / 1e9 == pytest.approx(
+            expected, abs=0.006
+        )
+
+
+def test_random_weights_need_only_a_config(tmp_path):
+    config = built_in_config("Qwen/Qwen3-32B") | {
+        "num_hidden_layers": 1,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "vocab_size": 99,
+    }
+    (tmp_path / "shape.json").write_text(json.dumps(config), "utf-16")
+    outputs = [
+        LLM(tmp_path / "shape.json", random_weights=True, seed=seed).generate(
+            [[1, 2], "text"], SamplingParams(temperature=0)
+        )
+        for seed in (0, 0, 1)
+    ]
+    assert outputs[0][0].token_ids == outputs[1][0].token_ids != outputs[2][0].token_ids
+    assert "token ids only" in outputs[0][1].error
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("model_type", "gpt2"),
+        ("architectures", ["LlamaForSequenceClassification"]),
+        ("hidden_act", "gelu"),
+        ("rope_scaling", {"rope_type": "yarn", "factor": 4}),
+        ("rope_scaling", {"rope_type": "llama3", "factor": 4}),
+        ("partial_rotary_factor", 0.5),
+        ("quantization_config", {"quant_method": "awq"}),
+        ("use_sliding_window", True),
+        ("layer_types", ["sliding_attention"]),
+        ("hidden_size", None),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(tiny_model, tmp_path, field, value):
+    config = json.loads((shutil.copytree(tiny_model, tmp_path / "m") / "config.json").read_text())
+    (tmp_path / "m/config.json").write_text(json.dumps(config | {field: value}))
+    with pytest.raises(SettingError, match=field):
+        LLM(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda tensors: tensors | {"model.layers.0.self_attn.sinks": torch.ones(4)},
+            "sinks, which this architecture does not use",
+        ),
+        (
+            lambda tensors: {name: x for name, x in tensors.items() if name != "lm_head.weight"},
+            "no tensor lm_head.weight",
+        ),
+        (lambda tensors: tensors | {"model.norm.weight": torch.ones(3)}, r"has shape \(3,\)"),
+    ],
+)
+def test_a_checkpoint_that_does_not_match_is_refused(tiny_model, tmp_path, change, message):
+    shutil.copytree(tiny_model, tmp_path / "m")
+    save_file(
+        change(load_file(f"{tiny_model}/model.safetensors")), tmp_path / "m/model.safetensors"
+    )
+    with pytest.raises(SettingError, match=message):
+        LLM(tmp_path / "m")

@@ -1,0 +1,343 @@
+"""The real server on loopback, driven by the openai client."""
+
+import http.client
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from batchline import LLM
+from batchline.serving.async_engine import AsyncEngine
+from batchline.serving.server import Server, bind
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, on /v1/completions
+ENDLESS = {"max_tokens": 4000, "temperature": 0, "extra_body": {"ignore_eos": True}}
+
+
+class Running:
+    def __init__(self, llm, port, api_key):
+        self.llm, self.port, self.model = llm, port, llm.model
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key or "none", max_retries=0
+        )
+
+    def complete(self, prompt="hello", **options):
+        return self.client.completions.create(model=self.model, prompt=prompt, **options)
+
+    def chat(self, content="hello", **options):
+        return self.client.chat.completions.create(
+            model=self.model, messages=[{"role": "user", "content": content}], **options
+        )
+
+    def send(self, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.request(
+            "GET" if body is None else "POST",
+            path,
+            json.dumps(body) if isinstance(body, dict) else body,
+        )
+        return connection
+
+    def fetch(self, path, body=None):
+        response = self.send(path, body).getresponse()
+        return response.status, response.read().decode()
+
+    def metric(self, name):
+        lines = self.fetch("/metrics")[1].splitlines()
+        return sum(
+            float(line.split()[-1]) for line in lines if line.startswith(f"batchline_{name} ")
+        )
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} is {self.metric(name)}, not {value}"
+            time.sleep(0.01)
+
+
+@contextmanager
+def serving(model, api_key=None, max_queue=64, **settings):
+    llm = LLM(model, backend="cpu", **settings)
+    server = Server(AsyncEngine(lambda: llm, max_queue), api_key, 20_000, 1)
+    with bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield Running(llm, listener.getsockname()[1], api_key)
+        finally:
+            server.handle_exit(signal.SIGTERM, None)
+            thread.join()
+
+
+@pytest.fixture
+def server(tiny_model):
+    with serving(tiny_model) as running:
+        yield running
+
+
+def test_streamed_text_equals_unstreamed_with_multibyte_characters():
+    with serving("HuggingFaceTB/SmolLM2-135M-Instruct") as server:
+        options = {"prompt": "猫🙂犬🙃 " * 4, "max_tokens": 16, "temperature": 0}
+        whole = server.complete(**options).choices[0].text
+        pieces = [chunk.choices[0].text for chunk in server.complete(**options, stream=True)]
+    assert "".join(pieces) == whole and "🙃" in whole and "\ufffd" not in whole
+
+
+def test_chat_with_parts_seeds_usage_and_finish_reasons(server):
+    options = {"max_completion_tokens": 40, "seed": 3, "extra_body": {"ignore_eos": True}}
+    whole = server.chat("a\nb", **options)
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    *chunks, last = server.chat(
+        parts, stream=True, stream_options={"include_usage": True}, **options
+    )
+    text = whole.choices[0].message.content
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [
+        "length"
+    ]
+    assert (
+        chunks[0].choices[0].delta.role == "assistant"
+        and last.choices == []
+        and last.usage == whole.usage
+    )
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        len("<user>a\nb\n<assistant>"),
+        40,
+    )
+    assert server.chat("a\nb", **options | {"seed": 4}).choices[0].message.content != text
+    stop = next(char for char in text[5:] if char.isascii())
+    stopped = server.chat("a\nb", stop=[stop], **options).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (text.partition(stop)[0], "stop")
+    assert (
+        server.metric("ttft_seconds_count"),
+        [model.id for model in server.client.models.list()],
+    ) == (
+        4,
+        [server.model],
+    )
+    assert server.metric("itl_seconds_count") >= 3 * 39
+
+
+def test_a_request_streams_while_a_long_one_runs_and_is_not_read(server):
+    with server.complete(stream=True, **ENDLESS) as long:
+        next(long)
+        assert list(server.complete(max_tokens=3, stream=True))[-1].choices[0].finish_reason
+        assert server.metric("requests_running") == 1
+    server.wait_for('requests_finished_total{reason="aborted"}', 1)
+
+
+def test_a_reader_that_reads_nothing_stalls_no_engine(server):
+    body = {"prompt": "x", "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    connection = server.send("/v1/completions", body)
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    server.wait_for('requests_finished_total{reason="length"}', 1)
+    connection.close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_aborts_a_running_or_a_queued_request(tiny_model, stream):
+    with serving(
+        tiny_model, max_num_seqs=1, policy="dynamic"
+    ) as server:  # which sends nothing until the end
+        body = {"prompt": "x", "max_tokens": 4000, "ignore_eos": True, "stream": stream}
+        running = server.send("/v1/completions", body)
+        server.wait_for("requests_running", 1)
+        queued = server.send("/v1/completions", body)
+        server.wait_for("requests_waiting", 1)
+        queued.close(), running.close()
+        server.wait_for('requests_finished_total{reason="aborted"}', 2)
+        assert server.metric("kv_blocks_in_use") == 0
+
+
+def test_200_requests_from_32_clients_of_which_a_third_disconnect(tiny_model):
+    with serving(tiny_model, num_blocks=300, block_size=16) as server:
+
+        def client(index):
+            with server.complete(
+                f"prompt {index % 5}",
+                stream=True,
+                **ENDLESS | ({"max_tokens": 20} if index % 3 else {}),
+            ) as stream:
+                return (
+                    "".join(chunk.choices[0].text for chunk in stream)
+                    if index % 3
+                    else next(stream) and None
+                )
+
+        with ThreadPoolExecutor(32) as clients:
+            texts = list(clients.map(client, range(200)))
+        server.wait_for('requests_finished_total{reason="aborted"}', 67)
+        assert (
+            server.metric('requests_finished_total{reason="length"}') == 133
+            and server.metric("kv_blocks_in_use") == 0
+        )
+        alone = [
+            server.complete(f"prompt {index}", **ENDLESS | {"max_tokens": 20}).choices[0].text
+            for index in range(5)
+        ]
+    assert texts == [alone[index % 5] if index % 3 else None for index in range(200)]
+
+
+def test_bad_requests_get_openais_error_shape(server):
+    chat = {
+        "messages": [
+            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+        ]
+    }
+    cases = [
+        ("/v1/chat/completions", chat, 400, "messages.0.content"),
+        ("/v1/chat/completions", {"messages": []}, 400, "messages"),
+    ]
+    cases += [("/v1/completions", raw, 400, "JSON") for raw in (b"{", b"[1]", b"\xff", b"[" * 9000)]
+    options = {
+        "n": 2,
+        "logprobs": 0,
+        "frequency_penalty": 1,
+        "best_guess": 1,
+        "max_tokens": 0,
+        "temperature": -1,
+        "seed": "x",
+        "stop": ["a"] * 17,
+    }
+    cases += [
+        ("/v1/completions", {"prompt": "x", name: value}, 400, name)
+        for name, value in options.items()
+    ]
+    prompts = {
+        "empty": "",
+        "vocabulary": [999],
+        "context": "x" * 4096,
+        "several": ["a", "b"],
+        "Unicode|string": "\ud800",
+    }
+    cases += [
+        ("/v1/completions", {"prompt": prompt, "stream": True}, 400, cause)
+        for cause, prompt in prompts.items()
+    ]
+    cases += [
+        ("/v1/completions", {"prompt": "x", "max_tokens": 4096}, 400, "context"),
+        ("/v1/completions", {"prompt": "x", "model": "other"}, 404, "not served"),
+        ("/v1/nothing", {}, 404, "Not Found"),
+        ("/v1/completions", {"prompt": "x" * 20_000}, 413, "20,000 bytes"),
+        ("/v1/completions", iter([b"x" * 20_001]), 413, "20,000 bytes"),
+    ]
+    for path, body, expected, causes in cases:
+        status, text = server.fetch(path, body)
+        error = json.loads(text)["error"]
+        assert status == expected and any(
+            cause in error["message"] for cause in causes.split("|")
+        ), (body, error)
+        assert error.keys() == {"message", "type", "param", "code"}
+    assert (
+        server.fetch(
+            "/v1/completions", {"prompt": ["x"], "n": 1, "logprobs": None, "presence_penalty": 0.0}
+        )[0]
+        == 200
+    )
+
+
+def test_a_full_queue_gets_429(tiny_model):
+    with serving(tiny_model, max_num_seqs=1, max_queue=1) as server:
+        with (
+            server.complete(stream=True, **ENDLESS),
+            server.complete(stream=True, **ENDLESS),
+            pytest.raises(openai.RateLimitError),
+        ):
+            server.complete()
+        server.wait_for('requests_finished_total{reason="aborted"}', 2)
+        assert server.complete(max_tokens=1).usage.completion_tokens == 1
+
+
+def test_the_api_key_guards_everything_under_v1(tiny_model):
+    with serving(tiny_model, api_key="secret") as server:
+        assert server.complete(max_tokens=1).choices
+        assert [server.fetch(path)[0] for path in ("/v1/models", "/health", "/metrics")] == [
+            401,
+            200,
+            200,
+        ]
+        with pytest.raises(openai.AuthenticationError):
+            server.client.with_options(api_key="wrong").completions.create(
+                model=server.model, prompt="x"
+            )
+
+
+def test_an_engine_failure_ends_open_streams_and_fails_health(server):
+    stream = server.complete(stream=True, **ENDLESS)
+    next(stream)
+    server.llm.executor.run = lambda plan: 1 / 0
+    with pytest.raises(openai.APIError, match="the engine failed: ZeroDivisionError"):
+        list(stream)
+    assert (server.fetch("/health")[0], server.fetch("/v1/completions", {"prompt": "x"})[0]) == (
+        503,
+        503,
+    )
+
+
+COMMAND = (sys.executable, "-c", "from batchline.serving.cli import main; raise SystemExit(main())")
+
+
+@pytest.mark.parametrize("policy", ["continuous", "static"])
+def test_the_command_binds_loopback_and_drains_on_sigterm(tiny_model, policy):
+    arguments = [
+        "--model",
+        tiny_model,
+        "--port",
+        "0",
+        "--chunk-size",
+        "null",
+        "--prefix-caching",
+        "--policy",
+        policy,
+    ]
+    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = process.stdout.readline().split()[-1]
+            assert address.startswith("http://127.0.0.1:")
+            client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
+            options = ENDLESS | {
+                "max_tokens": 800,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+            stream = client.completions.create(model=tiny_model, prompt="x", **options)
+            process.terminate()
+            assert list(stream)[-1].usage.completion_tokens == 800
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_the_command_names_a_taken_port(tiny_model):
+    with bind("127.0.0.1", 0) as taken:
+        taken.listen()
+        result = subprocess.run(
+            [*COMMAND, "--model", tiny_model, "--port", str(taken.getsockname()[1])],
+            capture_output=True,
+            text=True,
+        )
+    assert result.returncode == 2 and result.stderr.startswith("error: --host 127.0.0.1 --port")
+
+
+def test_the_model_loads_on_the_thread_that_steps_it(tiny_model):
+    threads = []
+
+    def load():
+        threads.append(threading.current_thread())
+        llm = LLM(tiny_model)
+        llm.executor.warm_up = lambda: threads.append(threading.current_thread())
+        return llm
+
+    engine = AsyncEngine(load, 1)
+    engine.warm_up()
+    engine.stop()
+    assert threads[0] is threads[1] is not threading.current_thread()

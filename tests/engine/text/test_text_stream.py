@@ -1,0 +1,51 @@
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchline.text.stream import TextStream
+
+
+def stream(pieces, stops=()):
+    """What a reader has been shown after each piece, and at the end."""
+    text = TextStream(
+        lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), [], stops
+    )
+    shown = []
+    for token in range(len(pieces)):
+        if text.add(token):
+            break
+        shown.append(text.text(finished=False))
+    return [*shown, text.text(finished=True)]
+
+
+def test_no_part_of_a_stop_string_over_four_tokens_is_shown():
+    assert stream([b"ok <", b"E", b"ND", b"> more"], ["<END>"]) == ["ok "] * 4
+
+
+def test_a_false_start_of_a_stop_string_is_released():
+    assert stream([b"a<", b"E", b"x<"], ["<END>"]) == ["a", "a", "a<Ex", "a<Ex<"]
+
+
+def test_a_character_split_over_tokens_appears_whole():
+    assert stream([b"caf\xc3", b"\xa9 \xf0\x9f", b"\x99\x82", b"\xe2"]) == [
+        "caf",
+        "café ",
+        "café 🙂",
+        "café 🙂",
+        "café 🙂",
+    ]
+
+
+def test_a_sentencepiece_leading_space_survives():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    text = TextStream(tokenizer.decode, [0], ())
+    text.add(1), text.add(0)
+    assert text.text(finished=True) == " two one"
+
+
+@given(st.text("ab é🙂", max_size=20), st.text("ab é🙂", min_size=1, max_size=3), st.integers(1, 5))
+def test_shown_text_only_grows_and_ends_before_the_stop(text, stop, size):
+    raw = text.encode()
+    shown = stream([raw[at : at + size] for at in range(0, len(raw), size)], [stop])
+    assert shown[-1] == text.partition(stop)[0] and all(map(str.startswith, shown[1:], shown))

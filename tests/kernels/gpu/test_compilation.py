@@ -1,0 +1,53 @@
+"""Compiler evidence and the traffic audit. None of it needs a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+
+
+def run_script(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+def test_every_kernel_compiles_and_meets_its_targets(arch):
+    report = run_script("bench/compile_report.py", "--check", "--subset", "--arch", arch)
+    assert "5 kernels compiled, 0 targets missed" in report
+
+
+def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
+    from batchline_kernels.gpu.tiles import TUNING_VARIABLE, Tile, save_tuning_table
+
+    save_tuning_table(
+        tmp_path / "bad.json", "", {("ragged_prefill", "sm_90", 128): Tile(16, 32, 4, 1)}
+    )
+    monkeypatch.setenv(TUNING_VARIABLE, str(tmp_path / "bad.json"))
+    with pytest.raises(AssertionError, match="does not use HGMMA MISS: does not load K and V"):
+        run_script("bench/compile_report.py", "--check", "--subset", "--arch", "sm_90")
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "awkward_shapes_compile",
+        "batch_size_and_lengths_do_not_recompile",
+        "unused_features_leave_no_code",
+        "a_gpu_without_fp8_points_to_int8",
+    ],
+)
+def test_compiled_code(check):
+    run_script("tests/support/offline_checks.py", check)
+
+
+def test_traffic_targets():
+    assert "distinct compilations" in run_script("bench/traffic_audit.py", "--quick")

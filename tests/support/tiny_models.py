@@ -1,0 +1,71 @@
+"""Small random models, saved by transformers, which also serves as the oracle."""
+
+import torch
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
+    import tokenizers
+    import transformers
+
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "vocab_size": 257,
+        "head_dim": 16,
+    }
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | {"eos_token_id": 256, "bos_token_id": None} | overrides
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for (
+        name,
+        parameter,
+    ) in model.named_parameters():  # the defaults leave norms at 1 and biases at 0
+        parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+
+    # One token per byte, so most characters outside ASCII are split over tokens.
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({char: index for index, char in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    return folder
+
+
+def oracle(model, prompts, count):
+    """Greedy tokens and their log-probabilities from transformers, with no cache and no batching."""
+    from transformers import AutoModelForCausalLM
+
+    network, results = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
+    for prompt in prompts:
+        tokens, logprobs = [], []
+        for _ in range(count):
+            with torch.no_grad():
+                best = (
+                    network(torch.tensor([prompt + tokens]), logits_to_keep=1)
+                    .logits[0, -1]
+                    .log_softmax(-1)
+                    .max(0)
+                )
+            tokens.append(best.indices.item())
+            logprobs.append(best.values.item())
+        results.append((tokens, logprobs))
+    return results
+
+
+def random_prompts(*lengths, vocab=256):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]
