@@ -23,8 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# Hypothesis mixes in literals from whichever of our modules are loaded, so its cases would follow the test order.
-# It has no setting for this.
+# Hypothesis mixes in literals from whichever of our modules are loaded, so its cases would follow
+# the test order. It has no setting for this.
 providers.is_local_module_file = lambda path: False
 
 

@@ -28,11 +28,18 @@ def imports(folder):
     [
         ("kernels", {"batchline", "batchline_lab"}),
         ("engine", {"batchline_lab", "hydra", "omegaconf", "wandb", "transformers"}),
+        ("engine/batchline/spec", {"torch", "batchline_kernels"}),
+        ("engine/batchline/simulation", {"torch", "batchline_kernels"}),
         ("engine/batchline/scheduling", {"torch", "time", "datetime", "timeit", "asyncio"}),
     ],
 )
 def test_imports_go_one_way(folder, forbidden):
     assert not forbidden & {name.partition(".")[0] for name in imports(folder)}
+
+
+def test_the_model_knows_nothing_of_running_or_scheduling():
+    outer = ("batchline.runtime", "batchline.scheduling", "batchline.engine")
+    assert [name for name in imports("engine/batchline/model") if name.startswith(outer)] == []
 
 
 def test_the_scheduler_uses_the_standard_library_alone():
@@ -51,6 +58,7 @@ def test_the_scheduler_uses_the_standard_library_alone():
     ("module", "heavy"),
     [
         ("batchline.scheduling", "torch"),
+        ("batchline.simulation.executor", "torch"),
         ("batchline_lab.cli", "torch"),
         ("batchline.llm", "triton"),
         ("batchline_kernels.cpu", "triton"),

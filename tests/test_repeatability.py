@@ -1,4 +1,4 @@
-"""The suite runs the same tests on the same cases, whatever the process, the time or the test order."""
+"""The suite runs the same tests on the same cases, whatever the process, time or test order."""
 
 import importlib
 import os
@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_a_later_process_collects_the_same_tests_in_the_same_order():
-    # Parallel workers refuse to start otherwise. The second collection has a later clock and other string hashes.
+    # Parallel workers refuse to start otherwise. The second has a later clock and other hashes.
     def collect(hash_seed):
         command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet"]
         output = subprocess.check_output(

@@ -1,4 +1,4 @@
-"""Batchline's engine. `LLM` is imported on first use, so the scheduler and simulator load no torch."""
+"""The engine. `LLM` is imported on first use, so the scheduler and the simulator load no torch."""
 
 from typing import TYPE_CHECKING, Any
 

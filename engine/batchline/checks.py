@@ -11,25 +11,31 @@ class SettingError(ValueError):
 def require_integer(name: str, value: object, least: float = 1, *, optional: bool = False) -> None:
     if value is None and optional:
         return
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        bound = f" from {least}" if least > -math.inf else ""
-        raise SettingError(
-            f"{name} must be an integer{bound}{', or null' if optional else ''}; got {value!r}"
-        )
+    if isinstance(value, int) and not isinstance(value, bool) and value >= least:
+        return
+    wanted = f"an integer from {least}" if least > -math.inf else "an integer"
+    if optional:
+        wanted += ", or null"
+    raise SettingError(f"{name} must be {wanted}; got {value!r}")
 
 
 def require_number(
-    name: str, value: object, least: float, most: float = math.inf, *, above: bool = False
+    name: str,
+    value: object,
+    least: float,
+    most: float = math.inf,
+    *,
+    above: bool = False,
 ) -> None:
     """`above` leaves `least` itself out."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (
-        is_number and least <= value <= most and value < math.inf and not (above and value == least)
-    ):  # type: ignore[operator]
-        bounds = f"{'above' if above else 'from'} {least}" + (
-            f", at most {most}" if most < math.inf else ""
-        )
-        raise SettingError(f"{name} must be a number {bounds}; got {value!r}")
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        high_enough = value > least if above else value >= least
+        if high_enough and value <= most and value < math.inf:
+            return
+    bounds = f"above {least}" if above else f"from {least}"
+    if most < math.inf:
+        bounds += f", at most {most}"
+    raise SettingError(f"{name} must be a number {bounds}; got {value!r}")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -39,5 +45,6 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def require_flags(owner: object, *names: str) -> None:
     for name in names:
-        if not isinstance(value := getattr(owner, name), bool):
+        value = getattr(owner, name)
+        if not isinstance(value, bool):
             raise SettingError(f"{name} must be true or false; got {value!r}")

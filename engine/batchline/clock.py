@@ -13,7 +13,8 @@ class WallClock:
         return time.perf_counter()
 
     def wait_until(self, moment: float) -> None:
-        time.sleep(max(0.0, moment - self.now()))
+        if (seconds := moment - self.now()) > 0:
+            time.sleep(seconds)
 
 
 class VirtualClock:

@@ -5,19 +5,26 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
+from batchline.checks import SettingError
 from batchline.clock import Clock
-from batchline.scheduling.plan import Plan
+from batchline.scheduling.plan import Plan, SpanResult
 from batchline.scheduling.request import Request
 from batchline.scheduling.scheduler import Scheduler
 
 
 class Executed(NamedTuple):
-    tokens: Sequence[int]  # one for each span that samples, in the plan's order
+    results: Sequence[SpanResult]  # one for each span
     peak_activation_bytes: float = math.nan
 
 
+class Submission(Protocol):
+    def result(self) -> Executed:
+        """Waits for the step to end."""
+
+
 class Executor(Protocol):
-    def run(self, plan: Plan) -> Executed: ...
+    def submit(self, plan: Plan) -> Submission:
+        """Starts the step, and need not wait for it. Steps run in the order of submission."""
 
 
 class Step(NamedTuple):
@@ -37,10 +44,33 @@ class Engine:
         clock: Clock,
         label: Callable[[str], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.scheduler, self.executor, self.clock, self._label = scheduler, executor, clock, label
+        self.scheduler = scheduler
+        self.executor = executor
+        self.clock = clock
+        self._label = label
 
     def step(self, more_arrivals: bool = False) -> Step | None:
-        """None when nothing can run before an arrival or `scheduler.admission_time`."""
+        """None when there is nothing to run yet."""
+        try:
+            return self._step(more_arrivals)
+        except BaseException:  # Ctrl-C too: the engine stays usable
+            self.scheduler.cancel_plans()
+            raise
+
+    def seconds_until_work(self, more_arrivals: bool) -> float:
+        """Infinite if only an arrival can end the wait."""
+        return max(0.0, self.scheduler.next_work_time(more_arrivals) - self.clock.now())
+
+    def wait_for_work(self, next_arrival: float = math.inf) -> None:
+        """Returns when there is work, or at `next_arrival` if that is sooner."""
+        more_arrivals = next_arrival < math.inf
+        moment = min(next_arrival, self.scheduler.next_work_time(more_arrivals))
+        if moment == math.inf:
+            policy = self.scheduler.config.policy
+            raise SettingError(f"policy={policy} will never admit the requests that are left")
+        self.clock.wait_until(moment)
+
+    def _step(self, more_arrivals: bool) -> Step | None:
         start = self.clock.now()
         with self._label("batchline.plan"):
             plan = self.scheduler.plan(start, more_arrivals)
@@ -48,11 +78,15 @@ class Engine:
             return None
         planned = self.clock.now()
         with self._label("batchline.run"):
-            executed = self.executor.run(plan)
+            executed = self.executor.submit(plan).result()
         ran = self.clock.now()
         with self._label("batchline.commit"):
-            updated = self.scheduler.commit(plan, executed.tokens, ran)
-        scheduler_s = planned - start + self.clock.now() - ran
+            updated = self.scheduler.commit(plan, executed.results, ran)
         return Step(
-            plan, updated, start, scheduler_s, ran - planned, executed.peak_activation_bytes
+            plan=plan,
+            updated=updated,
+            start=start,
+            scheduler_s=planned - start + self.clock.now() - ran,
+            model_s=ran - planned,
+            peak_activation_bytes=executed.peak_activation_bytes,
         )

@@ -46,20 +46,18 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
 
 
 def oracle(model, prompts, count):
-    """Greedy tokens and their log-probabilities from transformers, with no cache and no batching."""
+    """Greedy tokens and their log-probabilities from transformers, with no cache or batching."""
     from transformers import AutoModelForCausalLM
 
-    network, results = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    results = []
     for prompt in prompts:
-        tokens, logprobs = [], []
+        tokens = []
+        logprobs = []
         for _ in range(count):
             with torch.no_grad():
-                best = (
-                    network(torch.tensor([prompt + tokens]), logits_to_keep=1)
-                    .logits[0, -1]
-                    .log_softmax(-1)
-                    .max(0)
-                )
+                logits = network(torch.tensor([prompt + tokens]), logits_to_keep=1).logits[0, -1]
+            best = logits.log_softmax(-1).max(0)
             tokens.append(best.indices.item())
             logprobs.append(best.values.item())
         results.append((tokens, logprobs))

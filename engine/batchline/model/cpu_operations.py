@@ -12,7 +12,7 @@ from batchline_kernels.cpu.simd import LANES
 
 class CpuOperations(Operations):
     def __init__(self) -> None:
-        # The matmul is tuned for x86. Elsewhere PyTorch's BLAS may have matrix units that we do not use.
+        # The matmul is tuned for x86. Elsewhere PyTorch's BLAS may use matrix units.
         self.prepack = platform.machine().lower() in ("x86_64", "amd64")
 
     def begin_step(self) -> None:
@@ -21,7 +21,8 @@ class CpuOperations(Operations):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if not self.prepack:
             return super().linear(weight, bias)
-        panels, outputs = matmul.pack(weight.numpy()), len(weight)
+        panels = matmul.pack(weight.numpy())
+        outputs = len(weight)
         padded = len(panels) * matmul.WIDTH
 
         def apply(x: Tensor) -> Tensor:

@@ -1,31 +1,34 @@
 """Rotary position angles."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batchline.spec.shape import ModelShape
+from batchline.spec.layers import RotarySpec
+
+
+class Angles(NamedTuple):
+    cos: Tensor  # (tokens, 1, head size)
+    sin: Tensor  # the same, with its first half negated
 
 
 class Rotary:
-    def __init__(self, shape: ModelShape, device: torch.device) -> None:
-        rope = shape.rope
-        frequency = 1.0 / rope["rope_theta"] ** (
-            torch.arange(0, shape.head_dim, 2).float() / shape.head_dim
-        )
-        if rope["rope_type"] == "linear":
-            frequency = frequency / rope["factor"]
-        elif rope["rope_type"] == "llama3":
+    def __init__(self, spec: RotarySpec, head_dim: int, device: torch.device) -> None:
+        exponent = torch.arange(0, head_dim, 2).float() / head_dim
+        frequency = 1.0 / spec.theta**exponent
+        if spec.kind == "linear":
+            frequency = frequency / spec.factor
+        elif spec.kind == "llama3":
             # Slow rotations are stretched by `factor`, fast ones kept, and those between blended.
-            turns = rope["original_max_position_embeddings"] * frequency / (2 * math.pi)
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            frequency = kept * frequency + (1 - kept) * frequency / rope["factor"]
+            turns = spec.original_context * frequency / (2 * math.pi)
+            kept = ((turns - spec.low_turns) / (spec.high_turns - spec.low_turns)).clamp(0, 1)
+            frequency = kept * frequency + (1 - kept) * frequency / spec.factor
         self._frequency: Tensor = frequency.to(device)
 
-    def angles(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and signed sines, (tokens, 1, head size), shared by every layer of a step."""
+    def angles(self, positions: Tensor, dtype: torch.dtype) -> Angles:
         angle = positions[:, None, None] * self._frequency
-        cos, sin = angle.cos().to(dtype), angle.sin().to(dtype)
-        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        cos = angle.cos().to(dtype)
+        sin = angle.sin().to(dtype)
+        return Angles(cos=torch.cat([cos, cos], -1), sin=torch.cat([-sin, sin], -1))

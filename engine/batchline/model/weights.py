@@ -40,9 +40,8 @@ class Checkpoint:
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._shard_of:
             raise self._files.error(f"the checkpoint has no tensor {name}")
-        with safe_open(
-            self._shard_of.pop(name), "pt"
-        ) as file:  # closed at once, so its pages are not kept
+        # Closed at once, so that its pages are not kept.
+        with safe_open(self._shard_of.pop(name), "pt") as file:
             tensor: Tensor = file.get_tensor(name).clone()
         if tensor.shape != shape:
             raise self._files.error(
@@ -64,16 +63,15 @@ class Checkpoint:
 class RandomWeights:
     def __init__(self, seed: int, dtype: torch.dtype, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(seed)
-        self._dtype, self._device = dtype, device
+        self._dtype = dtype
+        self._device = device
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = torch.ones(shape, dtype=self._dtype, device=self._device)
+        if name.endswith("norm.weight"):
+            return tensor
         limit = shape[-1] ** -0.5  # keeps activations in range at any width
-        return (
-            tensor
-            if name.endswith("norm.weight")
-            else tensor.uniform_(-limit, limit, generator=self._generator)
-        )
+        return tensor.uniform_(-limit, limit, generator=self._generator)
 
     def has(self, name: str) -> bool:
         return False

@@ -19,9 +19,6 @@ def with_peak_bytes(call: Callable[[], T], device: torch.device) -> tuple[T, int
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = call()
     assert profile.kineto_results is not None
-    events = sorted(
-        (e.start_ns(), e.nbytes())
-        for e in profile.kineto_results.events()
-        if e.name() == "[memory]"
-    )
-    return result, max(accumulate(size for _, size in events), default=0)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events)
+    return result, max(accumulate(size for _, size in changes), default=0)

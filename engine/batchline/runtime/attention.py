@@ -1,82 +1,79 @@
-"""Sends each group of a batch to its kernel."""
+"""One layer's attention: writes its cache, and sends each group of a batch to its kernel."""
 
-from typing import Any
+from typing import ClassVar, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from batchline.checks import SettingError
 from batchline.runtime.batch import Batch, Group
+from batchline.runtime.kernels import Kernels
 from batchline.runtime.kv_cache import LayerCache
+from batchline_kernels.options import Options
 
 
-class Attention:
-    """`kernels` is batchline_kernels, or its `cpu` or `reference` twin."""
+class PagedAttention:
+    """`options` are those that the layer needs. One that is not listed here is refused."""
 
-    def __init__(self, kernels: Any, window: int | None) -> None:
-        self.kernels, self.window = kernels, window
+    supported: ClassVar[frozenset[str]] = frozenset({"window", "sinks", "k_scale", "v_scale"})
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        self.kernels.write_kv(k, v, cache.k, cache.v, batch.slots, **cache.scales)
+    def __init__(self, kernels: Kernels, cache: LayerCache, options: Options) -> None:
+        self.kernels = kernels
+        self.cache = cache
+        self.options = options
+        needed = set(options)
+        if cache.k_scale is not None:
+            needed |= {"k_scale", "v_scale"}
+        if missing := sorted(needed - self.supported):
+            raise SettingError(f"this backend lacks {', '.join(missing)}, which the model needs")
+
+    def __call__(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.kernels.write_kv(
+            k=k,
+            v=v,
+            k_cache=self.cache.k,
+            v_cache=self.cache.v,
+            slots=batch.slots,
+            k_scale=self.cache.k_scale,
+            v_scale=self.cache.v_scale,
+        )
         parts = []
         if group := batch.decodes:
-            parts.append(self.decode(q[group.rows], cache, group))
+            parts.append(self.decode(q[group.rows], group))
         if group := batch.prompts:
             parts.append(self.prompt(q[group.rows], k[group.rows], v[group.rows], group))
         if group := batch.chunks:
-            parts.append(self.chunk(q[group.rows], cache, group))
+            parts.append(self.chunk(q[group.rows], group))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def decode(self, q: Tensor, cache: LayerCache, group: Group) -> Any:
-        context = (cache.k, cache.v, group.block_table, group.kv_lens)
-        return self.kernels.paged_decode(
-            q, *context, window=self.window, host_kv_lens=group.host_kv_lens, **cache.scales
+    def decode(self, q: Tensor, group: Group) -> Tensor:
+        out = self.kernels.paged_decode(
+            q=q,
+            k_cache=self.cache.k,
+            v_cache=self.cache.v,
+            block_table=group.block_table,
+            kv_lens=group.kv_lens,
+            host_kv_lens=group.host_kv_lens,
+            k_scale=self.cache.k_scale,
+            v_scale=self.cache.v_scale,
+            **self.options,
         )
+        return cast(Tensor, out)
 
-    def prompt(self, q: Tensor, k: Tensor, v: Tensor, group: Group) -> Any:
-        return self.kernels.ragged_prefill(q, k, v, group.cu_seqlens_q, window=self.window)
+    def prompt(self, q: Tensor, k: Tensor, v: Tensor, group: Group) -> Tensor:
+        out = self.kernels.ragged_prefill(q, k, v, group.cu_seqlens_q, **self.options)
+        return cast(Tensor, out)
 
-    def chunk(self, q: Tensor, cache: LayerCache, group: Group) -> Any:
-        context = (cache.k, cache.v, group.block_table, group.kv_lens)
-        return self.kernels.chunked_prefill(
-            q, *context, group.cu_seqlens_q, window=self.window, **cache.scales
+    def chunk(self, q: Tensor, group: Group) -> Tensor:
+        out = self.kernels.chunked_prefill(
+            q=q,
+            k_cache=self.cache.k,
+            v_cache=self.cache.v,
+            block_table=group.block_table,
+            kv_lens=group.kv_lens,
+            cu_seqlens_q=group.cu_seqlens_q,
+            k_scale=self.cache.k_scale,
+            v_scale=self.cache.v_scale,
+            **self.options,
         )
-
-
-class FlashAttention(Attention):
-    """`flash` is flash_attn, or anything with its two functions. `kernels` only writes the cache."""
-
-    def __init__(self, kernels: Any, window: int | None, flash: Any) -> None:
-        super().__init__(kernels, window)
-        self.flash = flash
-        self.mask = {"causal": True, "window_size": (-1, -1) if window is None else (window - 1, 0)}
-
-    def decode(self, q: Tensor, cache: LayerCache, group: Group) -> Any:
-        layout = {"cache_seqlens": group.kv_lens, "block_table": group.block_table}
-        return self.flash.flash_attn_with_kvcache(
-            q[:, None], cache.k, cache.v, **layout, **self.mask
-        )[:, 0]
-
-    def prompt(self, q: Tensor, k: Tensor, v: Tensor, group: Group) -> Any:
-        return self._varlen(q, k, v, group, group.cu_seqlens_q, None)
-
-    def chunk(self, q: Tensor, cache: LayerCache, group: Group) -> Any:
-        cu_seqlens_k = F.pad(group.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
-        return self._varlen(q, cache.k, cache.v, group, cu_seqlens_k, group.block_table)
-
-    def _varlen(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        group: Group,
-        cu_seqlens_k: Tensor,
-        table: Tensor | None,
-    ) -> Any:
-        lengths = (
-            group.cu_seqlens_q,
-            cu_seqlens_k,
-            max(group.host_q_lens or ()),
-            max(group.host_kv_lens or ()),
-        )
-        return self.flash.flash_attn_varlen_func(q, k, v, *lengths, block_table=table, **self.mask)
+        return cast(Tensor, out)

@@ -1,9 +1,11 @@
-"""Chooses the device, the dtype and the attention kernels. Each backend is imported only when chosen."""
+"""Chooses the device, the dtype and the kernels. Each backend is imported only when chosen."""
 
 import importlib
 import importlib.util
 import logging
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 
@@ -11,82 +13,110 @@ import batchline_kernels
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.model.operations import Operations
-from batchline.runtime.attention import Attention, FlashAttention
-from batchline.spec.shape import ModelShape
+from batchline.runtime.attention import PagedAttention
+from batchline.runtime.flash_attention import FlashAttention, FlashFunctions
+from batchline.runtime.kv_cache import LayerCache
+from batchline_kernels import reference
 from batchline_kernels.gpu.interpreter import use_interpreter
+from batchline_kernels.options import Options
 
 FLASH_BLOCK_MULTIPLE = 256
+
+# Builds one layer's attention, or refuses an option that the backend does not list.
+MakeAttention = Callable[[LayerCache, Options], PagedAttention]
 
 
 class Backend(NamedTuple):
     name: str
     device: torch.device
     dtype: torch.dtype
-    attention: Attention
-    layers: Operations
+    attention: MakeAttention
+    operations: Operations
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
     @property
     def interpreted(self) -> bool:
-        return self.name == "triton" and self.device.type == "cpu"
+        return self.name == "triton" and not self.on_gpu
 
     @property
     def device_name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else "the CPU"
 
     def describe(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
         note = ", in Triton's interpreter: times are not kernel speeds" if self.interpreted else ""
-        return f"backend={self.name} on {self.device_name}, {str(self.dtype).removeprefix('torch.')}{note}"
+        return f"backend={self.name} on {self.device_name}, {dtype}{note}"
 
 
-def choose_backend(config: EngineConfig, shape: ModelShape) -> Backend:
-    has_gpu, has_triton = torch.cuda.is_available(), importlib.util.find_spec("triton") is not None
+def choose_backend(config: EngineConfig) -> Backend:
+    has_gpu = torch.cuda.is_available()
     name = config.backend
     if name == "auto":
-        name = "triton" if has_gpu and has_triton else "cpu"
-    device = torch.device("cuda" if has_gpu and name != "cpu" else "cpu")
-    default_dtype = "bfloat16" if device.type == "cuda" else "float32"
-    dtype = getattr(torch, default_dtype if config.dtype == "auto" else config.dtype)
+        name = "triton" if has_gpu and _is_installed("triton") else "cpu"
+    on_gpu = has_gpu and name != "cpu"
+    default_dtype = torch.bfloat16 if on_gpu else torch.float32
+    dtype = default_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    return Backend(
+        name=name,
+        device=torch.device("cuda" if on_gpu else "cpu"),
+        dtype=dtype,
+        attention=_attention(name, config, dtype, has_gpu),
+        operations=_operations(name, dtype),
+    )
 
-    layers = Operations()
+
+def check_flash(config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> None:
+    if not has_gpu:
+        raise SettingError("backend=flash needs a CUDA GPU, and none is available")
+    if config.block_size % FLASH_BLOCK_MULTIPLE:
+        raise SettingError(
+            f"backend=flash needs a block_size that is a multiple of {FLASH_BLOCK_MULTIPLE}"
+        )
+    if dtype.itemsize != 2 or config.kv_dtype != "auto":
+        raise SettingError("backend=flash needs dtype float16 or bfloat16, and kv_dtype=auto")
+    if not _is_installed("flash_attn"):
+        raise SettingError("backend=flash needs flash-attn: install the `flash` extra")
+
+
+def _attention(name: str, config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> MakeAttention:
+    if name == "reference":
+        return partial(PagedAttention, reference)
+    if name == "cpu":
+        from batchline_kernels import cpu
+
+        return partial(PagedAttention, cpu)
+    if name == "flash":
+        check_flash(config, dtype, has_gpu)
+        _prepare_triton(name, config, has_gpu)
+        flash = cast(FlashFunctions, importlib.import_module("flash_attn"))
+        return partial(FlashAttention, flash, batchline_kernels)
+    _prepare_triton(name, config, has_gpu)
+    return partial(PagedAttention, batchline_kernels)
+
+
+def _operations(name: str, dtype: torch.dtype) -> Operations:
     if name == "cpu" and dtype == torch.float32:
         from batchline.model.cpu_operations import CpuOperations
 
-        layers = CpuOperations()
-    if name in ("cpu", "reference"):
-        kernels = importlib.import_module(f"batchline_kernels.{name}")
-        return Backend(name, device, dtype, Attention(kernels, shape.window), layers)
+        return CpuOperations()
+    return Operations()
 
-    if name == "flash":
-        check_flash(config, dtype, has_gpu)
-    if not has_triton:
+
+def _prepare_triton(name: str, config: EngineConfig, has_gpu: bool) -> None:
+    if not _is_installed("triton"):
         raise SettingError(
             f"backend={name} needs Triton, which is published for Linux only; use backend=cpu"
         )
     if not has_gpu:
-        logging.getLogger("batchline").warning(
-            "backend=triton found no GPU: interpreting, at seconds per token"
-        )
+        logger = logging.getLogger("batchline")
+        logger.warning("backend=triton found no GPU: interpreting, at seconds per token")
         use_interpreter()
     elif config.kv_dtype == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         raise SettingError("kv_dtype=fp8 needs an sm_89 GPU or later; use kv_dtype=int8")
-    attention = Attention(batchline_kernels, shape.window)
-    if name == "flash":
-        attention = FlashAttention(
-            batchline_kernels, shape.window, importlib.import_module("flash_attn")
-        )
-    return Backend(name, device, dtype, attention, layers)
 
 
-def check_flash(config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> None:
-    needs = {
-        "a CUDA GPU, and none is available": has_gpu,
-        f"a block_size that is a multiple of {FLASH_BLOCK_MULTIPLE}": config.block_size
-        % FLASH_BLOCK_MULTIPLE
-        == 0,
-        "dtype float16 or bfloat16, and kv_dtype=auto": dtype.itemsize == 2
-        and config.kv_dtype == "auto",
-        "flash-attn: install the `flash` extra": importlib.util.find_spec("flash_attn") is not None,
-    }
-    for need, met in needs.items():
-        if not met:
-            raise SettingError(f"backend=flash needs {need}")
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

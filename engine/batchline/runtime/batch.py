@@ -1,12 +1,12 @@
 """Turns a plan into the tensors of one step. Built once, and passed to every layer."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from batchline.scheduling.plan import Span
@@ -26,8 +26,8 @@ class Group(NamedTuple):
 
 class Batch(NamedTuple):
     tokens: Tensor
-    positions: Tensor
-    slots: Tensor
+    positions: Tensor  # for the rotary embedding
+    slots: Tensor  # where in the cache each token's key and value go
     sample_rows: Tensor  # in the plan's order
     decodes: Group | None = None
     prompts: Group | None = None
@@ -35,48 +35,86 @@ class Batch(NamedTuple):
 
 
 def build_batch(
-    spans: Sequence[Span], block_size: int, device: torch.device, quantised: bool = False
+    spans: Sequence[Span],
+    block_size: int,
+    device: torch.device,
+    quantised: bool = False,
 ) -> Batch:
-    """With a quantised cache prompts also read the cache, so that chunking cannot change a result."""
+    """With a quantised cache prompts also read the cache, so that chunking changes no result."""
+    kinds: dict[str, list[int]] = {"decodes": [], "prompts": [], "chunks": []}
+    for index, span in enumerate(spans):
+        kinds[_kind(span, quantised)].append(index)
+    order = list(chain.from_iterable(kinds.values()))
+    stream = [spans[index] for index in order]
+    first_rows = accumulate((len(span.tokens) for span in stream), initial=0)
+    first_row_of = dict(zip(order, first_rows, strict=False))
 
-    def upload(values: ArrayLike, dtype: type = np.int32) -> Tensor:
-        return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+    groups = {}
+    slots = []
+    for kind, indices in kinds.items():
+        if indices:
+            members = [spans[index] for index in indices]
+            table = _block_table(members, block_size)
+            groups[kind] = _group(members, table, first_row_of[indices[0]], device)
+            slots.append(_slots(members, table, block_size))
 
-    kinds: tuple[list[Span], ...] = ([], [], [])
-    for span in spans:
-        kinds[0 if span.length == 1 else 1 if span.start == 0 and not quantised else 2].append(span)
+    sample_rows = [
+        first_row_of[index] + span.sample_at
+        for index, span in enumerate(spans)
+        if span.sample_at is not None
+    ]
+    return Batch(
+        tokens=_upload([token for span in stream for token in span.tokens], np.int64, device),
+        positions=_upload([at for span in stream for at in span.positions], np.int64, device),
+        slots=_upload(np.concatenate(slots), np.int64, device),
+        sample_rows=_upload(sample_rows, np.int64, device),
+        **groups,
+    )
 
-    tokens: list[int] = []
-    positions, slots, sample_row = [], [], {}
-    groups: list[Group | None] = []
-    for members in kinds:
-        if not members:
-            groups.append(None)
-            continue
-        first_row, q_lens = len(tokens), [span.length for span in members]
-        kv_lens = [span.start + span.length for span in members]
-        table = np.zeros((len(members), -(-max(kv_lens) // block_size)), np.int64)
-        for row, span in zip(table, members, strict=True):
-            row[: len(span.blocks)] = span.blocks[: len(row)]
-            tokens += span.request.tokens(span.start, span.start + span.length - span.filler)
-            sample_row[span.request] = len(tokens) - 1
-            tokens += [0] * span.filler
-        offsets = list(accumulate(q_lens, initial=0))
-        position = np.arange(offsets[-1]) + np.repeat(np.subtract(kv_lens, offsets[1:]), q_lens)
-        blocks = table[np.repeat(np.arange(len(members)), q_lens), position // block_size]
-        positions.append(position)
-        slots.append(blocks * block_size + position % block_size)
-        groups.append(
-            Group(
-                slice(first_row, len(tokens)),
-                upload(table),
-                upload(kv_lens),
-                upload(offsets),
-                q_lens,
-                kv_lens,
-            )
-        )
-    sample_rows = [sample_row[span.request] for span in spans if span.samples]
-    stream = (tokens, np.concatenate(positions), np.concatenate(slots), sample_rows)
-    token_ids, token_positions, token_slots, rows = (upload(values, np.int64) for values in stream)
-    return Batch(token_ids, token_positions, token_slots, rows, *groups)
+
+def _kind(span: Span, quantised: bool) -> str:
+    if len(span.tokens) == 1:
+        return "decodes"
+    return "prompts" if span.start == 0 and not quantised else "chunks"
+
+
+def _block_table(spans: Sequence[Span], block_size: int) -> NDArray[np.int64]:
+    width = -(-max(span.end for span in spans) // block_size)
+    table = np.zeros((len(spans), width), np.int64)
+    for row, span in zip(table, spans, strict=True):
+        row[: len(span.blocks)] = span.blocks[:width]
+    return table
+
+
+def _slots(spans: Sequence[Span], table: NDArray[np.int64], block_size: int) -> NDArray[np.int64]:
+    lengths = [len(span.tokens) for span in spans]
+    sequence = np.repeat(np.arange(len(spans)), lengths)
+    shift = np.array([span.end for span in spans]) - np.cumsum(lengths)
+    index = np.arange(len(sequence)) + shift[sequence]  # within its own sequence's cache
+    slots: NDArray[np.int64] = (
+        table[sequence, index // block_size] * block_size + index % block_size
+    )
+    return slots
+
+
+def _group(
+    spans: Sequence[Span],
+    table: NDArray[np.int64],
+    first_row: int,
+    device: torch.device,
+) -> Group:
+    q_lens = [len(span.tokens) for span in spans]
+    kv_lens = [span.end for span in spans]
+    offsets = list(accumulate(q_lens, initial=0))
+    return Group(
+        rows=slice(first_row, first_row + offsets[-1]),
+        block_table=_upload(table, np.int32, device),
+        kv_lens=_upload(kv_lens, np.int32, device),
+        cu_seqlens_q=_upload(offsets, np.int32, device),
+        host_q_lens=q_lens,
+        host_kv_lens=kv_lens,
+    )
+
+
+def _upload(values: ArrayLike, dtype: type, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)

@@ -1,71 +1,84 @@
 """Runs plans on a real model."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from batchline.config import EngineConfig
 from batchline.engine import Executed
-from batchline.model.decoder import Decoder
-from batchline.model.weights import Checkpoint, RandomWeights
+from batchline.model.weights import Checkpoint, RandomWeights, Weights
 from batchline.runtime.activation_memory import with_peak_bytes
 from batchline.runtime.backends import choose_backend
 from batchline.runtime.batch import build_batch
 from batchline.runtime.decode_graphs import CudaCapture, DecodeGraphs
-from batchline.runtime.kv_cache import allocate_cache, read_memory, size_pool
-from batchline.runtime.sampler import sample
-from batchline.sampling_params import SamplingParams
-from batchline.scheduling.plan import Plan, Span
-from batchline.scheduling.request import Request
+from batchline.runtime.kv_cache import count_blocks, read_memory
+from batchline.runtime.paged_model import PagedModel
+from batchline.runtime.sampler import Sampled, sample
+from batchline.scheduling.plan import Plan, SpanResult, synthetic_span
 from batchline.spec.files import ModelFiles
-from batchline.spec.shape import load_shape
+from batchline.spec.loading import load_spec
+
+
+@dataclass(frozen=True)
+class SubmittedStep:
+    plan: Plan
+    sampled: Sampled | None
+    device: torch.device
+    peak_activation_bytes: float
+
+    def result(self) -> Executed:
+        if self.sampled is None and self.device.type == "cuda":
+            torch.cuda.synchronize()  # with no token to read, its time would go to the next step
+        rows = iter(self.sampled.read() if self.sampled else ())
+        results = [
+            SpanResult() if span.sample_at is None else next(rows) for span in self.plan.spans
+        ]
+        return Executed(results, self.peak_activation_bytes)
 
 
 class ModelExecutor:
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.config = config
-        self.shape = shape = load_shape(model, prefer_built_in=config.random_weights)
-        self.backend = backend = choose_backend(config, shape)
-        self.max_model_len = shape.usable_context(config.max_model_len)
-        self.num_blocks = size_pool(config, shape, backend.dtype, read_memory(backend.device))
-        weights = (
-            RandomWeights(config.seed, backend.dtype, backend.device)
-            if config.random_weights
-            else Checkpoint(ModelFiles(model))
+        self.spec = load_spec(model, prefer_built_in=config.random_weights)
+        self.backend = choose_backend(config)
+        self.max_model_len = self.spec.usable_context(config.max_model_len)
+        memory = read_memory(self.backend.device)
+        self.num_blocks = count_blocks(self.spec, config, self.backend.dtype, memory)
+        self.model = PagedModel(
+            spec=self.spec,
+            weights=self._open_weights(model),
+            backend=self.backend,
+            config=config,
+            num_blocks=self.num_blocks,
         )
-        cache = allocate_cache(config, shape, self.num_blocks, backend.dtype, backend.device)
-        self.decoder = Decoder(shape, weights, backend, cache)
         self.graphs: DecodeGraphs | None = None
-        if config.cuda_graphs and backend.device.type == "cuda" and backend.name != "reference":
-            width = min(self.num_blocks, -(-self.max_model_len // config.block_size))
-            self.graphs = DecodeGraphs(self.decoder, config.slots, width, CudaCapture())
+        if config.cuda_graphs and self.backend.on_gpu and self.backend.name != "reference":
+            self.graphs = DecodeGraphs(
+                forward=self.model.forward,
+                device=self.backend.device,
+                max_batch=config.slots,
+                table_width=min(self.num_blocks, -(-self.max_model_len // config.block_size)),
+                capture=CudaCapture(),
+            )
 
-    def run(self, plan: Plan) -> Executed:
-        if self.config.measure_activations or self.backend.device.type == "cuda":
-            return Executed(*with_peak_bytes(lambda: self._run(plan), self.backend.device))
-        return Executed(self._run(plan))
-
-    @torch.inference_mode()
-    def _run(self, plan: Plan) -> list[int]:
-        batch = build_batch(
-            plan.spans, self.config.block_size, self.backend.device, self.config.kv_dtype != "auto"
-        )
-        hidden = (self.graphs or self.decoder).forward(batch)
-        requests = [span.request for span in plan.spans if span.samples]
-        if requests:
-            return sample(self.decoder.head(hidden), requests, self.config.seed)
-        if self.backend.device.type == "cuda":
-            torch.cuda.synchronize()  # with no token to read, this step's time would count towards the next
-        return []
+    def submit(self, plan: Plan) -> SubmittedStep:
+        """On a GPU this only queues the work. A CPU has done it when this returns."""
+        device = self.backend.device
+        if self.config.measure_activations or self.backend.on_gpu:
+            sampled, peak_bytes = with_peak_bytes(lambda: self._launch(plan), device)
+            return SubmittedStep(plan, sampled, device, peak_bytes)
+        return SubmittedStep(plan, self._launch(plan), device, math.nan)
 
     @contextmanager
     def label(self, name: str) -> Iterator[None]:
-        """With `profiler_ranges`, a named range for torch.profiler and, through NVTX, Nsight Systems."""
+        """With `profiler_ranges`, a named range for torch.profiler and for Nsight Systems."""
         with ExitStack() as ranges:
             if self.config.profiler_ranges:
                 ranges.enter_context(torch.profiler.record_function(name))
-                if self.backend.device.type == "cuda":
+                if self.backend.on_gpu:
                     ranges.enter_context(torch.cuda.nvtx.range(name))
             yield
 
@@ -75,18 +88,32 @@ class ModelExecutor:
             return
         block_size = self.config.block_size
 
-        def span(start: int, length: int) -> Span:
-            request = Request(0, [0] * (start + length), SamplingParams(temperature=0))
-            return Span(
-                request, start, length, (0,) * -(-(start + length) // block_size), samples=True
-            )
+        def run(start: int, length: int, sequences: int = 1) -> None:
+            blocks = (0,) * -(-(start + length) // block_size)
+            self.submit(Plan((synthetic_span(start, length, blocks),) * sequences)).result()
 
         # The first step fills block 0, which then stands for every block of the later ones.
-        steps = [
-            [span(0, max(2, block_size))],
-            [span(block_size, 16)],
-            [span(min(600, self.max_model_len - 1), 1)],
-        ]
-        steps += [[span(1, 1)] * size for size in (self.graphs.buckets if self.graphs else (1, 2))]
-        for spans in steps:
-            self.run(Plan(tuple(spans)))
+        run(start=0, length=max(2, block_size))
+        run(start=block_size, length=16)
+        run(start=min(600, self.max_model_len - 1), length=1)
+        for size in self.graphs.buckets if self.graphs else (1, 2):
+            run(start=1, length=1, sequences=size)
+
+    def _open_weights(self, model: str) -> Weights:
+        if self.config.random_weights:
+            return RandomWeights(self.config.seed, self.backend.dtype, self.backend.device)
+        return Checkpoint(ModelFiles(model))
+
+    @torch.inference_mode()
+    def _launch(self, plan: Plan) -> Sampled | None:
+        batch = build_batch(
+            spans=plan.spans,
+            block_size=self.config.block_size,
+            device=self.backend.device,
+            quantised=self.config.kv_dtype != "auto",
+        )
+        hidden = (self.graphs or self.model).forward(batch)
+        sampling = [span for span in plan.spans if span.sample_at is not None]
+        if not sampling:
+            return None
+        return sample(self.model.decoder.head(hidden), sampling, self.config.seed)

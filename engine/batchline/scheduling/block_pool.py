@@ -10,12 +10,11 @@ from batchline.scheduling.request import Request
 
 class BlockPool:
     def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.num_blocks, self.block_size = num_blocks, block_size
+        self.num_blocks = num_blocks
+        self.block_size = block_size
         self._references = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))  # a stack, so little memory is ever touched
-        self._evictable: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # cached but unused; least recent first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unused; oldest first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -23,29 +22,35 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    @property
+    def num_in_use(self) -> int:
+        return self.num_blocks - self.num_free
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
     def allocate(self, count: int, cached: Sequence[int] = ()) -> tuple[int, ...] | None:
-        """`count` blocks, beginning with the `cached` ones; None, and no change, if too few are free."""
+        """`count` blocks, the `cached` ones first. None, and no change, if too few are free."""
         shared = sum(self._references[block] > 0 for block in cached)
         if count - shared > self.num_free:
             return None
         for block in cached:
             self._evictable.pop(block, None)
-        blocks = (*cached, *(self._take() for _ in range(count - len(cached))))
+        fresh = [self._take() for _ in range(count - len(cached))]
+        blocks = (*cached, *fresh)
         for block in blocks:
             self._references[block] += 1
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(
-            blocks
-        ):  # a prefix is worth more than its tail, so the tail is evicted first
+        # A prefix is worth more than its tail, so the tail is evicted first.
+        for block in reversed(blocks):
             self._references[block] -= 1
-            if self._references[block] == 0 and block in self._hash_of:
+            if self._references[block] > 0:
+                continue
+            if block in self._hash_of:
                 self._evictable[block] = None
-            elif self._references[block] == 0:
+            else:
                 self._empty.append(block)
 
     def cached_prefix(self, request: Request) -> list[int]:
@@ -58,13 +63,14 @@ class BlockPool:
         return found
 
     def publish(self, request: Request, computed_before: int) -> None:
-        """Offer the blocks that the last step filled. Called only once their keys and values exist."""
-        first, past = computed_before // self.block_size, request.num_computed // self.block_size
-        for block, digest in zip(
-            request.blocks[first:past], self._hashes(request, first, past), strict=True
-        ):
+        """Offer the blocks that a step has filled. Only a commit knows that their keys exist."""
+        first = computed_before // self.block_size
+        past = request.num_computed // self.block_size
+        digests = self._hashes(request, first, past)
+        for block, digest in zip(request.blocks[first:past], digests, strict=True):
             if digest not in self._block_of:
-                self._block_of[digest], self._hash_of[block] = block, digest
+                self._block_of[digest] = block
+                self._hash_of[block] = digest
 
     def _take(self) -> int:
         if self._empty:
@@ -76,12 +82,11 @@ class BlockPool:
     def _hashes(self, request: Request, first: int, past: int) -> Iterable[bytes]:
         """Each hash covers its block and everything before it."""
         hashes = request.block_hashes
+        size = self.block_size
         if len(hashes) < past:
-            tokens = array(
-                "q", request.tokens(len(hashes) * self.block_size, past * self.block_size)
-            )
-            for start in range(0, len(tokens), self.block_size):
+            tokens = array("q", request.tokens(len(hashes) * size, past * size))
+            for start in range(0, len(tokens), size):
                 parent = hashes[-1] if hashes else b""
-                block = tokens[start : start + self.block_size].tobytes()
+                block = tokens[start : start + size].tobytes()
                 hashes.append(blake2b(parent + block, digest_size=16).digest())
         return hashes[first:past]

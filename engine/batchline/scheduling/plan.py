@@ -1,27 +1,72 @@
+"""What the scheduler and an executor exchange. These are values: none holds a live request."""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from batchline.scheduling.request import Request
+from batchline.sampling_params import SamplingParams
+
+# In a span's tokens: the token that the plan before this one samples for the same request.
+UNKNOWN = -1
 
 
 class Span(NamedTuple):
     """One request's share of a step."""
 
-    request: Request
-    start: int  # tokens already cached
-    length: int  # tokens to compute
+    request_id: int
+    tokens: tuple[int, ...]  # to compute
+    positions: Sequence[int]  # of each token, for the rotary embedding
+    start: int  # tokens already cached. Token i goes to slot start + i of `blocks`
     blocks: tuple[int, ...]
-    samples: bool  # at the last real token
-    filler: int = 0  # how many of the tokens, at the end, are padding
-    recomputed: int = 0  # how many of them were computed before a preemption
+    sample_at: int | None  # the index of the token whose successor is wanted
+    params: SamplingParams
+    prompt_length: int
+    # For the records. Tokens beyond these two counts are not the request's own.
+    useful: int
+    recomputed: int  # after a preemption
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Load(NamedTuple):
+    """The scheduler's state during a step, for the records."""
+
+    running: int = 0
+    waiting: int = 0
+    blocks_in_use: int = 0
+    live_tokens: int = 0  # slots of those blocks that hold a request's token once the step has run
+    preemptions: int = 0
+    prefix_hit_tokens: int = 0
+    finished_rows: int = 0  # those of `running` that have ended, and that the step still decodes
 
 
 class Plan(NamedTuple):
     spans: tuple[Span, ...]
-    # The scheduler's state during the step.
-    running: int = 0
-    waiting: int = 0
-    blocks_in_use: int = 0
-    live_tokens: int = 0  # slots of those blocks that hold a real token once the step has run
-    preemptions: int = 0
-    prefix_hit_tokens: int = 0
-    riding: int = 0  # finished rows that decode filler
+    load: Load = Load()
+
+
+class SpanResult(NamedTuple):
+    """The tokens that follow `sample_at`.
+
+    There are several if the span went on with guesses: one more for each guess that was right.
+    """
+
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Mapping[int, float]] = ()  # for each token, if the request asked
+
+
+def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = ()) -> Span:
+    """A span of no request, to warm up, time or price a step of a given shape."""
+    return Span(
+        request_id=-1,
+        tokens=(0,) * length,
+        positions=range(start, start + length),
+        start=start,
+        blocks=blocks,
+        sample_at=length - 1,
+        params=SamplingParams(temperature=0),
+        prompt_length=start + length,
+        useful=length,
+        recomputed=0,
+    )

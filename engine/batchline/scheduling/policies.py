@@ -14,9 +14,7 @@ class Queue(NamedTuple):
     first: Request
     waiting: int
     running: int
-    more_arrivals: (
-        bool  # False at the end of the input, or when every client is waiting for an answer
-    )
+    more_arrivals: bool  # False at the end of the input, or when every client awaits an answer
 
 
 class Policy:
@@ -40,9 +38,9 @@ class Static(Policy):
     whole_batches = True
 
     def admission_time(self, queue: Queue) -> float:
-        return (
-            -math.inf if queue.waiting >= self.config.slots or not queue.more_arrivals else math.inf
-        )
+        if queue.waiting >= self.config.slots or not queue.more_arrivals:
+            return -math.inf
+        return math.inf
 
 
 class Dynamic(Policy):
@@ -59,20 +57,22 @@ BUILT_IN = {"continuous": Policy, "dynamic": Dynamic, "static": Static}
 
 def load_policy(policy: str | type) -> type[Policy]:
     """A built-in name, `package.module.Class`, `path/to/file.py:Class`, or the class itself."""
-    found: object = BUILT_IN.get(policy, policy) if isinstance(policy, str) else policy
-    if isinstance(found, str) and "." in found:
-        source, _, name = found.rpartition(":" if ":" in found else ".")
-        try:
-            found = (
-                runpy.run_path(source)
-                if source.endswith(".py")
-                else vars(importlib.import_module(source))
-            )[name]
-        except Exception as error:
-            raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error
+    found: object = policy
+    if isinstance(policy, str):
+        found = _import(policy) if "." in policy else BUILT_IN.get(policy)
     if not (isinstance(found, type) and issubclass(found, Policy)):
         raise SettingError(
-            f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as module.Class or "
-            f"file.py:Class; got {policy!r}"
+            f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as "
+            f"module.Class or file.py:Class; got {policy!r}"
         )
     return found
+
+
+def _import(policy: str) -> object:
+    source, _, name = policy.rpartition(":" if ":" in policy else ".")
+    try:
+        if source.endswith(".py"):
+            return runpy.run_path(source)[name]
+        return vars(importlib.import_module(source))[name]
+    except Exception as error:
+        raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error

@@ -1,49 +1,85 @@
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from batchline.sampling_params import SamplingParams
+from batchline.scheduling.plan import UNKNOWN, Span
+
+FinishReason = Literal["stop", "length", "kv_exhausted", "aborted", "rejected"]
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """There are no prefill and decode phases: `num_computed` chases `num_tokens`."""
+    """There are no prefill and decode phases: two counts chase `num_tokens`.
 
-    id: int
+    Planning moves `num_scheduled` on. Committing moves `num_computed` after it.
+    """
+
+    id: int  # unique among a scheduler's requests
     prompt: Sequence[int]
     params: SamplingParams
     arrival: float = 0.0
-    stops_at: Callable[[int], bool] | None = None  # is handed each sampled token, once
+    stops_at: Callable[[int], bool] | None = None  # is handed each new token, once
 
-    output: list[int] = field(default_factory=list)
-    logprobs: list[dict[int, float]] = field(
-        default_factory=list
-    )  # per token: it, then the alternatives
-    token_times: "array[float]" = field(
-        default_factory=lambda: array("d")
-    )  # when each was released
-    finish_reason: str | None = None  # stop, length, kv_exhausted, aborted or rejected
-    error: str | None = None
-    first_scheduled: float | None = None
-    preemptions: int = 0
-
+    # What has happened. No executor writes here: results arrive through `Scheduler.commit`.
     num_tokens: int = field(init=False)  # prompt and output
     num_computed: int = 0  # tokens whose keys and values are in `blocks`
-    most_computed: int = 0  # before any preemption; computing these again is waste
+    output: list[int] = field(default_factory=list)
+    logprobs: list[Mapping[int, float]] = field(default_factory=list)
+    token_times: "array[float]" = field(default_factory=lambda: array("d"))  # of their release
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    # What the scheduler has set aside for it.
+    num_scheduled: int = 0  # those computed, and those in plans that are not yet committed
     blocks: tuple[int, ...] = ()
     block_hashes: list[bytes] = field(default_factory=list)
-    filler_due: int = 0  # padding still to compute
-    filler_done: int = 0  # padding that stands after the real tokens
+    first_scheduled: float | None = None
+    preemptions: int = 0
+    most_computed: int = 0  # before any preemption; computing these again is waste
 
     def __post_init__(self) -> None:
         self.num_tokens = len(self.prompt)
 
-    def tokens(self, start: int, end: int) -> list[int]:
-        boundary = len(self.prompt)
-        generated = self.output[max(0, start - boundary) : max(0, end - boundary)]
-        return [*self.prompt[start:end], *generated] if start < boundary else generated
-
     @property
     def is_decoding(self) -> bool:
-        """All that is left to compute is the newest sampled token."""
-        return bool(self.output) and self.num_tokens - self.num_computed == 1
+        """All that is left to schedule is a token that the model sampled."""
+        return self.num_scheduled >= max(len(self.prompt), self.num_tokens - 1)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.params.max_tokens - len(self.output)
+
+    def tokens(self, start: int, end: int) -> tuple[int, ...]:
+        prompt_length = len(self.prompt)
+        if start >= prompt_length:
+            return tuple(self.output[start - prompt_length : end - prompt_length])
+        return (*self.prompt[start:end], *self.output[: max(0, end - prompt_length)])
+
+    def schedule(self, count: int) -> Span:
+        """The span of its next `count` tokens, for which it must already have blocks."""
+        start = self.num_scheduled
+        end = start + count
+        recomputed = min(count, self.most_computed - start) if start < self.most_computed else 0
+        self.num_scheduled = end
+        return Span(
+            request_id=self.id,
+            tokens=self.tokens(start, end) if end <= self.num_tokens else (UNKNOWN,) * count,
+            positions=range(start, end),
+            start=start,
+            blocks=self.blocks,
+            sample_at=count - 1 if count and end >= self.num_tokens else None,
+            params=self.params,
+            prompt_length=len(self.prompt),
+            useful=count - recomputed,
+            recomputed=recomputed,
+        )
+
+    def roll_back(self) -> None:
+        """Forget whatever was scheduled and not committed."""
+        self.num_scheduled = self.num_computed
+
+    def release_tokens(self, now: float) -> None:
+        while len(self.token_times) < len(self.output):
+            self.token_times.append(now)

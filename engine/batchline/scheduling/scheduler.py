@@ -1,54 +1,46 @@
-"""The iteration-level scheduler: every step, requests leave, continue or join under one token budget."""
+"""The iteration-level scheduler: each step, requests leave, continue or join under one budget.
+
+`plan` decides a step, and `commit` records its results. A second plan may be made before the
+first is committed; they are then committed in order.
+"""
 
 import math
 import sys
+from collections import deque
 from collections.abc import Iterable, Sequence
 
-from batchline.checks import SettingError
 from batchline.scheduling.block_pool import BlockPool
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.plan import Plan, Span
+from batchline.scheduling.draft import Draft
+from batchline.scheduling.limits import LengthLimits
+from batchline.scheduling.plan import Load, Plan, Span, SpanResult
 from batchline.scheduling.policies import Policy, Queue
 from batchline.scheduling.request import Request
 from batchline.scheduling.waiting import WaitingLine
 
 
-class Draft:
-    """The step being planned."""
-
-    def __init__(self, now: float, budget: int) -> None:
-        self.now, self.budget = now, budget
-        self.spans: dict[Request, Span] = {}
-        self.preemptions = self.prefix_hit_tokens = self.riding = 0
-
-
 class Scheduler:
     def __init__(
-        self, config: SchedulerConfig, policy: Policy, num_blocks: int, max_model_len: int
+        self,
+        config: SchedulerConfig,
+        policy: Policy,
+        num_blocks: int,
+        max_model_len: int,
     ) -> None:
-        self.config, self.policy, self.max_model_len = config, policy, max_model_len
+        self.config = config
+        self.policy = policy
         self.pool = BlockPool(num_blocks, config.block_size)
-        self.capacity = num_blocks * config.block_size
+        self.limits = LengthLimits(
+            context=max_model_len,
+            capacity=num_blocks * config.block_size,
+            kv_admission=config.kv_admission,
+        )
         self.waiting = WaitingLine()
         self.running: dict[Request, None] = {}  # an ordered set, oldest first
-        if config.kv_admission == "reserve_max" and max_model_len > self.capacity:
-            raise SettingError(
-                f"kv_admission=reserve_max needs {max_model_len} tokens for one request, but the pool holds "
-                f"{self.capacity}: raise num_blocks or lower max_model_len"
-            )
-
-    def rejection(self, length: int) -> str | None:
-        """Why a prompt of this length could never run."""
-        if length >= self.max_model_len:
-            return (
-                f"the prompt's {length} tokens leave no room in the context of {self.max_model_len}"
-            )
-        if length > self.capacity:
-            return f"the prompt's {length} tokens exceed the KV pool's {self.capacity}"
-        return None if length else "the prompt is empty"
+        self._uncommitted: deque[Draft] = deque()
 
     def add(self, request: Request) -> None:
-        request.error = self.rejection(request.num_tokens)
+        request.error = self.limits.rejection(request.num_tokens)
         if request.error:
             request.finish_reason = "rejected"
         else:
@@ -64,52 +56,20 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def admission_time(self, more_arrivals: bool) -> float:
-        if not self.waiting:
-            return math.inf
-        return self.policy.admission_time(
-            Queue(self.waiting.first(), len(self.waiting), len(self.running), more_arrivals)
-        )
+    def next_work_time(self, more_arrivals: bool) -> float:
+        """When there is next something to do, unless a request arrives first. May be infinite."""
+        return -math.inf if self.running else self._admission_time(more_arrivals)
+
+    # Planning
 
     def plan(self, now: float, more_arrivals: bool = False) -> Plan:
-        draft = Draft(now, self.config.chunk_size or sys.maxsize)
+        """A plan that has spans must be committed or cancelled."""
+        draft = Draft(now, budget=self.config.chunk_size or sys.maxsize)
+        self._uncommitted.append(draft)
         self._fill(draft, more_arrivals)
-        spans, in_use = tuple(draft.spans.values()), self.pool.num_blocks - self.pool.num_free
-        # Shared blocks are full, so counting the empty slots counts no block twice.
-        empty = sum(len(r.blocks) * self.config.block_size - r.num_computed for r in self.running)
-        live = (
-            in_use * self.config.block_size
-            - empty
-            + sum(span.length - span.filler for span in spans)
-        )
-        counts = (
-            len(self.running),
-            len(self.waiting),
-            in_use,
-            live,
-            draft.preemptions,
-            draft.prefix_hit_tokens,
-        )
-        return Plan(spans, *counts, draft.riding)
-
-    def commit(self, plan: Plan, tokens: Sequence[int], now: float) -> list[Request]:
-        """Record what the step computed and sampled. Returns the requests that have news."""
-        for request, start, length, _, _, filler, _ in plan.spans:
-            if length > filler:
-                request.num_computed, request.filler_done = start + length - filler, 0
-                if self.config.prefix_caching:
-                    self.pool.publish(request, start)
-            if filler:
-                request.filler_due -= filler
-                request.filler_done += filler
-        sampled = [span.request for span in plan.spans if span.samples]
-        for request, token in zip(sampled, tokens, strict=True):
-            self._append(request, token)
-        return self._release(sampled, now)
-
-    def collect(self, now: float) -> list[Request]:
-        """Results that an abort set free between steps. Only whole batches hold any back."""
-        return []
+        if not draft.spans:
+            self._uncommitted.pop()
+        return Plan(tuple(draft.spans.values()), self._load(draft))
 
     def _fill(self, draft: Draft, more_arrivals: bool) -> None:
         if self.config.prefill_first:
@@ -124,109 +84,163 @@ class Scheduler:
 
     def _continue(self, draft: Draft, requests: Iterable[Request]) -> None:
         for request in requests:
-            if request not in self.running or draft.budget == 0:
-                continue
-            start = request.num_computed
-            real = min(self._goal(request) - start, draft.budget)
-            filler = min(request.filler_due, draft.budget - real)
-            start += 0 if real else request.filler_done
-            if self._grow(draft, request, start + real + filler):
-                samples = real > 0 and start + real == request.num_tokens
-                recomputed = (
-                    min(real, request.most_computed - start) if request.most_computed > start else 0
-                )
-                draft.spans[request] = Span(
-                    request, start, real + filler, request.blocks, samples, filler, recomputed
-                )
-                draft.budget -= real + filler
+            if request in self.running:  # unless an earlier one has just evicted it
+                self._schedule(draft, request)
 
-    def _goal(self, request: Request) -> int:
-        return request.num_tokens
+    def _schedule(self, draft: Draft, request: Request) -> None:
+        count = min(self._unscheduled(request), draft.budget)
+        if count and self._grow(draft, request, request.num_scheduled + count):
+            draft.add(request, request.schedule(count))
+
+    def _unscheduled(self, request: Request) -> int:
+        if request.num_scheduled < request.num_tokens:
+            return request.num_tokens - request.num_scheduled
+        # An uncommitted plan samples its next token. That can be scheduled, unless it is the last.
+        return 1 if request.num_scheduled + 1 < self.limits.longest(request) else 0
+
+    def _admit(self, draft: Draft, more_arrivals: bool) -> None:
+        while draft.budget and not draft.preemptions and len(self.running) < self.config.slots:
+            if draft.now < self._admission_time(more_arrivals):
+                break
+            request = self.waiting.first()
+            reserved = self.limits.reservation(request.num_tokens, request.tokens_left)
+            if not self._seat(draft, request, self.pool.blocks_for(reserved)):
+                break
+            self.waiting.remove(request)
+            self._schedule(draft, request)
+
+    def _admission_time(self, more_arrivals: bool) -> float:
+        if not self.waiting:
+            return math.inf
+        queue = Queue(
+            first=self.waiting.first(),
+            waiting=len(self.waiting),
+            running=len(self.running),
+            more_arrivals=more_arrivals,
+        )
+        return self.policy.admission_time(queue)
+
+    def _load(self, draft: Draft) -> Load:
+        block_size = self.config.block_size
+        # Shared blocks are full, so counting the empty slots counts no block twice.
+        empty = sum(len(each.blocks) * block_size - each.num_scheduled for each in self.running)
+        return Load(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            blocks_in_use=self.pool.num_in_use,
+            live_tokens=self.pool.num_in_use * block_size - empty,
+            preemptions=draft.preemptions,
+            prefix_hit_tokens=draft.prefix_hit_tokens,
+        )
+
+    # Memory
+
+    def _seat(self, draft: Draft, request: Request, num_blocks: int) -> bool:
+        """Give the request its first blocks. False if too few are free."""
+        cached = self.pool.cached_prefix(request) if self.config.prefix_caching else []
+        blocks = self.pool.allocate(num_blocks, cached)
+        if blocks is None:
+            return False
+        request.blocks = blocks
+        request.num_computed = len(cached) * self.config.block_size
+        request.num_scheduled = request.num_computed
+        if request.first_scheduled is None:  # finding its own blocks again is no hit
+            request.first_scheduled = draft.now
+            draft.prefix_hit_tokens += request.num_computed
+        self.running[request] = None
+        return True
 
     def _grow(self, draft: Draft, request: Request, tokens: int) -> bool:
         """Make room for `tokens`, evicting others. False if the request itself had to go."""
         while tokens > len(request.blocks) * self.config.block_size:
             if block := self.pool.allocate(1):
                 request.blocks += block
-            elif self._evict(draft) is request:
+                continue
+            victim = self._victim()
+            self._evict(draft, victim)
+            if victim is request:
                 return False
         return True
 
-    def _evict(self, draft: Draft) -> Request:
-        """Preempt the youngest request. It keeps its tokens, and computes them again when it returns."""
-        victim = next(reversed(self.running))
-        self._vacate(victim)
+    def _victim(self) -> Request:
+        return next(reversed(self.running))
+
+    def _evict(self, draft: Draft, victim: Request) -> None:
+        """It keeps its tokens, and computes them again when it returns."""
         victim.most_computed = max(victim.most_computed, victim.num_computed)
-        victim.num_computed = victim.filler_due = victim.filler_done = 0
+        victim.num_computed = 0
+        self._vacate(victim)
         victim.preemptions += 1
         draft.preemptions += 1
         self.waiting.push(victim, self.policy.priority(victim))
-        return victim
 
-    def _admit(self, draft: Draft, more_arrivals: bool) -> None:
-        while draft.budget and not draft.preemptions and len(self.running) < self.config.slots:
-            if draft.now < self.admission_time(more_arrivals):
+    def _vacate(self, request: Request) -> None:
+        self._withdraw(request)
+        del self.running[request]
+        self.pool.release(request.blocks)
+        request.blocks = ()
+        request.block_hashes.clear()
+
+    def _withdraw(self, request: Request) -> None:
+        """Take back its spans from every plan that is not yet committed."""
+        for draft in self._uncommitted:
+            draft.withdraw(request)
+        request.roll_back()
+
+    # Committing
+
+    def commit(self, plan: Plan, results: Sequence[SpanResult], now: float) -> list[Request]:
+        """Record the oldest plan's results, one for each span. Returns the requests with news."""
+        standing = self._uncommitted[0].requests
+        advanced = []
+        for span, result in zip(plan.spans, results, strict=True):
+            if request := standing.get(span.request_id):
+                self._record(request, span, result)
+                if result.tokens:
+                    advanced.append(request)
+        self._uncommitted.popleft()
+        return self._release(advanced, now)
+
+    def cancel_plans(self) -> None:
+        """After a step has failed: whatever is not committed will be planned again."""
+        self._uncommitted.clear()
+        for request in self.running:
+            request.roll_back()
+
+    def collect(self, now: float) -> list[Request]:
+        """Results that an abort set free between steps. Only whole batches hold any back."""
+        return []
+
+    def _record(self, request: Request, span: Span, result: SpanResult) -> None:
+        for token in result.tokens:
+            self._append(request, token)
+            if request.finish_reason:
                 break
-            request = self.waiting.first()
-            if not self._seat(
-                draft, request, self._reservation(request.num_tokens, self._tokens_left(request))
-            ):
-                break
-            self.waiting.remove(request)
-            self._continue(draft, [request])
+        if result.logprobs:
+            request.logprobs += result.logprobs[: len(request.output) - len(request.logprobs)]
 
-    def _reservation(self, tokens: int, tokens_left: int) -> int:
-        """Blocks taken at admission. Even paging takes the whole prompt's, or admission and preemption cycle."""
-        wanted = {
-            "paged": tokens,
-            "reserve": tokens + tokens_left,
-            "reserve_max": self.max_model_len,
-        }
-        return self.pool.blocks_for(
-            min(wanted[self.config.kv_admission], self.max_model_len, self.capacity)
-        )
+        # The newest token is a later step's input, so whatever the span computed from there on
+        # was a wrong guess.
+        computed_before = request.num_computed
+        request.num_computed = min(span.end, request.num_tokens - 1)
+        if self.config.prefix_caching:
+            self.pool.publish(request, computed_before)
 
-    @staticmethod
-    def _tokens_left(request: Request) -> int:
-        return request.params.max_tokens - len(request.output)
-
-    def _seat(self, draft: Draft, request: Request, count: int) -> bool:
-        cached = self.pool.cached_prefix(request) if self.config.prefix_caching else []
-        blocks = self.pool.allocate(count, cached)
-        if blocks is None:
-            return False
-        request.blocks, request.num_computed = blocks, len(cached) * self.config.block_size
-        if request.first_scheduled is None:
-            request.first_scheduled = draft.now
-            draft.prefix_hit_tokens += (
-                request.num_computed
-            )  # finding its own blocks again is no hit
-        self.running[request] = None
-        return True
+        foreseen = 0 if span.sample_at is None else 1  # what a later plan has counted on
+        if request.finish_reason or len(result.tokens) != foreseen:
+            self._withdraw(request)
 
     def _append(self, request: Request, token: int) -> None:
         request.output.append(token)
         request.num_tokens += 1
         if request.stops_at is not None and request.stops_at(token):
             request.finish_reason = "stop"
-        elif (
-            len(request.output) == request.params.max_tokens
-            or request.num_tokens == self.max_model_len
-        ):
-            request.finish_reason = "length"
-        elif request.num_tokens > self.capacity:
-            request.finish_reason = "kv_exhausted"
-            request.error = f"the request outgrew the whole KV pool of {self.capacity} tokens"
+        else:
+            self.limits.finish_if_reached(request)
 
-    def _release(self, sampled: list[Request], now: float) -> list[Request]:
-        for request in sampled:
-            request.token_times.append(now)
+    def _release(self, advanced: list[Request], now: float) -> list[Request]:
+        for request in advanced:
+            request.release_tokens(now)
             if request.finish_reason:
                 self._vacate(request)
-        return sampled
-
-    def _vacate(self, request: Request) -> None:
-        del self.running[request]
-        self.pool.release(request.blocks)
-        request.blocks = ()
-        request.block_hashes.clear()
+        return advanced

@@ -1,14 +1,24 @@
 import heapq
 from itertools import count
+from typing import NamedTuple
 
 from batchline.scheduling.request import Request
 
 
+class Place(NamedTuple):
+    """Compared field by field. Tickets differ, so requests are never compared."""
+
+    is_new: bool
+    priority: float
+    ticket: int
+    request: Request
+
+
 class WaitingLine:
-    """Preempted requests first, then by priority, then in the order of joining. No operation scans it."""
+    """Preempted requests first, then by priority, then in order of joining. Nothing scans it."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[bool, float, int, Request]] = []
+        self._heap: list[Place] = []
         self._members: set[Request] = set()
         self._tickets = count()
 
@@ -19,26 +29,18 @@ class WaitingLine:
         return request in self._members
 
     def push(self, request: Request, priority: float) -> None:
-        ticket = next(
-            self._tickets
-        )  # the youngest is preempted first, so later victims go in front
-        heapq.heappush(
-            self._heap,
-            (
-                not request.preemptions,
-                priority,
-                -ticket if request.preemptions else ticket,
-                request,
-            ),
-        )
+        is_new = request.preemptions == 0
+        ticket = next(self._tickets)
+        if not is_new:  # the youngest is preempted first, so later victims go in front
+            ticket = -ticket
+        heapq.heappush(self._heap, Place(is_new, priority, ticket, request))
         self._members.add(request)
 
     def first(self) -> Request:
-        return self._heap[0][-1]
+        return self._heap[0].request
 
     def remove(self, request: Request) -> None:
+        """One from the middle stays in the heap until it surfaces."""
         self._members.remove(request)
-        while (
-            self._heap and self.first() not in self._members
-        ):  # one from the middle leaves when it surfaces
+        while self._heap and self.first() not in self._members:
             heapq.heappop(self._heap)

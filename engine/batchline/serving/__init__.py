@@ -1,1 +1,1 @@
-"""An OpenAI-compatible front end: an adapter over the engine's loop, with no scheduling of its own."""
+"""An OpenAI-compatible server. It needs the `serve` extra."""

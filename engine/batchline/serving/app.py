@@ -5,7 +5,6 @@ import hmac
 import json
 import time
 from contextlib import suppress
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -14,17 +13,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from batchline.serving.async_engine import AsyncEngine, Ticket
-from batchline.serving.errors import ApiError
+from batchline.serving.errors import ApiError, JsonObject
 from batchline.serving.requests import Chat, Completion, Generation, parse_body
 from batchline.serving.responses import Reply
 
 
-def _json(content: dict[str, Any], status: int = 200) -> Response:
+def _json(content: JsonObject, status: int = 200) -> Response:
     return Response(
-        json.dumps(content),
-        status,
-        {"Retry-After": "1"} if status == 429 else None,
-        "application/json",
+        content=json.dumps(content),
+        status_code=status,
+        headers={"Retry-After": "1"} if status == 429 else None,
+        media_type="application/json",
     )
 
 
@@ -37,7 +36,8 @@ async def _error_response(_: Request, error: Exception) -> Response:
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    too_large, body = ApiError(413, f"the body may hold at most {limit:,} bytes"), bytearray()
+    too_large = ApiError(413, f"the body may hold at most {limit:,} bytes")
+    body = bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     with suppress(ClientDisconnect):
@@ -49,22 +49,24 @@ async def _read_body(request: Request, limit: int) -> bytes:
 
 
 def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) -> FastAPI:
-    model, started, watchers = engine.llm.model, int(time.time()), set[asyncio.Task[None]]()
+    model = engine.llm.model
+    started = int(time.time())
+    watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
     def authorise(request: Request) -> None:
+        if not api_key:
+            return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(given.encode("latin-1"), api_key.encode())
-        ):
+        matches = hmac.compare_digest(given.encode("latin-1"), api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def abort_on_disconnect(request: Request, ticket: Ticket) -> None:
-        """A request that is queued, or not streamed, sends nothing that could fail and reveal a disconnect."""
+        """A request that is queued, or not streamed, sends nothing that would reveal one."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         engine.abort(ticket)
@@ -73,21 +75,21 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
         authorise(request)
         body = parse_body(kind, await _read_body(request, max_body_bytes))
         if body.model not in (None, model):
-            raise ApiError(
-                404,
-                f"model {body.model!r} is not served here; {model!r} is",
-                "model",
-                "model_not_found",
-            )
+            message = f"model {body.model!r} is not served here; {model!r} is"
+            raise ApiError(404, message, param="model", code="model_not_found")
         engine.check_room()  # before the work of tokenising
-        ticket = engine.submit(*await asyncio.to_thread(body.prepare, engine.llm))
-        watchers.add(watcher := asyncio.create_task(abort_on_disconnect(request, ticket)))
+        prompt, params = await asyncio.to_thread(body.prepare, engine.llm)
+        ticket = engine.submit(prompt, params)
+        watcher = asyncio.create_task(abort_on_disconnect(request, ticket))
+        watchers.add(watcher)
         watcher.add_done_callback(watchers.discard)
-        reply, outputs = Reply(model, chat=kind is Chat), engine.outputs(ticket)
+        reply = Reply(model, chat=kind is Chat)
+        outputs = engine.outputs(ticket)
         if body.stream:
-            events = reply.events(outputs, body.stream_options)
             return StreamingResponse(
-                events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+                reply.events(outputs, body.stream_options),
+                media_type="text/event-stream",
+                headers={"Cache-Control": "no-cache"},
             )
         async for output in outputs:
             last = output
@@ -104,13 +106,14 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         authorise(request)
-        entry = {"id": model, "object": "model", "created": started, "owned_by": "batchline"}
-        return _json(
-            {
-                "object": "list",
-                "data": [entry | {"max_model_len": engine.llm.executor.max_model_len}],
-            }
-        )
+        entry: JsonObject = {
+            "id": model,
+            "object": "model",
+            "created": started,
+            "owned_by": "batchline",
+            "max_model_len": engine.llm.executor.max_model_len,
+        }
+        return _json({"object": "list", "data": [entry]})
 
     @app.get("/health")
     async def health() -> Response:

@@ -14,13 +14,13 @@ from batchline.sampling_params import SamplingParams
 from batchline.serving.errors import ApiError
 from batchline.serving.metrics import Metrics
 
-# How soon the thread looks again at a queue that its policy is not yet admitting.
+# The longest wait beside a queue that is not being admitted: a drain may begin meanwhile.
 POLL_S = 0.005
 
 
 @dataclass(eq=False)
 class Ticket:
-    """Outputs are cumulative, so only the latest is kept: a slow reader costs no memory and stalls nobody."""
+    """Outputs are cumulative, so only the latest is kept: a slow reader holds up nobody."""
 
     prompt: list[int]
     params: SamplingParams
@@ -34,14 +34,14 @@ class AsyncEngine:
     """Only the engine's thread changes the LLM. The event loop sends it commands."""
 
     def __init__(self, load: Callable[[], LLM], max_queue: int) -> None:
-        # Each thread that uses torch gets OpenMP workers of its own, and with more workers than cores they all
-        # sleep between operations. So the thread that runs the steps also loads the model and warms it up.
+        # Each thread that uses torch gets OpenMP workers of its own, and with more workers than
+        # cores they all sleep between operations. So one thread loads, warms up and runs the steps.
         self._thread = ThreadPoolExecutor(1, "batchline-engine")
-        llm = self._thread.submit(load).result()
-        self.llm, self.metrics = llm, Metrics(llm.engine.scheduler)
+        self.llm = self._thread.submit(load).result()
+        self.metrics = Metrics(self.llm.engine.scheduler)
         self.failure: ApiError | None = None
         self.draining = False
-        self._most_open = llm.config.slots + max_queue
+        self._most_open = self.llm.config.slots + max_queue
         self._open: set[Ticket] = set()  # the event loop's
         self._tickets: dict[int, Ticket] = {}  # the engine thread's
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -62,9 +62,8 @@ class AsyncEngine:
         if self.failure:
             raise ApiError(503, str(self.failure))
         if len(self._open) >= self._most_open:
-            raise ApiError(
-                429, f"the queue is full: {self._most_open} requests are open", code="queue_full"
-            )
+            message = f"the queue is full: {self._most_open} requests are open"
+            raise ApiError(429, message, code="queue_full")
 
     def submit(self, prompt: list[int], params: SamplingParams) -> Ticket:
         self.check_room()
@@ -94,10 +93,10 @@ class AsyncEngine:
 
     def _deliver(self, news: list[tuple[Ticket, RequestOutput]], now: float) -> None:
         for ticket, output in news:
-            for index in range(
-                len(ticket.latest.token_ids) if ticket.latest else 0, len(output.token_ids)
-            ):
-                (self.metrics.itl if index else self.metrics.ttft).observe(now - ticket.last_event)
+            seen = len(ticket.latest.token_ids) if ticket.latest else 0
+            for index in range(seen, len(output.token_ids)):
+                histogram = self.metrics.itl if index else self.metrics.ttft
+                histogram.observe(now - ticket.last_event)
                 ticket.last_event = now
             ticket.latest = output
             ticket.changed.set()
@@ -122,15 +121,12 @@ class AsyncEngine:
 
     def _obey_commands(self) -> bool:
         """Waits for one only if there is nothing to run. False when told to stop."""
-        scheduler = self.llm.engine.scheduler
-        idle = (
-            not scheduler.running
-            and scheduler.admission_time(not self.draining) > self.llm.engine.clock.now()
-        )
+        patience = None
+        if self.llm.has_unfinished_requests():
+            idle_s = self.llm.engine.seconds_until_work(more_arrivals=not self.draining)
+            patience = min(idle_s, POLL_S)
         with suppress(queue.Empty):
-            command = self._commands.get(
-                idle, POLL_S if self.llm.has_unfinished_requests() else None
-            )
+            command = self._commands.get(timeout=patience)
             while command is not None:
                 command()
                 command = self._commands.get_nowait()

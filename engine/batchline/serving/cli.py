@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 from dataclasses import fields
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 from batchline.checks import SettingError, require_integer, require_number
 from batchline.config import EngineConfig
@@ -39,17 +39,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     engine = parser.add_argument_group("engine settings, as in docs/sweeps.md")
     for field in fields(EngineConfig):
-        how: dict[str, Any] = {
-            "type": _optional_integer if field.type == int | None else type(field.default)
-        }
-        if field.type is bool:
-            how = {"action": argparse.BooleanOptionalAction}
-        engine.add_argument(
+        add_flag = partial(
+            engine.add_argument,
             f"--{field.name.replace('_', '-')}",
             default=field.default,
             help="default: %(default)s",
-            **how,
         )
+        if field.type is bool:
+            add_flag(action=argparse.BooleanOptionalAction)
+        elif field.type == int | None:
+            add_flag(type=_optional_integer)
+        else:
+            add_flag(type=type(field.default))
     return parser
 
 
@@ -72,14 +73,17 @@ def _serve(options: argparse.Namespace) -> int:
         settings = {field.name: getattr(options, field.name) for field in fields(EngineConfig)}
         engine = AsyncEngine(lambda: LLM(options.model, **settings), options.max_queue)
         engine.llm.require_tokenizer()
-        server = Server(engine, options.api_key, options.max_body_bytes, options.drain_timeout)
+        server = Server(
+            engine,
+            api_key=options.api_key,
+            max_body_bytes=options.max_body_bytes,
+            drain_timeout_s=options.drain_timeout,
+        )
         engine.warm_up()
         listener.listen()
         address = f"http://{options.host}:{listener.getsockname()[1]}"
-        print(
-            f"Serving {options.model} with {engine.llm.executor.backend.describe()}, at {address}",
-            flush=True,
-        )
+        backend = engine.llm.executor.backend.describe()
+        print(f"Serving {options.model} with {backend}, at {address}", flush=True)
         server.run([listener])
     return int(engine.failure is not None)
 

@@ -11,11 +11,10 @@ from batchline.serving.async_engine import AsyncEngine
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Bound but not listening: a taken port is reported before the model loads, and clients wait until it has."""
+    """Not yet listening. A taken port is reported before the model loads."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -28,14 +27,19 @@ def bind(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(
-        self, engine: AsyncEngine, api_key: str | None, max_body_bytes: int, drain_timeout_s: int
+        self,
+        engine: AsyncEngine,
+        api_key: str | None,
+        max_body_bytes: int,
+        drain_timeout_s: int,
     ) -> None:
-        app = create_app(engine, api_key, max_body_bytes)
-        super().__init__(
-            uvicorn.Config(
-                app, lifespan="off", log_level="warning", timeout_graceful_shutdown=drain_timeout_s
-            )
+        config = uvicorn.Config(
+            create_app(engine, api_key, max_body_bytes),
+            lifespan="off",
+            log_level="warning",
+            timeout_graceful_shutdown=drain_timeout_s,
         )
+        super().__init__(config)
         self.engine = engine
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -46,7 +50,6 @@ class Server(uvicorn.Server):
             self.engine.stop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.engine.draining = (
-            True  # the end of the input, for a policy that waits for full batches
-        )
-        self.force_exit, self.should_exit = self.should_exit, True  # a second signal does not wait
+        self.engine.draining = True  # the end of the input, for a policy that wants full batches
+        self.force_exit = self.should_exit  # a second signal does not wait
+        self.should_exit = True

@@ -1,27 +1,39 @@
 """The time of a step, from its real composition, and the KV capacity that the weights leave."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from batchline.checks import SettingError, require_choice, require_integer, require_number
 from batchline.config import EngineConfig
 from batchline.scheduling.plan import Span
 from batchline.simulation import operators
+from batchline.simulation.attention_work import AttentionWork, attention_work
 from batchline.simulation.hardware import Hardware, Overhead
-from batchline.spec.shape import ModelShape
+from batchline.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec
+from batchline.spec.memory import GIB, ElementBytes, Memory, size_pool
+from batchline.spec.model import ModelSpec
+from batchline.spec.sharding import shard
 
-GIB = 2**30
 RUNTIME_BYTES = GIB  # an allowance for the CUDA context, graphs and communication buffers
 UNCHUNKED_TOKENS = 8192  # the step that activation memory is set aside for when chunking is off
 
 
 class StepCost(NamedTuple):
     seconds: float
-    useful_flops: float  # of the whole model, leaving out padding and recomputation
+    useful_flops: float  # of the whole model
     bytes_read: float  # weights and KV, on one GPU
+
+
+class AlikeLayers(NamedTuple):
+    """Layers with one spec cost the same, so they are priced once."""
+
+    number: int
+    window: int | None
+    heads: operators.Heads
+    kv_bytes_per_token: int  # of one layer
+    dense_seconds: Callable[[int], float]  # of one layer, by the step's tokens
 
 
 class CostModel:
@@ -29,9 +41,10 @@ class CostModel:
 
     def __init__(
         self,
-        shape: ModelShape,
+        spec: ModelSpec,
         hardware: Hardware,
         overhead: Overhead,
+        *,
         tensor_parallel: int = 1,
         weight_dtype: str = "bf16",
         kv_dtype: str = "auto",
@@ -39,146 +52,132 @@ class CostModel:
         require_integer("tensor_parallel", tensor_parallel)
         require_number("tensor_parallel", tensor_parallel, 1, 8)
         require_choice("weight_dtype", weight_dtype, ("bf16", "fp8"))
-        self.shape, self.hardware, self.gpus = shape, hardware, tensor_parallel
+        self.spec = spec
+        self.hardware = hardware
         self.overhead = overhead
-        if shape.heads % self.gpus or max(shape.kv_heads, self.gpus) % min(
-            shape.kv_heads, self.gpus
-        ):
-            raise SettingError(
-                f"tensor_parallel={self.gpus} does not divide {shape.heads}:{shape.kv_heads} heads"
-            )
-        curves = hardware.operators
-        self._all_reduce = curves.get(f"all_reduce_{1 << (self.gpus - 1).bit_length()}")
-        if self.gpus > 1 and self._all_reduce is None:
-            raise SettingError(
-                f"tensor_parallel={self.gpus}: the {hardware.name} profile has no all-reduce timings"
-            )
+        self.gpus = tensor_parallel
+        peak_flops = hardware.peak_flops.get(weight_dtype, hardware.peak_flops["bf16"])
+        self.peak_flops = peak_flops * self.gpus
 
-        def curve(name: str, quantised: bool) -> operators.Roofline:
-            return curves.get(f"{name}_fp8", curves[name]) if quantised else curves[name]
+        self._shard = shard(spec, self.gpus)
+        self._sizes = ElementBytes(
+            layer_weights=1 if weight_dtype == "fp8" else hardware.element_bytes,
+            activations=hardware.element_bytes,
+            cache=hardware.element_bytes if kv_dtype == "auto" else 1,
+        )
+        self._all_reduce = hardware.all_reduce(self.gpus)
+        self._gemm = hardware.curve("gemm", quantised=weight_dtype == "fp8")
+        self._prefill = hardware.curve("prefill_attention", quantised=kv_dtype != "auto")
+        self._decode = hardware.curve("decode_attention", quantised=kv_dtype != "auto")
+        self._mixed_decode = hardware.operators.get("decode_attention_mixed", self._decode)
 
-        self._gemm = curve("gemm", weight_dtype == "fp8")
-        self._prefill = curve("prefill_attention", kv_dtype != "auto")
-        self._decode = curve("decode_attention", kv_dtype != "auto")
-        self._mixed_decode = curves.get("decode_attention_mixed", self._decode)
-        self.peak_flops = (
-            hardware.peak_flops.get(weight_dtype, hardware.peak_flops["bf16"]) * self.gpus
-        )
-        self._weight_bytes = 1 if weight_dtype == "fp8" else hardware.element_bytes
-        kv_bytes = hardware.element_bytes if kv_dtype == "auto" else 1
-        self._heads = operators.Heads(
-            shape.heads // self.gpus, max(1, shape.kv_heads // self.gpus), shape.head_dim, kv_bytes
-        )
-        self._shard = replace(
-            shape,
-            heads=self._heads.query,
-            kv_heads=self._heads.kv,
-            intermediate=math.ceil(shape.intermediate / self.gpus),
-            vocab=math.ceil(shape.vocab / self.gpus),
-        )
-        self._layer_bytes = self._shard.layer_parameters * self._weight_bytes
-        self._head_bytes = self._shard.vocab * shape.hidden * hardware.element_bytes
-        self._kv_bytes_per_token = self._shard.kv_bytes_per_token(kv_bytes)
-        self._token_flops, self._head_flops = (
-            2 * shape.layer_parameters,
-            2 * shape.vocab * shape.hidden,
-        )
-        self._pair_flops = 4 * shape.layers * shape.heads * shape.head_dim
-        self._dense_seconds, self._head_seconds = cache(self._dense), cache(self._head)
+        self._layers = [self._alike(*counted) for counted in Counter(self._shard.layers).items()]
+        self._head_seconds = cache(self._time_head)
+        self._layer_bytes = self._shard.layer_parameters * self._sizes.layer_weights
+        self._head_bytes = self._shard.vocab * spec.hidden * hardware.element_bytes
+        self._token_flops = 2 * spec.layer_parameters
+        self._head_flops = 2 * spec.vocab * spec.hidden
 
-    def size_pool(self, config: EngineConfig) -> int:
-        element_bytes = self.hardware.element_bytes
-        weights = self._layer_bytes + self._shard.embedding_parameters * element_bytes
-        tokens = config.chunk_size or UNCHUNKED_TOKENS
-        working = RUNTIME_BYTES + self._shard.activation_bytes(tokens, config.slots, element_bytes)
-        usable = self.hardware.memory_bytes * (
-            1 if config.num_blocks else config.gpu_memory_fraction
+    def count_blocks(self, config: EngineConfig) -> int:
+        memory = Memory(
+            name=f"each GPU of hardware={self.hardware.name} at tensor_parallel={self.gpus}",
+            free=self.hardware.memory_bytes - RUNTIME_BYTES,
+            total=self.hardware.memory_bytes,
+            is_gpu=True,
         )
-        block_bytes = config.block_size * self._kv_bytes_per_token
-        fitting = int((usable - weights - working) // block_bytes)
-        if fitting < (wanted := config.num_blocks or 1):
-            raise SettingError(
-                f"the model does not fit hardware={self.hardware.name} at tensor_parallel={self.gpus}: each GPU "
-                f"needs {weights / GIB:.1f} GiB of weights, {working / GIB:.1f} GiB to work in and "
-                f"{wanted * block_bytes / GIB:.1f} GiB for num_blocks={wanted}, and has {usable / GIB:.1f} GiB"
-            )
-        return config.num_blocks or fitting
+        return size_pool(self._shard, config, self._sizes, memory, UNCHUNKED_TOKENS)
 
     def step(self, spans: Sequence[Span]) -> StepCost:
-        window = self.shape.window or math.inf
-        decodes = queries = samples = useful_tokens = 0
-        decode_keys = keys = pairs = useful_pairs = longest = 0.0
-        for _, start, length, _, sampled, filler, recomputed in spans:
-            if length == 1:
-                seen = start + 1 if start < window else window
-                decodes += 1
-                decode_keys += seen
-            else:
-                seen = _visible_pairs(start + length, window) - _visible_pairs(start, window)
-                context = min(start, window) + length
-                queries, keys, pairs, longest = (
-                    queries + length,
-                    keys + context,
-                    pairs + seen,
-                    max(longest, context),
-                )
-            useful = length - filler - recomputed
-            useful_tokens += useful
-            useful_pairs += seen * useful / length
-            samples += sampled
+        seconds = 0.0
+        flops: float = sum([span.useful for span in spans]) * self._token_flops
+        bytes_read: float = self._layer_bytes
+        for layers in self._layers:
+            work = attention_work(spans, layers.window)
+            pair_flops = 4 * layers.heads.query * self.gpus * layers.heads.dim
+            seconds += layers.number * self._time_layer(layers, work)
+            flops += layers.number * pair_flops * work.useful_pairs
+            bytes_read += layers.number * layers.kv_bytes_per_token * (work.keys + work.decode_keys)
+        if samples := sum([span.sample_at is not None for span in spans]):
+            seconds += self._head_seconds(samples)
+            flops += samples * self._head_flops
+            bytes_read += self._head_bytes
+        seconds += self.overhead.per_step
+        seconds += self.overhead.per_sequence * len(spans)
+        return StepCost(seconds, flops, bytes_read)
 
-        layer = self._dense_seconds(decodes + queries)
-        if queries:
-            layer += self._prefill.time(
-                operators.prefill_attention(self._heads, queries, keys, pairs, longest)
-            )
-        if decodes:
-            curve = self._mixed_decode if queries else self._decode
-            layer += curve.time(operators.decode_attention(self._heads, decodes, decode_keys))
-        seconds = self.shape.layers * layer + (self._head_seconds(samples) if samples else 0.0)
-        return StepCost(
-            seconds + self.overhead.per_step + self.overhead.per_sequence * len(spans),
-            useful_tokens * self._token_flops
-            + useful_pairs * self._pair_flops
-            + samples * self._head_flops,
-            self._layer_bytes
-            + (samples > 0) * self._head_bytes
-            + (keys + decode_keys) * self._kv_bytes_per_token,
+    def _alike(self, layer: LayerSpec, number: int) -> AlikeLayers:
+        if not isinstance(layer.mlp, DenseMlpSpec):
+            raise SettingError("the model has experts, which the simulator cannot price")
+        attention = layer.attention
+        return AlikeLayers(
+            number=number,
+            window=attention.window,
+            heads=operators.Heads(
+                query=attention.heads,
+                kv=attention.kv_heads,
+                dim=attention.head_dim,
+                kv_bytes=self._sizes.cache,
+            ),
+            kv_bytes_per_token=attention.kv_bytes_per_token(self._sizes.cache),
+            dense_seconds=cache(partial(self._time_dense, attention, layer.mlp)),
         )
 
-    def _dense(self, tokens: int) -> float:
+    def _time_layer(self, layers: AlikeLayers, work: AttentionWork) -> float:
+        seconds = layers.dense_seconds(work.decodes + work.queries)
+        if work.queries:
+            prefill = operators.prefill_attention(
+                layers.heads,
+                queries=work.queries,
+                keys=work.keys,
+                pairs=work.pairs,
+                longest=work.longest,
+            )
+            seconds += self._prefill.time(prefill)
+        if work.decodes:
+            decode = operators.decode_attention(layers.heads, work.decodes, work.decode_keys)
+            seconds += (self._mixed_decode if work.queries else self._decode).time(decode)
+        return seconds
+
+    def _time_dense(self, attention: AttentionSpec, mlp: DenseMlpSpec, tokens: int) -> float:
         """Everything in one layer but attention."""
-        shard, hardware = self._shard, self.hardware
-        seconds = sum(
-            self._gemm.time(
-                operators.gemm(tokens, *matrix, self._weight_bytes, hardware.gemm_row_tile)
+        hidden = self.spec.hidden
+        seconds = 0.0
+        for matrix in (*attention.matrices(hidden), *mlp.matrices(hidden)):
+            work = operators.gemm(
+                rows=tokens,
+                outputs=matrix.outputs,
+                inputs=matrix.inputs,
+                weight_bytes=self._sizes.layer_weights,
+                row_tile=self.hardware.gemm_row_tile,
             )
-            for matrix in shard.layer_matrices().values()
-        )
-        rotated = (shard.heads + shard.kv_heads) * shard.head_dim
+            seconds += self._gemm.time(work)
+
+        rotated = (attention.heads + attention.kv_heads) * attention.head_dim
         kernels = operators.elementwise(
-            tokens, shard.hidden, shard.intermediate, rotated, hardware.element_bytes
+            tokens=tokens,
+            hidden=hidden,
+            intermediate=mlp.intermediate,
+            rotated=rotated,
+            element_bytes=self._sizes.activations,
         )
-        if shard.qk_norm:  # one norm for q and one for k
-            kernels += [operators.Work(tokens * rotated * hardware.element_bytes)] * 2
-        seconds += sum(map(hardware.operators["elementwise"].time, kernels))
-        return seconds + 2 * self._exchange(tokens * shard.hidden)
+        if attention.qk_norm:  # one norm for q and one for k
+            kernels += [operators.Work(tokens * rotated * self._sizes.activations)] * 2
+        seconds += sum(self.hardware.operators["elementwise"].time(work) for work in kernels)
+        return seconds + 2 * self._time_exchange(tokens * hidden)
 
-    def _head(self, rows: int) -> float:
+    def _time_head(self, rows: int) -> float:
         """The LM head stays unquantised, and its shards' logits are gathered."""
-        hardware, vocab = self.hardware, self._shard.vocab
         work = operators.gemm(
-            rows, vocab, self.shape.hidden, hardware.element_bytes, hardware.gemm_row_tile
+            rows=rows,
+            outputs=self._shard.vocab,
+            inputs=self.spec.hidden,
+            weight_bytes=self._sizes.activations,
+            row_tile=self.hardware.gemm_row_tile,
         )
-        return hardware.operators["gemm"].time(work) + self._exchange(rows * self.shape.vocab / 2)
+        gather = self._time_exchange(rows * self.spec.vocab / 2)  # half an all-reduce's traffic
+        return self.hardware.operators["gemm"].time(work) + gather
 
-    def _exchange(self, elements: float) -> float:
-        """An all-reduce; a gather moves half as much."""
+    def _time_exchange(self, elements: float) -> float:
         if self._all_reduce is None:
             return 0.0
-        return self._all_reduce.time(operators.all_reduce(elements * self.hardware.element_bytes))
-
-
-def _visible_pairs(tokens: int, window: float) -> float:
-    ramp = min(tokens, window)
-    return ramp * (ramp + 1) / 2 + (tokens - ramp) * ramp
+        return self._all_reduce.time(operators.all_reduce(elements * self._sizes.activations))

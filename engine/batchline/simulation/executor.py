@@ -1,36 +1,66 @@
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
 from batchline.clock import VirtualClock
 from batchline.config import EngineConfig
 from batchline.engine import Engine, Executed
 from batchline.scheduling import make_scheduler
-from batchline.scheduling.plan import Plan
+from batchline.scheduling.plan import Plan, SpanResult
 from batchline.simulation.cost_model import CostModel
+
+NO_TOKEN = SpanResult()
+TOKEN_ZERO = SpanResult(tokens=(0,))
+
+
+class Utilisation(NamedTuple):
+    """Shares of the data sheet's peaks."""
+
+    flops: float
+    bandwidth: float
+
+
+@dataclass(slots=True)
+class SimulatedStep:
+    plan: Plan
+    end: float
+    clock: VirtualClock
+
+    def result(self) -> Executed:
+        self.clock.wait_until(self.end)
+        spans = self.plan.spans
+        return Executed([NO_TOKEN if span.sample_at is None else TOKEN_ZERO for span in spans])
 
 
 class SimulatedExecutor:
-    """Computes nothing: it moves the clock on by the step's cost, and every token is 0."""
+    """Computes nothing: a step takes the time that it would cost, and every token is 0."""
 
     def __init__(self, costs: CostModel, clock: VirtualClock) -> None:
-        self.costs, self.clock = costs, clock
-        self.useful_flops = self.bytes_read = 0.0
+        self.costs = costs
+        self.clock = clock
+        self._busy_until = -math.inf
+        self._useful_flops = 0.0
+        self._bytes_read = 0.0
 
-    def run(self, plan: Plan) -> Executed:
+    def submit(self, plan: Plan) -> SimulatedStep:
         cost = self.costs.step(plan.spans)
-        self.clock.wait_until(self.clock.now() + cost.seconds)
-        self.useful_flops += cost.useful_flops
-        self.bytes_read += cost.bytes_read
-        return Executed([0 for span in plan.spans if span.samples])
+        self._busy_until = max(self._busy_until, self.clock.now()) + cost.seconds
+        self._useful_flops += cost.useful_flops
+        self._bytes_read += cost.bytes_read
+        return SimulatedStep(plan, self._busy_until, self.clock)
 
-    def utilisation(self, seconds: float) -> dict[str, float]:
-        return {
-            "flop_utilisation": self.useful_flops / (seconds * self.costs.peak_flops),
-            "bandwidth_utilisation": self.bytes_read
-            / (seconds * self.costs.hardware.peak_bandwidth),
-        }
+    def utilisation(self, seconds: float) -> Utilisation:
+        return Utilisation(
+            flops=self._useful_flops / (seconds * self.costs.peak_flops),
+            bandwidth=self._bytes_read / (seconds * self.costs.hardware.peak_bandwidth),
+        )
 
 
 def simulated_engine(config: EngineConfig, costs: CostModel) -> Engine:
     clock = VirtualClock()
     scheduler = make_scheduler(
-        config, costs.size_pool(config), costs.shape.usable_context(config.max_model_len)
+        config,
+        num_blocks=costs.count_blocks(config),
+        max_model_len=costs.spec.usable_context(config.max_model_len),
     )
     return Engine(scheduler, SimulatedExecutor(costs, clock), clock)

@@ -1,7 +1,12 @@
 """The work in each operator of a step, and the curve that turns work into time."""
 
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+# An integer stays one: a profile's numbers, as written, are part of a stored point's id.
+Coefficient = Annotated[int | float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Work(NamedTuple):
@@ -12,20 +17,20 @@ class Work(NamedTuple):
 
 
 class Roofline(NamedTuple):
-    """Seconds. Memory time and compute time overlap: wholly as `sharpness` grows, and not at all at 1."""
+    """Seconds. Memory and compute overlap: not at all at a `sharpness` of 1, wholly as it grows."""
 
-    fixed: float = 0.0
-    per_byte: float = 0.0
-    per_flop: float = 0.0
-    per_item: float = 0.0
-    per_depth: float = 0.0
-    sharpness: float = 1.0
+    fixed: Coefficient = 0.0
+    per_byte: Coefficient = 0.0
+    per_flop: Coefficient = 0.0
+    per_item: Coefficient = 0.0
+    per_depth: Coefficient = 0.0
+    sharpness: Annotated[Coefficient, Field(ge=1)] = 1.0
 
     def time(self, work: Work) -> float:
-        memory, compute = work.bytes * self.per_byte, work.flops * self.per_flop
-        overlapped: float = (memory**self.sharpness + compute**self.sharpness) ** (
-            1 / self.sharpness
-        )
+        memory = work.bytes * self.per_byte
+        compute = work.flops * self.per_flop
+        power = self.sharpness
+        overlapped: float = (memory**power + compute**power) ** (1 / power)
         return self.fixed + overlapped + work.items * self.per_item + work.depth * self.per_depth
 
 
@@ -41,41 +46,50 @@ class Heads(NamedTuple):
 def gemm(rows: int, outputs: int, inputs: int, weight_bytes: int, row_tile: int) -> Work:
     computed_rows = math.ceil(rows / row_tile) * row_tile
     return Work(
-        outputs * inputs * weight_bytes,
-        2 * computed_rows * outputs * inputs,
-        rows * (inputs + outputs),
-        inputs,
+        bytes=outputs * inputs * weight_bytes,
+        flops=2 * computed_rows * outputs * inputs,
+        items=rows * (inputs + outputs),
+        depth=inputs,
     )
 
 
 def prefill_attention(
-    heads: Heads, queries: float, keys: float, pairs: float, longest: float
+    heads: Heads,
+    queries: float,
+    keys: float,
+    pairs: float,
+    longest: float,
 ) -> Work:
-    """Totals over a step's prompt chunks; `pairs` counts the (query, key) pairs that the mask leaves."""
-    kv_bytes = 2 * keys * heads.kv * heads.dim * heads.kv_bytes
+    """Totals over a step's prompt chunks. `pairs` are the (query, key) pairs that masks leave."""
     return Work(
-        kv_bytes, 4 * pairs * heads.query * heads.dim, queries * heads.query * heads.dim, longest
+        bytes=2 * keys * heads.kv * heads.dim * heads.kv_bytes,
+        flops=4 * pairs * heads.query * heads.dim,
+        items=queries * heads.query * heads.dim,
+        depth=longest,
     )
 
 
 def decode_attention(heads: Heads, seqs: int, keys: float) -> Work:
-    kv_bytes = 2 * keys * heads.kv * heads.dim * heads.kv_bytes
-    # Past about a thousand keys a kernel splits the sequence, and its loop stops growing.
     return Work(
-        kv_bytes, 4 * keys * heads.query * heads.dim, seqs * heads.kv, min(keys / seqs, 1024)
+        bytes=2 * keys * heads.kv * heads.dim * heads.kv_bytes,
+        flops=4 * keys * heads.query * heads.dim,
+        items=seqs * heads.kv,
+        depth=min(keys / seqs, 1024),  # past about a thousand keys, a kernel splits the sequence
     )
 
 
 def all_reduce(message_bytes: float) -> Work:
-    """The root term follows the measured bend between the latency-bound and bandwidth-bound ends."""
+    """The root follows the measured bend between the latency-bound and bandwidth-bound ends."""
     return Work(message_bytes, items=math.sqrt(message_bytes))
 
 
 def elementwise(
-    tokens: int, hidden: int, intermediate: int, rotated: int, element_bytes: int
+    tokens: int,
+    hidden: int,
+    intermediate: int,
+    rotated: int,
+    element_bytes: int,
 ) -> list[Work]:
     """A layer's two norms with their residual adds, its rotary embedding and its activation."""
-    return [
-        Work(tokens * width * element_bytes)
-        for width in (4 * hidden, 4 * hidden, 2 * rotated, 3 * intermediate)
-    ]
+    widths = (4 * hidden, 4 * hidden, 2 * rotated, 3 * intermediate)
+    return [Work(tokens * width * element_bytes) for width in widths]

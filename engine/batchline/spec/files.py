@@ -10,14 +10,15 @@ from batchline.checks import SettingError
 class ModelFiles:
     def __init__(self, model: str) -> None:
         self.model = str(model)
+        self._folder: Path | None = None  # None for a hub id
+        self._config: Path | None = None  # a bare config.json serves where no weights are read
         path = Path(model).expanduser()
-        self._config = (
-            path if path.is_file() else None
-        )  # a bare config.json serves where no weights are read
-        self._folder = path if path.is_dir() else path.parent if self._config else None
-        if self._folder is None and (
-            self.model.startswith((".", "/", "~")) or self.model.count("/") > 1
-        ):
+        if path.is_dir():
+            self._folder = path
+        elif path.is_file():
+            self._folder = path.parent
+            self._config = path
+        elif self.model.startswith((".", "/", "~")) or self.model.count("/") > 1:
             raise self.error("there is no such folder")
 
     def error(self, cause: str) -> SettingError:
@@ -50,9 +51,8 @@ class ModelFiles:
         from huggingface_hub.errors import EntryNotFoundError
 
         try:
-            cached = hub.try_to_load_from_cache(
-                self.model, name
-            )  # so that sweep points need no network
+            # Asked first, so that sweep points need no network.
+            cached = hub.try_to_load_from_cache(self.model, name)
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
             return Path(hub.hf_hub_download(self.model, name))

@@ -1,17 +1,15 @@
-"""Text to token ids and back, and the model's chat template."""
+"""Text and conversations to token ids, and token ids to text."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchline.checks import SettingError
 from batchline.spec.files import ModelFiles
+from batchline.text.chat_template import load_chat_template
 
 
 class Tokenizer:
@@ -30,10 +28,11 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise SettingError(f"the prompt is not valid Unicode: {error.reason}") from None
-        # Unlike `encode`, this releases the GIL, so a long prompt does not hold up a running engine.
-        return list(
-            self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        # Unlike `encode`, this releases the GIL, so a long prompt does not hold up the engine.
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
         )
+        return list(encoding.ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
@@ -47,36 +46,7 @@ class Tokenizer:
 
     @cached_property
     def _chat_template(self) -> jinja2.Template:
-        config = self._files.read_json("tokenizer_config.json")
-        source = config.get("chat_template")
-        if isinstance(source, list):
-            source = next(
-                (entry["template"] for entry in source if entry["name"] == "default"), None
-            )
-        if path := self._files.find("chat_template.jinja"):
-            source = path.read_text("utf-8-sig")
-        if not source:
-            raise self._files.error("it has no chat template")
-
-        def refuse(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        special = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        helpers = {
-            "raise_exception": refuse,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        }
-        return environment.from_string(source, globals=special | helpers)
+        return load_chat_template(self._files)
 
 
 def read_eos_ids(files: ModelFiles) -> frozenset[int]:

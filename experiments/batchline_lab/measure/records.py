@@ -4,144 +4,170 @@ import heapq
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchline.engine import Step
 from batchline.scheduling import Request
+from batchline.scheduling.plan import Span
 
 Columns = dict[str, NDArray[Any]]
 
-STEP_COLUMNS = (
-    *("start_s", "scheduler_s", "model_s", "live_kv_share", "peak_activation_bytes"),
-    *(
-        "useful_tokens",
-        "padded_tokens",
-        "recomputed_tokens",
-        "sampled_tokens",
-        "running",
-        "riding",
-        "waiting",
-    ),
-    *("blocks_in_use", "preemptions", "prefix_hit_tokens"),
-)
-FRACTIONAL_STEP_COLUMNS = 5
 SLOT_STATES = ("prefill", "decode", "padding", "stalled")
 TIMELINE_STEPS = 2000
+
+
+class StepRecord(NamedTuple):
+    """docs/results.md describes these columns."""
+
+    start_s: float
+    scheduler_s: float
+    model_s: float
+    live_kv_share: float
+    peak_activation_bytes: float
+    useful_tokens: int
+    padded_tokens: int
+    recomputed_tokens: int
+    sampled_tokens: int
+    running: int
+    riding: int
+    waiting: int
+    blocks_in_use: int
+    preemptions: int
+    prefix_hit_tokens: int
+
+
+class Latencies(NamedTuple):
+    """Of one request, in seconds. NaN where it has none."""
+
+    queue: float = math.nan
+    ttft: float = math.nan
+    tpot: float = math.nan
+    max_itl: float = math.nan
+    e2el: float = math.nan
 
 
 class StepLog:
     """Eight bytes a value, so that a million steps stay small."""
 
     def __init__(self, origin: float, block_size: int) -> None:
-        self._origin, self._block_size, self._values = origin, block_size, array("d")
+        self._origin = origin
+        self._block_size = block_size
+        self._values = array("d")
 
     def add(self, step: Step) -> None:
-        plan = step.plan
-        tokens = padded = recomputed = sampled = 0
-        for _, _, length, _, samples, filler, again in plan.spans:
-            tokens += length
-            sampled += samples
-            padded += filler
-            recomputed += again
-        live_share = plan.live_tokens / (plan.blocks_in_use * self._block_size)
-        self._values.extend(
-            (
-                step.start - self._origin,
-                step.scheduler_s,
-                step.model_s,
-                live_share,
-                step.peak_activation_bytes,
-            )
+        tokens = useful = recomputed = sampled = 0
+        for span in step.plan.spans:
+            tokens += len(span.tokens)
+            useful += span.useful
+            recomputed += span.recomputed
+            sampled += span.sample_at is not None
+        load = step.plan.load
+        record = StepRecord(
+            start_s=step.start - self._origin,
+            scheduler_s=step.scheduler_s,
+            model_s=step.model_s,
+            live_kv_share=load.live_tokens / (load.blocks_in_use * self._block_size),
+            peak_activation_bytes=step.peak_activation_bytes,
+            useful_tokens=useful,
+            padded_tokens=tokens - useful - recomputed,
+            recomputed_tokens=recomputed,
+            sampled_tokens=sampled,
+            running=load.running,
+            riding=load.finished_rows,
+            waiting=load.waiting,
+            blocks_in_use=load.blocks_in_use,
+            preemptions=load.preemptions,
+            prefix_hit_tokens=load.prefix_hit_tokens,
         )
-        self._values.extend(
-            (
-                tokens - padded - recomputed,
-                padded,
-                recomputed,
-                sampled,
-                plan.running,
-                plan.riding,
-                plan.waiting,
-            )
-        )
-        self._values.extend((plan.blocks_in_use, plan.preemptions, plan.prefix_hit_tokens))
+        self._values.extend(record)
 
     def columns(self) -> Columns:
-        table = np.frombuffer(self._values).reshape(-1, len(STEP_COLUMNS))
+        table = np.frombuffer(self._values).reshape(-1, len(StepRecord._fields))
         return {
-            name: table[:, index].astype(
-                np.float64 if index < FRACTIONAL_STEP_COLUMNS else np.int32
-            )
-            for index, name in enumerate(STEP_COLUMNS)
+            name: table[:, index].astype(np.float64 if kind is float else np.int32)
+            for index, (name, kind) in enumerate(StepRecord.__annotations__.items())
         }
 
 
 class SlotLog:
-    """The scheduler has no numbered slots; here a request takes the lowest free one. Kept for the first steps."""
+    """For the first steps only. The scheduler numbers no slots: a request takes the lowest free."""
 
     def __init__(self) -> None:
-        self._slot_of: dict[Request, int] = {}
+        self._slot_of: dict[int, int] = {}  # by request id
         self._free: list[int] = []
-        self._steps, self._values = 0, array("i")
+        self._steps = 0
+        self._values = array("i")
 
     def add(self, step: Step, running: Iterable[Request]) -> None:
         if self._steps == TIMELINE_STEPS:
             return
-        states = {
-            span.request: 2
-            if span.filler == span.length
-            else int(span.length == 1 and span.start >= len(span.request.prompt))
-            for span in step.plan.spans
-        }
-        states |= {request: 3 for request in running if request not in states}
-        for request in [request for request in self._slot_of if request not in states]:
-            heapq.heappush(self._free, self._slot_of.pop(request))
-        for request, state in states.items():
-            if request not in self._slot_of:
-                self._slot_of[request] = (
-                    heapq.heappop(self._free) if self._free else len(self._slot_of)
-                )
-            self._values.extend((self._steps, self._slot_of[request], request.id, state))
+        states = {span.request_id: _slot_state(span) for span in step.plan.spans}
+        for request in running:
+            states.setdefault(request.id, "stalled")
+        for gone in self._slot_of.keys() - states.keys():
+            heapq.heappush(self._free, self._slot_of.pop(gone))
+        for request_id, state in states.items():
+            slot = self._slot(request_id)
+            self._values.extend((self._steps, slot, request_id, SLOT_STATES.index(state)))
         self._steps += 1
 
     def columns(self) -> Columns:
         table = np.frombuffer(self._values, np.int32).reshape(-1, 4)
         return dict(zip(("step", "slot", "request", "state"), table.T, strict=True))
 
+    def _slot(self, request_id: int) -> int:
+        if request_id not in self._slot_of:
+            lowest = heapq.heappop(self._free) if self._free else len(self._slot_of)
+            self._slot_of[request_id] = lowest
+        return self._slot_of[request_id]
 
-def request_columns(
-    requests: Sequence[Request], origin: float
-) -> tuple[Columns, NDArray[np.float64]]:
-    """One row per request, and every gap between two tokens of a completed request, in ms."""
-    times, gaps = [], [np.empty(0)]
-    for request in requests:
-        released = request.token_times
-        if request.error or not released:
-            times.append((math.nan,) * 5)
-            continue
-        ttft, e2el = released[0] - request.arrival, released[-1] - request.arrival
-        tpot = worst = math.nan
-        if len(released) > 1:
-            gaps.append(np.diff(np.frombuffer(released)))
-            tpot, worst = (e2el - ttft) / (len(released) - 1), gaps[-1].max()
-        times.append(((request.first_scheduled or 0.0) - request.arrival, ttft, tpot, worst, e2el))
-    columns: Columns = {
+
+def request_columns(requests: Sequence[Request], origin: float) -> Columns:
+    milliseconds = 1000 * np.array([_latencies(request) for request in requests])
+    return {
         "request": np.array([request.id for request in requests]),
         "arrival_s": np.array([request.arrival - origin for request in requests]),
         "input_tokens": np.array([len(request.prompt) for request in requests]),
         "output_tokens": np.array([len(request.output) for request in requests]),
-        **dict(
-            zip(
-                ("queue_ms", "ttft_ms", "tpot_ms", "max_itl_ms", "e2el_ms"),
-                np.array(times).T * 1000,
-                strict=True,
-            )
-        ),
+        **{f"{name}_ms": milliseconds[:, index] for index, name in enumerate(Latencies._fields)},
         "preemptions": np.array([request.preemptions for request in requests]),
         "finish_reason": np.array([request.finish_reason for request in requests], object),
         "error": np.array([request.error for request in requests], object),
     }
-    return columns, np.concatenate(gaps) * 1000
+
+
+def token_gaps_ms(requests: Sequence[Request]) -> NDArray[np.float64]:
+    """Every gap between two tokens of a completed request."""
+    gaps = [_gaps(request) for request in requests if not request.error]
+    return 1000 * np.concatenate([np.empty(0), *gaps])
+
+
+def _slot_state(span: Span) -> str:
+    if span.useful + span.recomputed == 0:
+        return "padding"
+    return "decode" if len(span.tokens) == 1 and span.start >= span.prompt_length else "prefill"
+
+
+def _gaps(request: Request) -> NDArray[np.float64]:
+    return np.diff(np.frombuffer(request.token_times))
+
+
+def _latencies(request: Request) -> Latencies:
+    released = request.token_times
+    if request.error or not released:
+        return Latencies()
+    queue = (request.first_scheduled or 0.0) - request.arrival
+    ttft = released[0] - request.arrival
+    e2el = released[-1] - request.arrival
+    if len(released) == 1:
+        return Latencies(queue=queue, ttft=ttft, e2el=e2el)
+    return Latencies(
+        queue=queue,
+        ttft=ttft,
+        tpot=(e2el - ttft) / (len(released) - 1),
+        max_itl=_gaps(request).max(),
+        e2el=e2el,
+    )

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchline import SamplingParams
-from batchline.checks import SettingError
 from batchline.engine import Engine
 from batchline.scheduling import Request
-from batchline_lab.measure.records import Columns, SlotLog, StepLog, request_columns
+from batchline_lab.measure.records import Columns, SlotLog, StepLog, request_columns, token_gaps_ms
 from batchline_lab.workloads.build import Item
 from batchline_lab.workloads.prompts import SyntheticPrompt
 
@@ -26,6 +25,32 @@ class Run(NamedTuple):
     unservable: int  # failed under any scheduler setting: failed in the trace, or beyond the model
 
 
+class Clients:
+    """Those who send the requests. Each waits for its answer before it sends another."""
+
+    def __init__(self, requests: Sequence[Request], count: int | None, closed_loop: bool) -> None:
+        self.unsent = deque(requests)
+        self._free = count or math.inf
+        self._closed_loop = closed_loop
+        self._freed_at: float | None = None
+
+    def next_arrival(self) -> float:
+        return self.unsent[0].arrival if self.unsent and self._free else math.inf
+
+    def send_what_is_due(self, engine: Engine) -> None:
+        while self.next_arrival() <= engine.clock.now():
+            request = self.unsent.popleft()
+            if self._closed_loop and self._freed_at is not None:
+                request.arrival = self._freed_at
+            engine.scheduler.add(request)
+            if request.finish_reason is None:
+                self._free -= 1
+
+    def receive(self, finished: Request) -> None:
+        self._free += 1
+        self._freed_at = finished.token_times[-1]
+
+
 def replay(
     engine: Engine,
     items: Sequence[Item],
@@ -34,42 +59,38 @@ def replay(
     closed_loop: bool = False,
     on_finish: Callable[[], None] = lambda: None,
 ) -> Run:
-    """At most `concurrency` requests are open. In a closed loop one arrives when its client becomes free."""
-    scheduler, clock = engine.scheduler, engine.clock
-    requests = _make_requests(items, scheduler.max_model_len, vocab)
-    pending = deque(request for request in requests if not request.error)
-    unservable, free_clients = len(requests) - len(pending), concurrency or math.inf
-    origin = freed_at = clock.now()
+    """At most `concurrency` requests are open. In a closed loop, a free client sends at once."""
+    scheduler = engine.scheduler
+    requests = _make_requests(items, scheduler.limits.context, vocab)
+    servable = [request for request in requests if not request.error]
+    clients = Clients(servable, concurrency, closed_loop)
+    origin = engine.clock.now()
     for request in requests:
         request.arrival += origin
-    steps, slots = StepLog(origin, scheduler.config.block_size), SlotLog()
+    steps = StepLog(origin, scheduler.config.block_size)
+    slots = SlotLog()
 
-    while pending or scheduler.has_work():
-        while pending and free_clients and pending[0].arrival <= clock.now():
-            request = pending.popleft()
-            request.arrival = freed_at if closed_loop else request.arrival
-            scheduler.add(request)
-            free_clients -= request.finish_reason is None
-        more_arrivals = bool(pending and free_clients)
-        if step := engine.step(more_arrivals):
+    clients.send_what_is_due(engine)
+    while clients.unsent or scheduler.has_work():
+        next_arrival = clients.next_arrival()
+        if step := engine.step(more_arrivals=next_arrival < math.inf):
             steps.add(step)
             slots.add(step, scheduler.running)
             for request in step.updated:
                 if request.finish_reason:
-                    free_clients, freed_at = free_clients + 1, request.token_times[-1]
+                    clients.receive(request)
                     on_finish()
-        elif pending or scheduler.has_work():
-            wake = min(
-                pending[0].arrival if more_arrivals else math.inf,
-                scheduler.admission_time(more_arrivals),
-            )
-            if wake == math.inf:
-                raise SettingError(
-                    f"policy={scheduler.config.policy} will never admit the requests that are left"
-                )
-            clock.wait_until(wake)
-    columns, gaps = request_columns(requests, origin)
-    return Run(columns, steps.columns(), slots.columns(), gaps, unservable)
+        else:
+            engine.wait_for_work(next_arrival)
+        clients.send_what_is_due(engine)
+
+    return Run(
+        requests=request_columns(requests, origin),
+        steps=steps.columns(),
+        slots=slots.columns(),
+        gaps_ms=token_gaps_ms(requests),
+        unservable=len(requests) - len(servable),
+    )
 
 
 def _make_requests(items: Sequence[Item], context: int, vocab: int) -> list[Request]:
@@ -78,16 +99,26 @@ def _make_requests(items: Sequence[Item], context: int, vocab: int) -> list[Requ
         return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
     requests = []
-    for index, (arrival, prompt, output_len) in enumerate(items):
-        request = Request(index, prompt, greedy(max(1, output_len)), arrival)
-        if output_len == 0 or len(prompt) == 0:
-            request.error = "no prompt or no output in the trace"
-        elif len(prompt) + output_len > context:
-            request.error = f"prompt and output exceed the context of {context} tokens"
-        elif (
-            not isinstance(prompt, SyntheticPrompt) and not 0 <= min(prompt) <= max(prompt) < vocab
-        ):
-            request.error = f"a token id is outside the vocabulary of {vocab}"
-        request.finish_reason = "rejected" if request.error else None
+    for index, item in enumerate(items):
+        error = _why_unservable(item, context, vocab)
+        request = Request(
+            id=index,
+            prompt=item.prompt,
+            params=greedy(max(1, item.output_len)),
+            arrival=item.arrival,
+            finish_reason="rejected" if error else None,
+            error=error,
+        )
         requests.append(request)
     return requests
+
+
+def _why_unservable(item: Item, context: int, vocab: int) -> str | None:
+    prompt = item.prompt
+    if item.output_len == 0 or len(prompt) == 0:
+        return "no prompt or no output in the trace"
+    if len(prompt) + item.output_len > context:
+        return f"prompt and output exceed the context of {context} tokens"
+    if not isinstance(prompt, SyntheticPrompt) and not 0 <= min(prompt) <= max(prompt) < vocab:
+        return f"a token id is outside the vocabulary of {vocab}"
+    return None

@@ -21,38 +21,37 @@ def randn(*shape):
     [(0, 8, 8), (1, 64, 5), (6, 257, 64), (7, 3, 769), (50, 130, 2000)],
 )
 def test_linear(prepack, rows, outputs, inputs):
-    layers, x, weight, bias = (
-        CpuOperations(),
-        randn(rows, inputs),
-        randn(outputs, inputs),
-        randn(outputs),
-    )
-    layers.prepack = prepack
+    x = randn(rows, inputs)
+    weight = randn(outputs, inputs)
+    bias = randn(outputs)
+    operations = CpuOperations()
+    operations.prepack = prepack
+    out = operations.linear(weight, bias)(x).double()
     expected = x.double() @ weight.double().T + bias
-    torch.testing.assert_close(
-        layers.linear(weight, bias)(x).double(), expected, atol=1e-7 * inputs + 1e-5, rtol=1e-5
-    )
+    torch.testing.assert_close(out, expected, atol=1e-7 * inputs + 1e-5, rtol=1e-5)
 
 
 def test_bfloat16_weights_take_half_the_room_and_change_no_bit():
-    x, narrow = randn(9, 800), randn(65, 800).bfloat16().float()
+    x = randn(9, 800)
+    narrow = randn(65, 800).bfloat16().float()
     wide = torch.cat([narrow[:64], randn(1, 800)])
     assert 2 * matmul.pack(narrow.numpy()).nbytes == matmul.pack(wide.numpy()).nbytes
-    layers = CpuOperations()
-    layers.prepack = True
-    assert torch.equal(*(layers.linear(weight, None)(x)[:, :64] for weight in (narrow, wide)))
+    operations = CpuOperations()
+    operations.prepack = True
+    assert torch.equal(*(operations.linear(weight, None)(x)[:, :64] for weight in (narrow, wide)))
 
 
 def test_row_operations_equal_pytorchs():
     angle = randn(5, 1, 12)
-    cos, sin = torch.cat([angle.cos()] * 2, -1), torch.cat([-angle.sin(), angle.sin()], -1)
+    cos = torch.cat([angle.cos()] * 2, -1)
+    sin = torch.cat([-angle.sin(), angle.sin()], -1)
     results = [
         (
-            layers.norm(randn(5, 70), randn(70), 1e-5),
-            layers.rotate(randn(5, 4, 24), 3, cos, sin),
-            layers.gate(randn(5, 96) * 60),
+            operations.norm(randn(5, 70), randn(70), 1e-5),
+            operations.rotate(randn(5, 4, 24), 3, cos, sin),
+            operations.gate(randn(5, 96) * 60),
         )
-        for layers in (CpuOperations(), Operations())
+        for operations in (CpuOperations(), Operations())
     ]
     torch.testing.assert_close(*results)
 
@@ -65,7 +64,8 @@ from batchline.model.cpu_operations import CpuOperations
 from batchline_kernels import cpu
 from batchline_kernels.verification import cases, tolerance
 assert cpu.simd.WIDE == 16
-x, weight = torch.randn(7, 40), torch.randn(50, 40).bfloat16().float()
+x = torch.randn(7, 40)
+weight = torch.randn(50, 40).bfloat16().float()
 torch.testing.assert_close(CpuOperations().linear(weight, None)(x), x @ weight.T, atol=1e-4, rtol=0)
 for kernel in cases.KERNELS:
     case = cases.make_case(kernel, [150, 3], [40, 3], heads=6, window=90)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
-from batchline.spec.shape import built_in_config, load_shape
+from batchline.spec.loading import built_in_config
 from support.tiny_models import oracle, random_prompts, save_tiny_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,20 +46,18 @@ FAMILIES = {
 
 
 def assert_equal_to(expected, llm, prompts, count):
-    outputs = llm.generate(
-        prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
-    )
-    for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+    params = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
+    for output, (tokens, logprobs) in zip(llm.generate(prompts, params), expected, strict=True):
         assert output.token_ids == tokens[:count]
-        assert [
-            step[token] for step, token in zip(output.logprobs, tokens, strict=False)
-        ] == pytest.approx(logprobs[:count], abs=5e-4)
+        ours = [step[token] for step, token in zip(output.logprobs, tokens, strict=False)]
+        assert ours == pytest.approx(logprobs[:count], abs=5e-4)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_equals_transformers(name, tmp_path):
     family, overrides = FAMILIES[name]
-    folder, prompts = save_tiny_model(tmp_path, family, **overrides), random_prompts(3, 41, 12)
+    folder = save_tiny_model(tmp_path, family, **overrides)
+    prompts = random_prompts(3, 41, 12)
     assert (folder / "model.safetensors.index.json").exists() == ("sharded" in name)
     expected = oracle(folder, prompts, 6)
     for backend in ("cpu", "reference", "triton"):
@@ -99,7 +97,7 @@ def test_the_real_model_equals_transformers(
     )
     plans = record_plans(llm, monkeypatch)
     assert_equal_to(expected, llm, prompts, 10)
-    assert any(plan.preemptions for plan in plans) == (num_blocks is not None)
+    assert any(plan.load.preemptions for plan in plans) == (num_blocks is not None)
 
 
 @pytest.mark.parametrize(("block_size", "chunk_size", "num_blocks"), [(3, 9, 5), (16, None, None)])
@@ -120,12 +118,18 @@ def test_the_real_model_on_triton_equals_transformers(
     plans = record_plans(llm, monkeypatch)
     with trace_launches(checks=False):  # it speeds the interpreter up
         assert_equal_to(expected, llm, prompts, 3)
-    assert any(plan.preemptions for plan in plans) == (num_blocks is not None)
+    assert any(plan.load.preemptions for plan in plans) == (num_blocks is not None)
 
 
 def record_plans(llm, monkeypatch):
-    plans, run = [], llm.executor.run
-    monkeypatch.setattr(llm.executor, "run", lambda plan: plans.append(plan) or run(plan))
+    plans = []
+    submit = llm.executor.submit
+
+    def recording_submit(plan):
+        plans.append(plan)
+        return submit(plan)
+
+    monkeypatch.setattr(llm.executor, "submit", recording_submit)
     return plans
 
 
@@ -137,67 +141,25 @@ def test_the_real_chat_template_and_eos_equal_transformers():
     ]
     output = LLM(REAL_MODEL).chat(messages, SamplingParams(max_tokens=40, temperature=0))
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
-    assert (
-        output.prompt_token_ids
-        == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    )
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    assert output.prompt_token_ids == expected["input_ids"]
     assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
     assert "Paris" in output.text and output.finish_reason == "stop"
 
 
-def test_built_in_shapes_have_the_published_parameter_counts():
-    assert load_shape(REAL_MODEL, prefer_built_in=True) == load_shape(REAL_MODEL)
-    billions = {
-        "meta-llama/Llama-3.1-8B": 8.03,
-        "meta-llama/Llama-3.1-70B": 70.55,
-        "Qwen/Qwen3-32B": 32.76,
-        "mistralai/Mistral-7B-v0.1": 7.24,
-    }
-    for model, expected in billions.items():
-        shape = load_shape(model, prefer_built_in=True)
-        assert (shape.layer_parameters + shape.embedding_parameters) / 1e9 == pytest.approx(
-            expected, abs=0.006
-        )
-
-
 def test_random_weights_need_only_a_config(tmp_path):
-    config = built_in_config("Qwen/Qwen3-32B") | {
-        "num_hidden_layers": 1,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "vocab_size": 99,
-    }
-    (tmp_path / "shape.json").write_text(json.dumps(config), "utf-16")
-    outputs = [
-        LLM(tmp_path / "shape.json", random_weights=True, seed=seed).generate(
-            [[1, 2], "text"], SamplingParams(temperature=0)
-        )
-        for seed in (0, 0, 1)
-    ]
-    assert outputs[0][0].token_ids == outputs[1][0].token_ids != outputs[2][0].token_ids
-    assert "token ids only" in outputs[0][1].error
+    small = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 99}
+    path = tmp_path / "shape.json"
+    path.write_text(json.dumps(built_in_config("Qwen/Qwen3-32B").fields | small), "utf-16")
 
+    def generate(prompt, seed):
+        llm = LLM(path, random_weights=True, seed=seed)
+        return llm.generate([prompt], SamplingParams(temperature=0))[0]
 
-@pytest.mark.parametrize(
-    ("field", "value"),
-    [
-        ("model_type", "gpt2"),
-        ("architectures", ["LlamaForSequenceClassification"]),
-        ("hidden_act", "gelu"),
-        ("rope_scaling", {"rope_type": "yarn", "factor": 4}),
-        ("rope_scaling", {"rope_type": "llama3", "factor": 4}),
-        ("partial_rotary_factor", 0.5),
-        ("quantization_config", {"quant_method": "awq"}),
-        ("use_sliding_window", True),
-        ("layer_types", ["sliding_attention"]),
-        ("hidden_size", None),
-    ],
-)
-def test_an_unsupported_config_is_refused_by_name(tiny_model, tmp_path, field, value):
-    config = json.loads((shutil.copytree(tiny_model, tmp_path / "m") / "config.json").read_text())
-    (tmp_path / "m/config.json").write_text(json.dumps(config | {field: value}))
-    with pytest.raises(SettingError, match=field):
-        LLM(tmp_path / "m")
+    tokens = generate([1, 2], seed=0).token_ids
+    assert generate([1, 2], seed=0).token_ids == tokens
+    assert generate([1, 2], seed=1).token_ids != tokens
+    assert "token ids only" in generate("text", seed=0).error
 
 
 @pytest.mark.parametrize(

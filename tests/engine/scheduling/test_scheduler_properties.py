@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from support.fake_executor import drain, expected_output, fake_engine, submit
+from support.fake_executor import drain, expected_output, fake_engine, lengths, submit
 
 CONTEXT = 24
 VARIANTS = (
@@ -18,10 +18,22 @@ VARIANTS = (
     {"policy": "dynamic"},
     {"policy": "dynamic", "stream_early": True},
 )
+ARRIVAL = st.fixed_dictionaries(
+    {
+        "prompt": st.lists(st.integers(0, 1), max_size=10),
+        "max_tokens": st.integers(1, 16),
+        "stop_token": st.none() | st.integers(0, 4),
+    }
+)
 
 
 class EveryPolicy(RuleBasedStateMachine):
-    engines = ()
+    def __init__(self):
+        super().__init__()
+        self.engines = []
+        self.twins = []  # for each arrival, its request in each engine
+        self.times = {}
+        self.endings = Counter()
 
     @initialize(
         block_size=st.integers(1, 4),
@@ -31,24 +43,15 @@ class EveryPolicy(RuleBasedStateMachine):
         kv_admission=st.sampled_from(["paged", "paged", "reserve", "reserve_max"]),
         prefix_caching=st.booleans(),
     )
-    def start(self, **settings):
-        if settings["kv_admission"] == "reserve_max":
-            settings["num_blocks"] += CONTEXT // settings["block_size"]
-        self.engines = [
-            fake_engine(max_model_len=CONTEXT, **settings, **variant) for variant in VARIANTS
-        ]
-        self.requests, self.times, self.endings = [], {}, Counter()
+    def start(self, **shared):
+        if shared["kv_admission"] == "reserve_max":
+            shared["num_blocks"] += CONTEXT // shared["block_size"]
+        self.engines = [fake_engine(max_model_len=CONTEXT, **shared, **own) for own in VARIANTS]
 
-    @rule(
-        arrivals=st.lists(
-            st.tuples(st.lists(st.integers(0, 1), max_size=10), st.integers(1, 16)),
-            min_size=1,
-            max_size=4,
-        )
-    )
+    @rule(arrivals=st.lists(ARRIVAL, min_size=1, max_size=4))
     def arrive(self, arrivals):
-        for prompt, max_tokens in arrivals:
-            self.requests.append([submit(engine, prompt, max_tokens) for engine in self.engines])
+        for arrival in arrivals:
+            self.twins.append([submit(engine, **arrival) for engine in self.engines])
 
     @rule(count=st.integers(1, 5), more_arrivals=st.booleans())
     def step(self, count, more_arrivals):
@@ -56,43 +59,42 @@ class EveryPolicy(RuleBasedStateMachine):
             for _ in range(count):
                 if step := engine.step(more_arrivals):
                     self.check_step(engine, step)
-                    self.endings.update(
-                        request for request in step.updated if request.finish_reason
-                    )
+                    self.endings.update(each for each in step.updated if each.finish_reason)
                 else:
-                    assert not engine.scheduler.running
+                    assert engine.seconds_until_work(more_arrivals) > 0
                     engine.clock.wait_until(engine.clock.now() + 0.03)
 
-    @precondition(lambda self: self.requests)
+    @precondition(lambda self: self.twins)
     @rule(choice=st.integers(0, 100))
     def abort(self, choice):
-        for engine, request in zip(
-            self.engines, self.requests[choice % len(self.requests)], strict=True
-        ):
+        twins = self.twins[choice % len(self.twins)]
+        for engine, request in zip(self.engines, twins, strict=True):
             if not request.finish_reason:
                 engine.scheduler.abort(request)
                 self.endings.update(engine.scheduler.collect(engine.clock.now()))
 
     def check_step(self, engine, step):
-        config, plan = engine.scheduler.config, step.plan
-        assert sum(span.length for span in plan.spans) <= (config.chunk_size or 10**6)
-        assert plan.running <= config.max_num_seqs
-        assert 0 < plan.live_tokens <= plan.blocks_in_use * config.block_size
+        config = engine.scheduler.config
+        load = step.plan.load
+        assert config.chunk_size is None or sum(lengths(step)) <= config.chunk_size
+        assert load.running <= config.max_num_seqs
+        assert 0 < load.live_tokens <= load.blocks_in_use * config.block_size
 
     @invariant()
     def blocks_are_conserved(self):
         for engine in self.engines:
-            held = [block for request in engine.scheduler.running for block in request.blocks]
-            assert (
-                len(set(held)) + engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
-            )
-            assert engine.scheduler.config.prefix_caching or len(set(held)) == len(held)
+            scheduler = engine.scheduler
+            held = [block for request in scheduler.running for block in request.blocks]
+            assert len(set(held)) == scheduler.pool.num_in_use
+            assert scheduler.config.prefix_caching or len(set(held)) == len(held)
 
     @invariant()
     def no_timestamp_is_lost(self):
-        for request in (request for twins in self.requests for request in twins):
-            earlier, self.times[request] = self.times.get(request, []), list(request.token_times)
-            assert self.times[request][: len(earlier)] == earlier
+        for twins in self.twins:
+            for request in twins:
+                earlier = self.times.get(request, [])
+                self.times[request] = list(request.token_times)
+                assert self.times[request][: len(earlier)] == earlier
 
     def teardown(self):
         for engine in self.engines:
@@ -100,27 +102,18 @@ class EveryPolicy(RuleBasedStateMachine):
             for step in steps:
                 self.check_step(engine, step)
             self.endings.update({request for step in steps for request in step.updated})
-            assert not engine.scheduler.has_work()
-        for twins in self.requests if self.engines else ():
+        for twins in self.twins:
             for request in twins:
-                assert request.finish_reason and request.output == expected_output(
-                    request.prompt, len(request.output)
-                )
-                if request.finish_reason not in ("aborted", "rejected"):
-                    assert (
-                        len(request.token_times) == len(request.output)
-                        and self.endings[request] == 1
-                    )
-            assert (
-                len(
-                    {
-                        (r.finish_reason, tuple(r.output))
-                        for r in twins
-                        if r.finish_reason != "aborted"
-                    }
-                )
-                <= 1
-            )
+                self.check_ending(request)
+            completed = [request for request in twins if request.finish_reason != "aborted"]
+            assert len({(each.finish_reason, tuple(each.output)) for each in completed}) <= 1
+
+    def check_ending(self, request):
+        assert request.finish_reason
+        assert request.output == expected_output(request.prompt, len(request.output))
+        if request.finish_reason not in ("aborted", "rejected"):
+            assert len(request.token_times) == len(request.output)
+            assert self.endings[request] == 1
 
 
 TestEveryPolicy = EveryPolicy.TestCase

@@ -24,7 +24,9 @@ ENDLESS = {"max_tokens": 4000, "temperature": 0, "extra_body": {"ignore_eos": Tr
 
 class Running:
     def __init__(self, llm, port, api_key):
-        self.llm, self.port, self.model = llm, port, llm.model
+        self.llm = llm
+        self.port = port
+        self.model = llm.model
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key or "none", max_retries=0
         )
@@ -274,7 +276,7 @@ def test_the_api_key_guards_everything_under_v1(tiny_model):
 def test_an_engine_failure_ends_open_streams_and_fails_health(server):
     stream = server.complete(stream=True, **ENDLESS)
     next(stream)
-    server.llm.executor.run = lambda plan: 1 / 0
+    server.llm.executor.submit = lambda plan: 1 / 0
     with pytest.raises(openai.APIError, match="the engine failed: ZeroDivisionError"):
         list(stream)
     assert (server.fetch("/health")[0], server.fetch("/v1/completions", {"prompt": "x"})[0]) == (

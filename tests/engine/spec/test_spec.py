@@ -1,0 +1,75 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from batchline.checks import SettingError
+from batchline.spec.layers import DenseMlpSpec, ExpertMlpSpec
+from batchline.spec.loading import load_spec
+from batchline.spec.sharding import shard
+
+
+def billions(spec):
+    return (spec.layer_parameters + spec.embedding_parameters) / 1e9
+
+
+def mixtral():
+    mistral = load_spec("mistralai/Mistral-7B-v0.1", prefer_built_in=True)
+    experts = ExpertMlpSpec(expert=DenseMlpSpec(intermediate=14336), experts=8, active=2)
+    return replace(mistral, layers=(replace(mistral.layers[0], mlp=experts),) * 32)
+
+
+@pytest.mark.parametrize(
+    ("model", "published"),
+    [
+        ("meta-llama/Llama-3.1-8B", 8.03),
+        ("meta-llama/Llama-3.1-70B", 70.55),
+        ("Qwen/Qwen3-32B", 32.76),
+        ("mistralai/Mistral-7B-v0.1", 7.24),
+    ],
+)
+def test_built_in_models_have_the_published_parameter_counts(model, published):
+    assert billions(load_spec(model, prefer_built_in=True)) == pytest.approx(published, abs=0.006)
+
+
+def test_the_built_in_default_model_is_the_hubs():
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert load_spec(model, prefer_built_in=True) == load_spec(model)
+
+
+def test_expert_layers_give_mixtrals_parameter_count_and_shard_evenly():
+    assert billions(mixtral()) == pytest.approx(46.70, abs=0.006)
+    assert 8 * billions(shard(mixtral(), 8)) == pytest.approx(46.70, abs=0.02)  # routers are whole
+
+
+def test_kv_heads_are_copied_when_ranks_outnumber_them():
+    spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
+    attention = shard(spec, 16).layers[0].attention
+    assert (attention.heads, attention.kv_heads) == (2, 1)
+    with pytest.raises(SettingError, match="tensor_parallel=3 does not divide 32:8 heads"):
+        shard(spec, 3)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("model_type", "gpt2"),
+        ("architectures", ["LlamaForSequenceClassification"]),
+        ("hidden_act", "gelu"),
+        ("rope_scaling", {"rope_type": "yarn", "factor": 4}),
+        ("rope_scaling", {"rope_type": "llama3", "factor": 4}),
+        ("partial_rotary_factor", 0.5),
+        ("quantization_config", {"quant_method": "awq"}),
+        ("use_sliding_window", True),
+        ("sliding_window", 8),
+        ("layer_types", ["sliding_attention"]),
+        ("hidden_size", None),
+        ("num_hidden_layers", 10**12),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(tiny_model, tmp_path, field, value):
+    config = json.loads(Path(tiny_model, "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {field: value}))
+    with pytest.raises(SettingError, match=f"config.json: .*{field}"):
+        load_spec(str(tmp_path))
