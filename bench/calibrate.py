@@ -16,39 +16,49 @@ OVERHEAD_SOURCE = (
 def calibrate_published(data: Path) -> None:
     for card in fit_cards(data):
         card.save(PROFILES / f"{card.name}.json")
-    rows = [row for row in read_points(data) if is_for_fitting(row)]
-    overheads = {
-        engine: fit_overhead([row for row in rows if row["engine"] == engine]) for engine in ENGINES
-    }
+    points = [point for point in read_points(data) if is_for_fitting(point)]
+    overheads = {}
+    for engine in ENGINES:
+        overheads[engine] = fit_overhead([point for point in points if point["engine"] == engine])
     save_overheads(overheads, OVERHEAD_SOURCE)
     print(overheads)
 
 
-def calibrate_here(options: argparse.Namespace) -> None:
+def calibrate_here(profile: Path, model: str, random_weights: bool, rounds: int) -> None:
     from helpers.local_profile import Calibration  # torch
 
-    calibration = Calibration(options.model, options.random_weights)
-    for _ in range(options.rounds):
+    calibration = Calibration(model=model, random_weights=random_weights)
+    for _ in range(rounds):
         calibration.time_round()
-    calibration.fit().save(options.local)
-    print(f"Use it with: executor=sim hardware.path={options.local}")
+    calibration.fit().save(profile)
+    print(f"Use it with: executor=sim hardware.path={profile}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument(
-        "--data", type=Path, help="refit the built-in profiles from this folder of public data"
+        "--data",
+        type=Path,
+        help="refit the built-in profiles from this folder of public data",
     )
     source.add_argument(
-        "--local", type=Path, metavar="PROFILE", help="time our engine here, and write this file"
+        "--local",
+        type=Path,
+        metavar="PROFILE",
+        help="time our engine here, and write this file",
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
     if options.data is None:
-        calibrate_here(options)
+        calibrate_here(
+            profile=options.local,
+            model=options.model,
+            random_weights=options.random_weights,
+            rounds=options.rounds,
+        )
     elif (options.data / "gpu/ops").is_dir():
         calibrate_published(options.data)
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -12,28 +13,41 @@ from batchline_kernels.verification.cases import KERNELS, make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from helpers.findings import Finding, report
 
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+KV_LENS = (1000, 300, 37)
+Q_LENS = (128, 128, 37)
+
 
 def errors(device: str) -> Iterator[Finding]:
-    for kernel in KERNELS:
-        for dtype in ("float32", "float16", "bfloat16"):
-            shape = {
-                "heads": 4,
-                "kv_heads": 1,
-                "dim": 128,
-                "dtype": getattr(torch, dtype),
-                "device": device,
-            }
-            case = make_case(kernel, [1000, 300, 37], [128, 128, 37], **shape)
-            found = assert_matches(case, case.run(batchline_kernels))
-            yield Finding(f"{kernel} {dtype} Triton", found.kernel)
-            yield Finding(f"{kernel} {dtype} PyTorch", found.pytorch)
+    for kernel, dtype in product(KERNELS, DTYPES):
+        case = make_case(
+            kernel,
+            kv_lens=KV_LENS,
+            q_lens=Q_LENS,
+            heads=4,
+            kv_heads=1,
+            dim=128,
+            dtype=DTYPES[dtype],
+            device=device,
+        )
+        found = assert_matches(case, case.run(batchline_kernels))
+        yield Finding(f"{kernel} {dtype} Triton", found.kernel, key=f"{kernel}.{dtype}.triton")
+        yield Finding(f"{kernel} {dtype} PyTorch", found.pytorch, key=f"{kernel}.{dtype}.pytorch")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--csv", type=Path, help="also write the findings here")
+    options = parser.parse_args()
+    if torch.cuda.is_available():
+        device = "cuda"
+        print(f"On {torch.cuda.get_device_name()}")
+    else:
+        device = "cpu"
+        use_interpreter()
+        print("In Triton's interpreter")
+    report(errors(device), options.csv)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--csv", type=Path, help="also write the findings here")
-    table, on_gpu = parser.parse_args().csv, torch.cuda.is_available()
-    if not on_gpu:
-        use_interpreter()
-    print(f"On {torch.cuda.get_device_name()}" if on_gpu else "In Triton's interpreter")
-    report(errors("cuda" if on_gpu else "cpu"), table)
+    main()

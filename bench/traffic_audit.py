@@ -1,4 +1,7 @@
-"""Bytes and FLOPs per program, counted in Triton's interpreter with an H100's tiles. Not a timing."""
+"""Bytes and FLOPs per program, counted in Triton's interpreter with an H100's tiles.
+
+Not a timing.
+"""
 
 import argparse
 import heapq
@@ -7,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict, Unpack
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -22,29 +25,48 @@ from helpers.findings import Finding, report
 SMS = 132
 
 
+class KernelOptions(TypedDict, total=False):
+    num_splits: int
+    host_kv_lens: list[int]
+    window: int
+
+
+class DecodeBatch(NamedTuple):
+    key: str
+    name: str
+    kv_lens: list[int]
+
+
 def audit(
     kernel: str,
     kv_lens: list[int],
     q_lens: list[int] | None = None,
     kv_heads: int = 1,
-    **options: Any,
+    **options: Unpack[KernelOptions],
 ) -> tuple[Case, Trace]:
     """4:1 GQA at head size 128. KV heads share no data, so one is enough for a ratio of traffic."""
-    shape: dict[str, Any] = {
-        "heads": 4 * kv_heads,
-        "kv_heads": kv_heads,
-        "dim": 128,
-        "dtype": torch.float16,
-    } | options
-    case = make_case(kernel, kv_lens, q_lens, **shape)
+    case = make_case(
+        kernel,
+        kv_lens=kv_lens,
+        q_lens=q_lens,
+        heads=4 * kv_heads,
+        kv_heads=kv_heads,
+        dim=128,
+        dtype=torch.float16,
+        **options,
+    )
     with trace_launches(checks=False) as trace:
         out = case.run(batchline_kernels)
     assert_matches(case, out)
     return case, trace
 
 
+def bytes_moved(trace: Trace) -> int:
+    return trace.total("loaded") + trace.total("stored")
+
+
 def balance(trace: Trace) -> float:
-    """Perfect time over the time taken when each program, in launch order, goes to the first free SM.
+    """Perfect time over the time taken when each program, in launch order, takes the first free SM.
 
     A program costs the bytes it moves, and the merge starts when the last split ends.
     """
@@ -54,75 +76,105 @@ def balance(trace: Trace) -> float:
         for _, work in sorted(launch.programs.items()):
             heapq.heapreplace(free_at, free_at[0] + work.loaded + work.stored)
         makespan += max(free_at)
-    return (trace.total("loaded") + trace.total("stored")) / SMS / makespan
+    return bytes_moved(trace) / SMS / makespan
 
 
 def decode_findings(quick: bool) -> Iterator[Finding]:
-    case, trace = audit("paged_decode", [1000, 777, 2049], num_splits=1)
+    case, trace = audit("paged_decode", kv_lens=[1000, 777, 2049], num_splits=1)
     yield Finding(
-        "decode, unsplit: bytes loaded / minimum",
-        trace.total("loaded") / case.minimum_bytes(),
+        name="decode, unsplit: bytes loaded / minimum",
+        value=trace.total("loaded") / case.minimum_bytes(),
         most=1.05,
+        key="decode_unsplit.bytes",
     )
-    batches = {
-        "one 32k sequence": [32768],
-        "64 heavy-tailed sequences": heavy_tailed_lengths(64, 1024),
-    }
-    for name, lengths in ({"one 4k sequence": [4096]} if quick else batches).items():
+    if quick:
+        kv_heads = 1
+        batches = [DecodeBatch("decode_4k", "one 4k sequence", [4096])]
+    else:
+        kv_heads = 8
+        heavy_tailed = heavy_tailed_lengths(64, 1024)
+        batches = [
+            DecodeBatch("decode_32k", "one 32k sequence", [32768]),
+            DecodeBatch("decode_heavy_tailed", "64 heavy-tailed sequences", heavy_tailed),
+        ]
+    for batch in batches:
         case, trace = audit(
-            "paged_decode", lengths, kv_heads=1 if quick else 8, host_kv_lens=lengths
+            "paged_decode",
+            kv_lens=batch.kv_lens,
+            kv_heads=kv_heads,
+            host_kv_lens=batch.kv_lens,
         )
-        moved = (trace.total("loaded") + trace.total("stored")) / case.minimum_bytes()
-        yield Finding(f"decode, split, {name}: bytes moved / minimum", moved, most=1.15)
+        yield Finding(
+            name=f"decode, split, {batch.name}: bytes moved / minimum",
+            value=bytes_moved(trace) / case.minimum_bytes(),
+            most=1.15,
+            key=f"{batch.key}.bytes",
+        )
         if not quick:
             yield Finding(
-                f"decode, split, {name}: balance on {SMS} SMs", balance(trace), least=0.85
+                name=f"decode, split, {batch.name}: balance on {SMS} SMs",
+                value=balance(trace),
+                least=0.85,
+                key=f"{batch.key}.balance",
             )
 
 
 def prefill_findings(quick: bool) -> Iterator[Finding]:
-    for length in (1025,) if quick else (1000, 1024, 1025, 4096):
-        case, trace = audit("ragged_prefill", [length])
+    lengths = [1025] if quick else [1000, 1024, 1025, 4096]
+    for length in lengths:
+        case, trace = audit("ragged_prefill", kv_lens=[length])
         yield Finding(
-            f"causal prefill of {length}: FLOPs / useful",
-            trace.total("flops") / case.useful_flops(),
+            name=f"causal prefill of {length}: FLOPs / useful",
+            value=trace.total("flops") / case.useful_flops(),
             most=1.10,
+            key=f"prefill_{length}.flops",
         )
-    case, trace = audit("chunked_prefill", [1024 + 128], [128])
+    case, trace = audit("chunked_prefill", kv_lens=[1024 + 128], q_lens=[128])
     yield Finding(
-        "128-token chunk over 1k: useful FLOP per byte loaded",
-        case.useful_flops() / trace.total("loaded"),
+        name="128-token chunk over 1k: useful FLOP per byte loaded",
+        value=case.useful_flops() / trace.total("loaded"),
         least=80,
+        key="chunk.intensity",
     )
 
 
 def window_findings() -> Iterator[Finding]:
     for kernel in KERNELS:
-        short, long = (audit(kernel, [context], [128], window=256)[1] for context in (1024, 8192))
-        growth = max(long.total(counter) / short.total(counter) for counter in ("loaded", "flops"))
-        yield Finding(f"{kernel}, window 256: work at 8k context / at 1k", growth, most=1.05)
+        _, short = audit(kernel, kv_lens=[1024], q_lens=[128], window=256)
+        _, long = audit(kernel, kv_lens=[8192], q_lens=[128], window=256)
+        growths = [long.total(counter) / short.total(counter) for counter in ("loaded", "flops")]
+        yield Finding(
+            name=f"{kernel}, window 256: work at 8k context / at 1k",
+            value=max(growths),
+            most=1.05,
+            key=f"{kernel}.window_growth",
+        )
 
 
-def compilation_finding() -> Finding:
+def count_compilations() -> int:
     """Counted in another process, because this one has the interpreter on."""
-    count = subprocess.check_output(
-        [sys.executable, str(Path(__file__).parent / "helpers/count_compilations.py")]
+    script = Path(__file__).parent / "helpers/count_compilations.py"
+    return int(subprocess.check_output([sys.executable, script]))
+
+
+def all_findings(quick: bool) -> Iterator[Finding]:
+    yield from decode_findings(quick)
+    yield from prefill_findings(quick)
+    yield from window_findings()
+    yield Finding(
+        name="1,000 mixed engine steps: distinct compilations",
+        value=count_compilations(),
+        most=20,
+        key="compilations",
     )
-    return Finding("1,000 mixed engine steps: distinct compilations", int(count), most=20)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="leave out the large cases")
     parser.add_argument("--csv", type=Path, help="also write the findings here")
-    arguments = parser.parse_args()
-    findings = [
-        *decode_findings(arguments.quick),
-        *prefill_findings(arguments.quick),
-        *window_findings(),
-    ]
-    findings.append(compilation_finding())
-    return report(findings, arguments.csv)
+    options = parser.parse_args()
+    return report(all_findings(options.quick), options.csv)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
-"""The simulator's errors against real measurements, and its own speed. Exits non-zero if a target is missed."""
+"""The simulator's errors against real measurements, and its own speed.
+
+Exits non-zero if a target is missed.
+"""
 
 import argparse
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -25,151 +27,245 @@ from batchline.simulation.hardware import load_hardware, load_overhead
 from batchline.spec.shape import load_shape
 from batchline_lab.measure.metrics import measure
 from batchline_lab.measure.replay import replay
-from batchline_lab.results.store import write_rows
+from batchline_lab.results.replay_plot import ReplaySample, draw_replay
+from batchline_lab.results.store import write_csv
 from batchline_lab.sweep.settings import Limits, WorkloadSettings
-from batchline_lab.workloads.build import build_workload
+from batchline_lab.workloads.build import Item, build_workload
 from batchline_lab.workloads.traces import read_trace
 from helpers import end_to_end, rtx4090_replay
+from helpers.end_to_end import Measurement, Prediction
 from helpers.findings import Finding, report
+from helpers.peak_memory import peak_gb
+from helpers.rtx4090_replay import Comparison
+
+
+class HeldOutError(NamedTuple):
+    metric: str
+    engine: str
+    predicted_ms: float
+    error: float  # relative
+    ttft_error: float | None
+
+
+class Schedule(TypedDict, total=False):
+    max_num_seqs: int
+    chunk_size: int
+    policy: str
+
+
+class TraceCost(NamedTuple):
+    seconds_taken: float
+    seconds_simulated: float
+    peak_gb: float
+
 
 # Calibration times single synthetic steps, so it has seen none of these schedules.
-LOCAL_SETTINGS: list[dict[str, Any]] = [
-    {"max_num_seqs": 3, "chunk_size": 128},
-    {"max_num_seqs": 8, "chunk_size": 40},
-    {"max_num_seqs": 16, "chunk_size": 512},
-    {"max_num_seqs": 8, "chunk_size": 256, "policy": "static"},
-]
+LOCAL_SCHEDULES = {
+    "few_slots": Schedule(max_num_seqs=3, chunk_size=128),
+    "small_chunks": Schedule(max_num_seqs=8, chunk_size=40),
+    "many_slots": Schedule(max_num_seqs=16, chunk_size=512),
+    "static": Schedule(max_num_seqs=8, chunk_size=256, policy="static"),
+}
+LOCAL_BLOCKS = 256
 LOCAL_ROUNDS = 8
 SERIES_SECONDS = 4
+TENTH_OF_AZURE = 1937  # requests
+
+
+def _duration(engine: Engine, items: Sequence[Item], vocab: int) -> float:
+    """Seconds on the engine's clock to serve the items."""
+    run = replay(engine=engine, items=items, vocab=vocab)
+    metrics = measure(run=run, limits=Limits(), max_num_seqs=1)  # no duration depends on the slots
+    return float(metrics["duration"])
+
+
+def _held_out_error(point: Measurement, predicted: Prediction) -> HeldOutError:
+    ttft_error = None
+    if "ttft_ms" in point:
+        ttft_error = round(predicted.ttft_ms / point["ttft_ms"] - 1, 3)
+    return HeldOutError(
+        metric="TPOT" if end_to_end.is_closed_loop(point) else "batch latency",
+        engine=point["engine"],
+        predicted_ms=float(f"{predicted.latency_ms:.3g}"),
+        error=round(predicted.latency_ms / end_to_end.measured_latency_ms(point) - 1, 3),
+        ttft_error=ttft_error,
+    )
+
+
+def _error_percentiles(
+    name: str,
+    errors: Sequence[float],
+    key: str,
+    judged: bool = True,
+) -> Iterator[Finding]:
+    yield Finding(f"{name}: held-out rows", len(errors), key=f"{key}.count")
+    for percentile, target in ((50, 8), (90, 25)):
+        yield Finding(
+            name=f"{name}: P{percentile} error %",
+            value=100 * float(np.percentile(np.abs(errors), percentile)),
+            most=target if judged else None,
+            key=f"{key}.p{percentile}_error",
+        )
+
+
+def h100_findings(points: Sequence[HeldOutError]) -> Iterator[Finding]:
+    tpot = [point.error for point in points if point.metric == "TPOT"]
+    batch = [point.error for point in points if point.metric == "batch latency"]
+    ttft = [point.ttft_error for point in points if point.ttft_error is not None]
+    yield from _error_percentiles("TPOT", tpot, key="tpot")
+    yield from _error_percentiles("batch latency", batch, key="batch_latency")
+    yield from _error_percentiles("both", tpot + batch, key="both")
+    yield from _error_percentiles("TTFT", ttft, key="ttft", judged=False)
 
 
 def h100(data: Path, out: Path) -> Iterator[Finding]:
-    rows = [row for row in end_to_end.read_points(data) if not end_to_end.is_for_fitting(row)]
-    predictions = end_to_end.predict_all(
-        rows, [load_overhead(row["engine"], load_hardware("h100")) for row in rows]
-    )
-    table: list[dict[str, Any]] = [
-        {
-            "metric": "TPOT" if row["load"] == "closed_loop" else "batch latency",
-            "engine": row["engine"],
-            "predicted_ms": float(f"{predicted.latency_ms:.3g}"),
-            "error": round(predicted.latency_ms / end_to_end.measured_latency_ms(row) - 1, 3),
-            "ttft_error": round(predicted.ttft_ms / float(row["ttft_ms"]) - 1, 3)
-            if row["ttft_ms"]
-            else None,
-        }
-        for row, predicted in zip(rows, predictions, strict=True)
-    ]
-    write_rows(out / "simulator_h100_points.csv", table)
-    groups = {
-        name: [row["error"] for row in table if row["metric"] == name]
-        for name in ("TPOT", "batch latency")
-    }
-    groups["both"] = [row["error"] for row in table]
-    groups["TTFT"] = [row["ttft_error"] for row in table if row["ttft_error"] is not None]
-    for name, errors in groups.items():
-        yield Finding(f"{name}: held-out rows", len(errors))
-        for percentile, target in ((50, 8), (90, 25)):
-            value = 100 * float(np.percentile(np.abs(errors), percentile))
-            yield Finding(
-                f"{name}: P{percentile} error %", value, most=None if name == "TTFT" else target
-            )
+    card = load_hardware("h100")
+    published = end_to_end.read_points(data)
+    held_out = [point for point in published if not end_to_end.is_for_fitting(point)]
+    overheads = [load_overhead(point["engine"], card) for point in held_out]
+    predictions = end_to_end.predict_all(held_out, overheads)
+    errors = list(map(_held_out_error, held_out, predictions))
+    write_csv(out / "simulator_h100_points.csv", header=HeldOutError._fields, rows=errors)
+    return h100_findings(errors)
+
+
+def _smoothed(series: Sequence[ReplaySample]) -> list[ReplaySample]:
+    smoothed = []
+    for start in range(0, len(series), SERIES_SECONDS):
+        window = series[start : start + SERIES_SECONDS]
+        means = [round(statistics.fmean(field), 1) for field in zip(*window, strict=True)]
+        smoothed.append(ReplaySample._make(means))
+    return smoothed
+
+
+def _plot_replay(series: Sequence[ReplaySample], path: Path) -> None:
+    figure = Figure((9, 3), layout="constrained")
+    waiting, pool = figure.subplots(1, 2)
+    draw_replay(series, waiting=waiting, pool=pool, simulated_colour="C2")
+    waiting.legend(loc="lower center")
+    pool.legend(loc="lower center")
+    figure.savefig(path, dpi=120)
+
+
+def rtx4090_findings(own: Comparison, with_h100_overhead: Comparison) -> Iterator[Finding]:
+    for metric, target in (("tpot", 5), ("ttft", 15)):
+        yield Finding(
+            name=f"mean {metric.upper()} error %",
+            value=own.means[metric].error_percent(),
+            least=-target,
+            most=target,
+            key=f"{metric}.error",
+        )
+        yield Finding(
+            name=f"mean {metric.upper()} error %, with the H100's vLLM overhead",
+            value=with_h100_overhead.means[metric].error_percent(),
+            key=f"{metric}.error_with_h100_overhead",
+        )
 
 
 def rtx4090(data: Path, out: Path) -> Iterator[Finding]:
     card = load_hardware("rtx4090")
-    comparison = rtx4090_replay.compare(data, card, load_overhead("vllm", card))
-    with_overhead = rtx4090_replay.compare(data, card, load_overhead("vllm", load_hardware("h100")))
-    for name, target in (("tpot", 5), ("ttft", 15)):
-        real, simulated = comparison.means[name]
-        yield Finding(f"mean {name.upper()} error %", 100 * (simulated / real - 1), -target, target)
+    h100_overhead = load_overhead("vllm", load_hardware("h100"))
+    own = rtx4090_replay.compare(data, card, load_overhead("vllm", card))
+    with_h100_overhead = rtx4090_replay.compare(data, card, h100_overhead)
+    series = _smoothed(own.series)
+    write_csv(out / "simulator_rtx4090_series.csv", header=ReplaySample._fields, rows=series)
+    _plot_replay(series, out / "simulator_rtx4090.png")
+    return rtx4090_findings(own, with_h100_overhead)
+
+
+def local_findings(real_over_predicted: Mapping[str, float]) -> Iterator[Finding]:
+    """Takes the ratio of durations for each of the local schedules."""
+    for key, schedule in LOCAL_SCHEDULES.items():
+        settings = " ".join(f"{name}={value}" for name, value in schedule.items())
         yield Finding(
-            f"mean {name.upper()} error %, with the H100's vLLM overhead",
-            100 * (with_overhead.means[name][1] / real - 1),
+            name=f"throughput error %, {settings}",
+            value=100 * (real_over_predicted[key] - 1),
+            least=-10,
+            most=10,
+            key=f"{key}.error",
         )
-    windows = [
-        comparison.series[at : at + SERIES_SECONDS]
-        for at in range(0, len(comparison.series), SERIES_SECONDS)
-    ]
-    series = [
-        {name: round(statistics.fmean(row[name] for row in window), 1) for name in window[0]}
-        for window in windows
-    ]
-    write_rows(out / "simulator_rtx4090_series.csv", series)
-    figure = Figure((9, 3), layout="constrained")
-    for panel, name in zip(figure.subplots(1, 2), ("waiting", "pool_percent"), strict=True):
-        rtx4090_replay.draw(panel, series, name)
-    figure.savefig(out / "simulator_rtx4090.png", dpi=120)
 
 
-def local(_: Path, out: Path) -> Iterator[Finding]:
+def local(_data: Path, _out: Path) -> Iterator[Finding]:
     from helpers.local_profile import Calibration  # torch
 
     calibration = Calibration("HuggingFaceTB/SmolLM2-135M-Instruct")
-    executor, shape = calibration.executor, calibration.executor.shape
-    items = build_workload(
-        WorkloadSettings(name="heavy_tail", num_requests=16, input_len=64, output_len=16),
-        0,
-        shape.vocab,
-    )
-    configs = [EngineConfig(num_blocks=256, **settings) for settings in LOCAL_SETTINGS]
+    shape = calibration.executor.shape
+    workload = WorkloadSettings(name="heavy_tail", num_requests=16, input_len=64, output_len=16)
+    items = build_workload(settings=workload, seed=0, vocab=shape.vocab)
+    configs = {
+        key: EngineConfig(num_blocks=LOCAL_BLOCKS, **schedule)
+        for key, schedule in LOCAL_SCHEDULES.items()
+    }
 
-    def duration(engine: Engine) -> float:
-        return float(measure(replay(engine, items, shape.vocab), Limits(), 1)["duration"])
-
-    real: list[list[float]] = [[] for _ in configs]
-    for _round in range(
-        LOCAL_ROUNDS
-    ):  # interleaved, because a shared machine's speed drifts by the minute
-        for config, durations in zip(configs, real, strict=True):
+    real: dict[str, list[float]] = {key: [] for key in configs}
+    # Interleaved, because a shared machine's speed drifts by the minute.
+    for _ in range(LOCAL_ROUNDS):
+        for key, config in configs.items():
             calibration.time_round()
-            durations.append(
-                duration(Engine(make_scheduler(config, 256, shape.context), executor, WallClock()))
+            scheduler = make_scheduler(
+                config=config,
+                num_blocks=LOCAL_BLOCKS,
+                max_model_len=shape.context,
             )
+            engine = Engine(scheduler=scheduler, executor=calibration.executor, clock=WallClock())
+            real[key].append(_duration(engine, items, shape.vocab))
+
     profile = calibration.fit()
-    for settings, config, durations in zip(LOCAL_SETTINGS, configs, real, strict=True):
-        predicted = duration(
-            simulated_engine(config, CostModel(shape, profile, profile.overheads["vllm"]))
-        )
-        name = " ".join(f"{key}={value}" for key, value in settings.items())
-        yield Finding(
-            f"throughput error %, {name}",
-            100 * (statistics.fmean(durations) / predicted - 1),
-            -10,
-            10,
-        )
+    costs = CostModel(shape=shape, hardware=profile, overhead=profile.overheads["vllm"])
+    ratios = {}
+    for key, config in configs.items():
+        engine = simulated_engine(config=config, costs=costs)
+        ratios[key] = statistics.fmean(real[key]) / _duration(engine, items, shape.vocab)
+    return local_findings(ratios)
 
 
-def _simulate_azure(data: Path, count: int | None) -> tuple[float, float, float]:
-    """Seconds taken, seconds simulated, and peak GB."""
-    start, shape, card = (
-        time.perf_counter(),
-        load_shape("meta-llama/Llama-3.1-8B", True),
-        load_hardware("h100"),
+def _simulate_azure(data: Path, num_requests: int | None) -> TraceCost:
+    start = time.perf_counter()
+    shape = load_shape("meta-llama/Llama-3.1-8B", prefer_built_in=True)
+    card = load_hardware("h100")
+    trace = read_trace(data / "traces/AzureLLMInferenceTrace_conv.csv", num_requests=num_requests)
+    items = build_workload(
+        settings=WorkloadSettings(name="trace"),
+        seed=0,
+        vocab=shape.vocab,
+        trace=trace,
     )
-    trace = read_trace(data / "traces/AzureLLMInferenceTrace_conv.csv", count)
     engine = simulated_engine(
-        EngineConfig(chunk_size=2048, max_num_seqs=256),
-        CostModel(shape, card, load_overhead("vllm", card)),
+        config=EngineConfig(chunk_size=2048, max_num_seqs=256),
+        costs=CostModel(shape=shape, hardware=card, overhead=load_overhead("vllm", card)),
     )
-    run = replay(
-        engine, build_workload(WorkloadSettings(name="trace"), 0, shape.vocab, trace), shape.vocab
+    simulated = _duration(engine, items, shape.vocab)
+    return TraceCost(
+        seconds_taken=time.perf_counter() - start,
+        seconds_simulated=simulated,
+        peak_gb=peak_gb(),
     )
-    simulated = measure(run, Limits(), 256)["duration"]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    return time.perf_counter() - start, simulated, peak / 1e9
 
 
-def speed(data: Path, _: Path) -> Iterator[Finding]:
+def speed_findings(tenth: TraceCost, whole: TraceCost) -> Iterator[Finding]:
+    yield Finding(
+        name="Azure trace: times real time",
+        value=whole.seconds_simulated / whole.seconds_taken,
+        least=50,
+        key="times_real_time",
+    )
+    yield Finding("Azure trace: peak GB", whole.peak_gb, most=2, key="peak_gb")
+    yield Finding(
+        name="Azure trace: time for all of it over its first tenth",
+        value=whole.seconds_taken / tenth.seconds_taken,
+        most=13,
+        key="whole_over_tenth",
+    )
+
+
+def speed(data: Path, _out: Path) -> Iterator[Finding]:
+    # In a fresh process, so that the peak memory is the simulator's own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        (tenth, _simulated, _peak), (seconds, simulated, peak) = process.map(
-            _simulate_azure, [data] * 2, [1937, None]
-        )
-    yield Finding("Azure trace: times real time", simulated / seconds, least=50)
-    yield Finding("Azure trace: peak GB", peak, most=2)
-    yield Finding("Azure trace: time for all of it over its first tenth", seconds / tenth, most=13)
+        tenth = process.submit(_simulate_azure, data, TENTH_OF_AZURE).result()
+        whole = process.submit(_simulate_azure, data, None).result()
+    return speed_findings(tenth, whole)
 
 
 def main() -> int:
@@ -192,9 +288,8 @@ def main() -> int:
     missed = 0
     for name in options.only:
         print(f"== {name}", flush=True)
-        missed |= report(
-            parts[name](options.data, options.out), options.out / f"simulator_{name}.csv"
-        )
+        findings = parts[name](options.data, options.out)
+        missed |= report(findings, options.out / f"simulator_{name}.csv")
     return missed
 
 

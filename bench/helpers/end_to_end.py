@@ -1,29 +1,46 @@
-"""Replays published end-to-end H100 measurements in the simulator, and fits each engine's two overheads."""
+"""Replays published end-to-end H100 measurements in the simulator, and fits engines' overheads."""
 
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NotRequired
 
 import numpy as np
 from scipy.optimize import least_squares
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from batchline.config import EngineConfig
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
 from batchline.simulation.hardware import Overhead, load_hardware
 from batchline.spec.shape import load_shape
-from batchline_lab.measure.replay import replay
+from batchline_lab.measure.replay import Run, replay
 from batchline_lab.workloads.build import Item
-from helpers.operator_tables import read_rows
+from helpers.public_data import read_records
 
-Row = dict[str, str]
 ENGINES = ("vllm", "trtllm", "sglang")
-# The measurements state no engine settings. These are assumed, as are an FP8 cache beside FP8 weights
-# and SGLang's running of prefills first.
+# The measurements state no engine settings. These are assumed, as are an FP8 cache beside FP8
+# weights and SGLang's running of prefills first.
 CHUNK_SIZE = 8192
 REQUESTS_PER_CLIENT = 10
+
+
+class Measurement(TypedDict):
+    """A row of e2e_points.csv."""
+
+    id: str
+    model: str
+    engine: str
+    dtype: str
+    tp: int
+    load: str
+    concurrency: int
+    input_len: int
+    output_len: int
+    ttft_ms: NotRequired[float]
+    tpot_ms: NotRequired[float]  # in a closed loop
+    batch_latency_s: NotRequired[float]  # otherwise
 
 
 class Prediction(NamedTuple):
@@ -34,77 +51,114 @@ class Prediction(NamedTuple):
     sequences: float
 
 
-def read_points(data: Path) -> list[Row]:
-    return read_rows(data / "gpu/e2e_points.csv")
+def read_points(data: Path) -> list[Measurement]:
+    return read_records(data / "gpu/e2e_points.csv", Measurement)
 
 
-def is_for_fitting(row: Row) -> bool:
-    """A fixed fifth of the rows. Errors are reported on the others."""
-    return zlib.crc32(row["id"].encode()) % 5 == 0
+def is_for_fitting(point: Measurement) -> bool:
+    """A fixed fifth of the points. Errors are reported on the others."""
+    return zlib.crc32(point["id"].encode()) % 5 == 0
 
 
-def measured_latency_ms(row: Row) -> float:
-    return (
-        float(row["tpot_ms"])
-        if row["load"] == "closed_loop"
-        else 1000 * float(row["batch_latency_s"])
-    )
+def is_closed_loop(point: Measurement) -> bool:
+    return point["load"] == "closed_loop"
 
 
-def predict(row: Row, overhead: Overhead) -> Prediction:
-    shape = load_shape(
-        "Qwen/Qwen3-32B" if "Qwen3" in row["model"] else "meta-llama/Llama-3.1-8B",
-        prefer_built_in=True,
-    )
-    clients, closed_loop, fp8 = (
-        int(row["concurrency"]),
-        row["load"] == "closed_loop",
-        row["dtype"] == "fp8",
-    )
-    kv_dtype, prefill_first = "fp8" if fp8 else "auto", row["engine"] == "sglang"
+def measured_latency_ms(point: Measurement) -> float:
+    if is_closed_loop(point):
+        return point["tpot_ms"]
+    return 1000 * point["batch_latency_s"]
+
+
+def _simulate(point: Measurement, overhead: Overhead) -> Run:
+    model = "Qwen/Qwen3-32B" if "Qwen3" in point["model"] else "meta-llama/Llama-3.1-8B"
+    shape = load_shape(model, prefer_built_in=True)
+    fp8 = point["dtype"] == "fp8"
+    kv_dtype = "fp8" if fp8 else "auto"
     config = EngineConfig(
-        chunk_size=CHUNK_SIZE, max_num_seqs=clients, kv_dtype=kv_dtype, prefill_first=prefill_first
+        chunk_size=CHUNK_SIZE,
+        max_num_seqs=point["concurrency"],
+        kv_dtype=kv_dtype,
+        prefill_first=point["engine"] == "sglang",
     )
     costs = CostModel(
-        shape, load_hardware("h100"), overhead, int(row["tp"]), "fp8" if fp8 else "bf16", kv_dtype
+        shape=shape,
+        hardware=load_hardware("h100"),
+        overhead=overhead,
+        tensor_parallel=point["tp"],
+        weight_dtype="fp8" if fp8 else "bf16",
+        kv_dtype=kv_dtype,
     )
-    items = [Item(0.0, [0] * int(row["input_len"]), int(row["output_len"]))] * (
-        clients * (REQUESTS_PER_CLIENT if closed_loop else 1)
+    item = Item(arrival=0.0, prompt=[0] * point["input_len"], output_len=point["output_len"])
+    count = point["concurrency"]
+    if is_closed_loop(point):
+        count *= REQUESTS_PER_CLIENT
+    return replay(
+        engine=simulated_engine(config=config, costs=costs),
+        items=[item] * count,
+        vocab=shape.vocab,
+        concurrency=point["concurrency"],
+        closed_loop=is_closed_loop(point),
     )
-    run = replay(simulated_engine(config, costs), items, shape.vocab, clients, closed_loop)
-    requests, running = run.requests, run.steps["running"]
-    if not closed_loop:
+
+
+def _steps_ending_at(run: Run, after_arrival_ms: np.ndarray) -> np.ndarray:
+    """For each request, the index of the step that ends this long after it arrived."""
+    ends = run.steps["start_s"] + run.steps["model_s"]
+    moments = run.requests["arrival_s"] + after_arrival_ms / 1000
+    return np.asarray(ends.searchsorted(moments - 1e-7))  # the margin absorbs rounding
+
+
+def predict(point: Measurement, overhead: Overhead) -> Prediction:
+    run = _simulate(point, overhead)
+    running = run.steps["running"]
+    ttft_ms = run.requests["ttft_ms"].mean()
+    if not is_closed_loop(point):
         return Prediction(
-            requests["e2el_ms"].max(), requests["ttft_ms"].mean(), len(running), running.sum()
+            latency_ms=run.requests["e2el_ms"].max(),
+            ttft_ms=ttft_ms,
+            steps=len(running),
+            sequences=running.sum(),
         )
-    step_ends = run.steps["start_s"] + run.steps["model_s"]
-    first, last = (
-        step_ends.searchsorted(requests["arrival_s"] + requests[name] / 1000 - 1e-7)
-        for name in ("ttft_ms", "e2el_ms")
+    first = _steps_ending_at(run, run.requests["ttft_ms"])
+    last = _steps_ending_at(run, run.requests["e2el_ms"])
+    sequences_so_far = running.cumsum()
+    later_tokens = point["output_len"] - 1
+    return Prediction(
+        latency_ms=run.requests["tpot_ms"].mean(),
+        ttft_ms=ttft_ms,
+        steps=(last - first).mean() / later_tokens,
+        sequences=(sequences_so_far[last] - sequences_so_far[first]).mean() / later_tokens,
     )
-    steps, sequences = (
-        (total[last] - total[first]).mean() / (int(row["output_len"]) - 1)
-        for total in (np.arange(len(running)), running.cumsum())
-    )
-    return Prediction(requests["tpot_ms"].mean(), requests["ttft_ms"].mean(), steps, sequences)
 
 
-def predict_all(rows: Sequence[Row], overheads: Sequence[Overhead]) -> list[Prediction]:
+def predict_all(points: Sequence[Measurement], overheads: Sequence[Overhead]) -> list[Prediction]:
     with ProcessPoolExecutor() as workers:
-        return list(workers.map(predict, rows, overheads))
+        return list(workers.map(predict, points, overheads))
 
 
-def fit_overhead(rows: Sequence[Row]) -> Overhead:
-    """No arrival depends on the clock here, so a latency is linear in the overheads and one run gives it."""
-    base, _, steps, sequences = np.array(predict_all(rows, [Overhead()] * len(rows))).T
-    measured = np.array([measured_latency_ms(row) for row in rows])
+def fit_overhead(points: Sequence[Measurement]) -> Overhead:
+    """No arrival depends on the clock here, so a latency is linear in the overheads.
 
-    def log_errors(milliseconds: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            np.log((base + milliseconds[0] * steps + milliseconds[1] * sequences) / measured)
-        )
+    One run without them therefore gives it for all their values.
+    """
+    predictions = predict_all(points, [Overhead()] * len(points))
+    base_ms = np.array([prediction.latency_ms for prediction in predictions])
+    steps = np.array([prediction.steps for prediction in predictions])
+    sequences = np.array([prediction.sequences for prediction in predictions])
+    measured_ms = np.array([measured_latency_ms(point) for point in points])
 
-    fitted = least_squares(
-        log_errors, [0.5, 0.005], bounds=(0, np.inf), loss="soft_l1", f_scale=0.05
-    ).x
-    return Overhead(*(float(x) for x in (fitted / 1000).round(8)))
+    def log_errors(overheads_ms: np.ndarray) -> np.ndarray:
+        per_step, per_sequence = overheads_ms
+        predicted_ms = base_ms + per_step * steps + per_sequence * sequences
+        return np.asarray(np.log(predicted_ms / measured_ms))
+
+    solution = least_squares(
+        log_errors,
+        x0=[0.5, 0.005],
+        bounds=(0, np.inf),
+        loss="soft_l1",
+        f_scale=0.05,
+    )
+    per_step, per_sequence = (solution.x / 1000).round(8).tolist()
+    return Overhead(per_step=per_step, per_sequence=per_sequence)

@@ -7,34 +7,45 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    name: str
+    name: str  # for people, and free to be reworded
     value: float
     least: float | None = None
     most: float | None = None
+    key: str | None = None  # for programs, such as the paper's: stable, and unique in its table
 
     def missed(self) -> bool:
-        return not (
-            (self.least is None or self.value >= self.least)
-            and (self.most is None or self.value <= self.most)
-        )
+        # Asked this way round, a value of NaN misses any target.
+        high_enough = self.least is None or self.value >= self.least
+        low_enough = self.most is None or self.value <= self.most
+        return not (high_enough and low_enough)
 
     def __str__(self) -> str:
-        bounds = [
-            f"{word} {bound:g}"
-            for word, bound in (("at least", self.least), ("at most", self.most))
-            if bound is not None
-        ]
-        return f"{self.name:76} {self.value:9.4g}  {', '.join(bounds)}{'  MISSED' * self.missed()}".rstrip()
+        targets = []
+        if self.least is not None:
+            targets.append(f"at least {self.least:g}")
+        if self.most is not None:
+            targets.append(f"at most {self.most:g}")
+        line = f"{self.name:76} {self.value:9.4g}  {', '.join(targets)}"
+        if self.missed():
+            line += "  MISSED"
+        return line.rstrip()
+
+
+def _save(findings: Iterable[Finding], table: Path) -> None:
+    with table.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(Finding._fields)
+        for finding in findings:
+            rounded = float(f"{finding.value:.4g}")
+            writer.writerow(finding._replace(value=rounded))
 
 
 def report(findings: Iterable[Finding], table: Path | None = None) -> int:
-    """Returns 1 if a target was missed."""
-    rows = []
+    """Prints each finding as it comes. Returns 1 if a target was missed."""
+    printed = []
     for finding in findings:
         print(finding, flush=True)
-        rows.append(finding)
+        printed.append(finding)
     if table is not None:
-        with table.open("w", newline="") as file:
-            rounded = [row._replace(value=float(f"{row.value:.4g}")) for row in rows]
-            csv.writer(file, lineterminator="\n").writerows([Finding._fields, *rounded])
-    return int(any(row.missed() for row in rows))
+        _save(printed, table)
+    return int(any(finding.missed() for finding in printed))

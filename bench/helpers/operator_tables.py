@@ -1,206 +1,148 @@
-"""Fits hardware profiles to published operator timings. docs/data.md says where the tables come from."""
+"""Fits hardware profiles to the published tables of operator timings that docs/data.md lists."""
 
-import csv
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from batchline.simulation import operators
 from batchline.simulation.hardware import Hardware, Overhead
-from batchline.simulation.operators import Heads, Roofline, Work
-from batchline.spec.shape import load_shape
+from batchline.simulation.operators import Roofline, Work
+from helpers.operator_timings import (
+    AIC_VERSIONS,
+    CardTimings,
+    GemmTiming,
+    Timing,
+    aic_timings,
+    rtx4090_timings,
+)
 
-Timings = list[tuple[Work, float]]  # and the seconds that each took
+
+class DataSheet(NamedTuple):
+    memory_bytes: int  # usable, so a little under the nominal size
+    peak_flops: dict[str, float]  # dense, on tensor cores
+    peak_bandwidth: float
+
+
+class Fit(NamedTuple):
+    curve: Roofline
+    median_error: float  # relative
+
+
 ROW_TILES = (1, 16, 32, 64, 128)
-REPLAY = "gpu/replay/RTX4090_llama31_8b"
-# Usable memory, a little under the nominal size; dense tensor-core FLOP/s and bandwidth from NVIDIA's data sheets.
+# The rates are from NVIDIA's data sheets.
 CARDS = {
-    "h100": (85_029_158_912, {"bf16": 989e12, "fp8": 1979e12}, 3.35e12),
-    "a100": (85_097_971_712, {"bf16": 312e12}, 2.039e12),
-    "rtx4090": (25_250_627_584, {"bf16": 165.2e12}, 1.008e12),
+    "h100": DataSheet(85_029_158_912, {"bf16": 989e12, "fp8": 1979e12}, 3.35e12),
+    "a100": DataSheet(85_097_971_712, {"bf16": 312e12}, 2.039e12),
+    "rtx4090": DataSheet(25_250_627_584, {"bf16": 165.2e12}, 1.008e12),
 }
-AIC_VERSIONS = {"h100": "0.24.0", "a100": "0.14.0"}
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
+def _cheapest_per_unit(amounts: np.ndarray, seconds: np.ndarray) -> float:
+    """No term can cost more per unit than the cheapest timings imply."""
+    present = amounts > 0
+    if not present.any():
+        return 0.0
+    return float(np.quantile(seconds[present] / amounts[present], 0.02))
 
 
-def fit(timings: Timings) -> tuple[Roofline, float]:
-    """Minimises relative error, with outliers damped. Also returns the median relative error."""
-    work, seconds = np.array([w for w, _ in timings], float), np.array([s for _, s in timings])
-    # No term can cost more per unit than the cheapest timing implies; start each at half of that.
-    ceilings = [np.quantile(seconds[x > 0] / x[x > 0], 0.02) if x.any() else 0.0 for x in work.T]
+def fit(timings: Sequence[Timing]) -> Fit:
+    """Minimises relative error, with outliers damped."""
+    amounts = np.array([work for work, _ in timings], float).T  # [a Work's fields, timings]
+    seconds = np.array([taken for _, taken in timings])
+    # The solver sees each of a Roofline's fields as a multiple of its scale, so all are near 1.
+    ceilings = [_cheapest_per_unit(field, seconds) for field in amounts]
     scale = np.array([seconds.min(), *ceilings, 1.0])
 
-    def log_errors(relative: np.ndarray) -> np.ndarray:
-        return np.asarray(np.log(Roofline(*(relative * scale)).time(Work(*work.T)) / seconds))
+    def log_errors(multiples: np.ndarray) -> np.ndarray:
+        predicted = Roofline._make(multiples * scale).time(Work._make(amounts))
+        return np.asarray(np.log(predicted / seconds))
 
     solution = least_squares(
         log_errors,
-        [0.5, 0.9, 0.9, 0.1, 0.1, 2],
-        bounds=([0] * 5 + [1], [3] * 5 + [8]),
+        x0=[0.5, 0.9, 0.9, 0.1, 0.1, 2],
+        bounds=([0, 0, 0, 0, 0, 1], [3, 3, 3, 3, 3, 8]),
         loss="soft_l1",
         f_scale=0.1,
     )
-    curve = Roofline(
-        *(0.0 if x < 1e-6 else float(x * unit) for x, unit in zip(solution.x, scale, strict=True))
+    multiples = np.where(solution.x < 1e-6, 0.0, solution.x)
+    curve = Roofline._make((multiples * scale).tolist())
+    if not any(work.flops for work, _ in timings):  # nothing overlaps with the memory time
+        curve = curve._replace(sharpness=1.0)
+    errors = np.abs(np.expm1(solution.fun))
+    return Fit(curve, median_error=float(np.median(errors)))
+
+
+def _with_work(gemms: Sequence[GemmTiming], weight_bytes: int, row_tile: int) -> list[Timing]:
+    timings = []
+    for gemm in gemms:
+        work = operators.gemm(
+            rows=gemm.rows,
+            outputs=gemm.outputs,
+            inputs=gemm.inputs,
+            weight_bytes=weight_bytes,
+            row_tile=row_tile,
+        )
+        timings.append(Timing(work, gemm.seconds))
+    return timings
+
+
+def _best_row_tile(gemms: Sequence[GemmTiming]) -> int:
+    def error(row_tile: int) -> float:
+        return fit(_with_work(gemms, weight_bytes=2, row_tile=row_tile)).median_error
+
+    return min(ROW_TILES, key=error)
+
+
+def _fit_card(card: str, source: str, published: CardTimings) -> Hardware:
+    row_tile = _best_row_tile(published.gemms)
+    by_operator = {"gemm": _with_work(published.gemms, weight_bytes=2, row_tile=row_tile)}
+    if published.fp8_gemms:
+        by_operator["gemm_fp8"] = _with_work(published.fp8_gemms, weight_bytes=1, row_tile=row_tile)
+    by_operator |= published.others
+
+    curves = {}
+    for name, timings in by_operator.items():
+        curves[name], error = fit(timings)
+        print(f"{card:8} {name:22} {len(timings):5} timings, median error {error:.1%}")
+    sheet = CARDS[card]
+    return Hardware(
+        name=card,
+        source=source,
+        memory_bytes=sheet.memory_bytes,
+        peak_flops=sheet.peak_flops,
+        peak_bandwidth=sheet.peak_bandwidth,
+        element_bytes=2,
+        gemm_row_tile=row_tile,
+        operators=curves,
+        overheads={},
     )
-    return curve if work[:, 1].any() else curve._replace(sharpness=1.0), float(
-        np.median(np.abs(np.expm1(solution.fun)))
+
+
+def _fit_rtx4090(data: Path) -> Hardware:
+    source = "vLLM 0.19's kernels on an RTX 4090, as timed by casys-kaist/LLMServingSim (MIT)"
+    fitted = _fit_card("rtx4090", source, rtx4090_timings(data))
+    # That vLLM plans the next step while the GPU runs this one, so none of its overhead shows.
+    return replace(fitted, overheads={"vllm": Overhead()})
+
+
+def _fit_aic_card(data: Path, card: str, rtx4090: Hardware) -> Hardware:
+    source = (
+        f"vLLM {AIC_VERSIONS[card]}'s kernels on an {card.upper()}, "
+        "as timed by ai-dynamo/aiconfigurator (Apache-2.0)"
     )
-
-
-def _gemms(rows: Sequence[tuple[int, int, int, float]], weight_bytes: int, tile: int) -> Timings:
-    return [(operators.gemm(m, n, k, weight_bytes, tile), seconds) for m, n, k, seconds in rows]
-
-
-def _best_row_tile(rows: Sequence[tuple[int, int, int, float]]) -> int:
-    return min(ROW_TILES, key=lambda tile: fit(_gemms(rows, 2, tile))[1])
-
-
-def aic_timings(data: Path, card: str) -> tuple[dict[str, Timings], int]:
-    def table(name: str) -> list[dict[str, str]]:
-        return read_rows(data / f"gpu/ops/aic_{card}_vllm{AIC_VERSIONS[card]}_{name}.csv")
-
-    def heads(row: dict[str, str]) -> Heads:
-        sizes = (int(row[name]) for name in ("num_heads", "num_key_value_heads", "head_dim"))
-        return Heads(*sizes, 1 if row["kv_cache_dtype"] == "fp8" else 2)  # type: ignore[call-arg]
-
-    def seconds(row: dict[str, str]) -> float:
-        return float(row["latency"]) / 1000
-
-    gemms: dict[str, list[tuple[int, int, int, float]]] = {}
-    for row in table("gemm"):
-        gemms.setdefault(row["gemm_dtype"], []).append(
-            (int(row["m"]), int(row["n"]), int(row["k"]), seconds(row))
-        )
-    tile = _best_row_tile(gemms["bfloat16"])
-    timings = {"gemm": _gemms(gemms["bfloat16"], 2, tile)}
-    if "fp8" in gemms:
-        timings["gemm_fp8"] = _gemms(gemms["fp8"], 1, tile)
-
-    def add(name: str, row: dict[str, str], work: Work) -> None:
-        timings.setdefault(name + "_fp8" * (row.get("kv_cache_dtype") == "fp8"), []).append(
-            (work, seconds(row))
-        )
-
-    for row in table("context_attention"):
-        seqs, length = int(row["batch_size"]), int(row["isl"])
-        if length > 1:
-            pairs = seqs * length * (length + 1) / 2
-            add(
-                "prefill_attention",
-                row,
-                operators.prefill_attention(
-                    heads(row), seqs * length, seqs * length, pairs, length
-                ),
-            )
-    for row in table("generation_attention"):
-        seqs = int(row["batch_size"])
-        add(
-            "decode_attention",
-            row,
-            operators.decode_attention(heads(row), seqs, seqs * (int(row["step"]) + 1)),
-        )
-    for row in table("custom_allreduce"):
-        if row["backend"] == "vllm_graph":
-            add(
-                f"all_reduce_{row['num_gpus']}",
-                row,
-                operators.all_reduce(2 * int(row["message_size"])),
-            )
-    return timings, tile
-
-
-def rtx4090_timings(data: Path) -> tuple[dict[str, Timings], int]:
-    shape = load_shape("meta-llama/Llama-3.1-8B", prefer_built_in=True)
-    matrices = dict(
-        zip(
-            ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
-            shape.layer_matrices().values(),
-            strict=True,
-        )
-    )
-    heads, rotated = (
-        Heads(shape.heads, shape.kv_heads, shape.head_dim, 2),
-        (shape.heads + shape.kv_heads) * shape.head_dim,
-    )
-    timings: dict[str, Timings] = defaultdict(list)
-    dense = {
-        (row["layer"], int(row["tokens"])): float(row["time_us"]) / 1e6
-        for row in read_rows(data / REPLAY / "dense.csv")
-    }
-    gemms = [
-        (tokens, *matrices[layer], seconds)
-        for (layer, tokens), seconds in dense.items()
-        if layer in matrices
-    ]
-    for tokens in sorted(
-        {tokens for _, tokens in dense}
-    ):  # the mean of a layer's four small kernels
-        works = operators.elementwise(tokens, shape.hidden, shape.intermediate, rotated, 2)
-        seconds = sum(
-            dense[layer, tokens] for layer in ("layernorm", "layernorm", "rotary_emb", "act_fn")
-        )
-        timings["elementwise"].append((Work(sum(work.bytes for work in works) / 4), seconds / 4))
-    for row in read_rows(data / REPLAY / "per_sequence.csv"):
-        if row["layer"] == "lm_head":
-            gemms.append(
-                (int(row["sequences"]), shape.vocab, shape.hidden, float(row["time_us"]) / 1e6)
-            )
-    attention = {
-        tuple(
-            int(row[name]) for name in ("prefill_chunk", "kv_prefill", "n_decode", "kv_decode")
-        ): float(row["time_us"]) / 1e6
-        for row in read_rows(data / REPLAY / "attention.csv")
-    }
-    for (chunk, cached, seqs, context), seconds in attention.items():
-        if not seqs:
-            pairs = chunk * (cached + (chunk + 1) / 2)
-            timings["prefill_attention"].append(
-                (
-                    operators.prefill_attention(
-                        heads, chunk, cached + chunk, pairs, cached + chunk
-                    ),
-                    seconds,
-                )
-            )
-            continue
-        work, chunk_alone = (
-            operators.decode_attention(heads, seqs, seqs * (context + 1)),
-            attention.get((chunk, cached, 0, 0)),
-        )
-        if not chunk:
-            timings["decode_attention"].append((work, seconds))
-        elif chunk_alone and seconds > 1.2 * chunk_alone:  # a smaller difference is mostly noise
-            timings["decode_attention_mixed"].append((work, seconds - chunk_alone))
-    tile = _best_row_tile(gemms)
-    return {"gemm": _gemms(gemms, 2, tile)} | timings, tile
+    fitted = _fit_card(card, source, aic_timings(data, card))
+    # Those tables have no norms or activations: borrow the RTX 4090's, scaled by bandwidth.
+    borrowed = rtx4090.operators["elementwise"]
+    per_byte = borrowed.per_byte * rtx4090.peak_bandwidth / fitted.peak_bandwidth
+    curves = fitted.operators | {"elementwise": borrowed._replace(per_byte=per_byte)}
+    return replace(fitted, operators=curves)
 
 
 def fit_cards(data: Path) -> list[Hardware]:
-    cards: list[Hardware] = []
-    for card in ("rtx4090", *AIC_VERSIONS):
-        timings, tile = rtx4090_timings(data) if card == "rtx4090" else aic_timings(data, card)
-        curves = {}
-        for name, rows in timings.items():
-            curves[name], error = fit(rows)
-            print(f"{card:8} {name:22} {len(rows):5} timings, median error {error:.1%}")
-        source = "vLLM 0.19's kernels on an RTX 4090, as timed by casys-kaist/LLMServingSim (MIT)"
-        # That vLLM plans the next step while the GPU runs this one, so none of its overhead shows.
-        overheads = {"vllm": Overhead()} if card == "rtx4090" else {}
-        if card != "rtx4090":
-            source = f"vLLM {AIC_VERSIONS[card]}'s kernels on an {card.upper()}"
-            source += ", as timed by ai-dynamo/aiconfigurator (Apache-2.0)"
-            # Those tables have no norms or activations: borrow the RTX 4090's, scaled by bandwidth.
-            borrowed = cards[0].operators["elementwise"]
-            curves["elementwise"] = borrowed._replace(
-                per_byte=borrowed.per_byte * cards[0].peak_bandwidth / CARDS[card][2]
-            )
-        cards.append(Hardware(card, source, *CARDS[card], 2, tile, curves, overheads))
-    return cards
+    rtx4090 = _fit_rtx4090(data)
+    others = [_fit_aic_card(data, card, rtx4090) for card in AIC_VERSIONS]
+    return [rtx4090, *others]

@@ -1,0 +1,220 @@
+"""Reads published operator timings, and works out the bytes and FLOPs behind each."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from batchline.simulation import operators
+from batchline.simulation.operators import Heads, Work
+from batchline.spec.shape import ModelShape, load_shape
+from helpers.public_data import RTX4090_FOLDER, read_records
+
+AIC_VERSIONS = {"h100": "0.24.0", "a100": "0.14.0"}  # of the vLLM whose kernels were timed
+# The RTX 4090's tables' names for a layer's operators. The matrices are in `layer_matrices` order.
+MATRICES = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+SMALL_KERNELS = ("layernorm", "layernorm", "rotary_emb", "act_fn")
+
+
+class Timing(NamedTuple):
+    work: Work
+    seconds: float
+
+
+class GemmTiming(NamedTuple):
+    """Kept as sizes, because the work depends on a row tile that has to be fitted."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    seconds: float
+
+
+class CardTimings(NamedTuple):
+    gemms: list[GemmTiming]
+    fp8_gemms: list[GemmTiming]
+    others: dict[str, list[Timing]]  # by operator
+
+
+class AicTiming(BaseModel):
+    latency: float  # ms
+
+    def seconds(self) -> float:
+        return self.latency / 1000
+
+
+class AicGemm(AicTiming):
+    gemm_dtype: str
+    m: int
+    n: int
+    k: int
+
+
+class AicAttention(AicTiming):
+    batch_size: int
+    num_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    kv_cache_dtype: str
+
+    def heads(self) -> Heads:
+        return Heads(
+            query=self.num_heads,
+            kv=self.num_key_value_heads,
+            dim=self.head_dim,
+            kv_bytes=1 if self.kv_cache_dtype == "fp8" else 2,
+        )
+
+    def operator(self, name: str) -> str:
+        return f"{name}_fp8" if self.kv_cache_dtype == "fp8" else name
+
+
+class AicPrefill(AicAttention):
+    isl: int  # tokens in each prompt
+
+
+class AicDecode(AicAttention):
+    step: int  # tokens cached for each sequence
+
+
+class AicAllReduce(AicTiming):
+    backend: str
+    num_gpus: int
+    message_size: int  # 16-bit elements
+
+
+class RtxTiming(BaseModel):
+    time_us: float
+
+    def seconds(self) -> float:
+        return self.time_us / 1e6
+
+
+class RtxDense(RtxTiming):
+    layer: str
+    tokens: int
+
+
+class RtxPerSequence(RtxTiming):
+    layer: str
+    sequences: int
+
+
+class RtxAttention(RtxTiming):
+    """A step with a prompt chunk, with decodes, or with both."""
+
+    prefill_chunk: int
+    kv_prefill: int
+    n_decode: int
+    kv_decode: int
+
+
+def aic_timings(data: Path, card: str) -> CardTimings:
+    def path(table: str) -> Path:
+        return data / f"gpu/ops/aic_{card}_vllm{AIC_VERSIONS[card]}_{table}.csv"
+
+    gemms: dict[str, list[GemmTiming]] = defaultdict(list)
+    for gemm in read_records(path("gemm"), AicGemm):
+        timing = GemmTiming(rows=gemm.m, outputs=gemm.n, inputs=gemm.k, seconds=gemm.seconds())
+        gemms[gemm.gemm_dtype].append(timing)
+
+    others: dict[str, list[Timing]] = defaultdict(list)
+    for prefill in read_records(path("context_attention"), AicPrefill):
+        if prefill.isl > 1:
+            tokens = prefill.batch_size * prefill.isl
+            work = operators.prefill_attention(
+                heads=prefill.heads(),
+                queries=tokens,
+                keys=tokens,
+                pairs=tokens * (prefill.isl + 1) / 2,
+                longest=prefill.isl,
+            )
+            others[prefill.operator("prefill_attention")].append(Timing(work, prefill.seconds()))
+    for decode in read_records(path("generation_attention"), AicDecode):
+        work = operators.decode_attention(
+            heads=decode.heads(),
+            seqs=decode.batch_size,
+            keys=decode.batch_size * (decode.step + 1),
+        )
+        others[decode.operator("decode_attention")].append(Timing(work, decode.seconds()))
+    for exchange in read_records(path("custom_allreduce"), AicAllReduce):
+        if exchange.backend == "vllm_graph":
+            work = operators.all_reduce(message_bytes=2 * exchange.message_size)
+            others[f"all_reduce_{exchange.num_gpus}"].append(Timing(work, exchange.seconds()))
+    return CardTimings(gemms=gemms["bfloat16"], fp8_gemms=gemms["fp8"], others=others)
+
+
+def _rtx4090_gemms(folder: Path, shape: ModelShape) -> list[GemmTiming]:
+    sizes = dict(zip(MATRICES, shape.layer_matrices().values(), strict=True))
+    gemms = []
+    for dense in read_records(folder / "dense.csv", RtxDense):
+        if dense.layer in sizes:
+            outputs, inputs = sizes[dense.layer]
+            gemms.append(GemmTiming(dense.tokens, outputs, inputs, dense.seconds()))
+    for head in read_records(folder / "per_sequence.csv", RtxPerSequence):
+        if head.layer == "lm_head":
+            gemms.append(GemmTiming(head.sequences, shape.vocab, shape.hidden, head.seconds()))
+    return gemms
+
+
+def _rtx4090_elementwise(folder: Path, shape: ModelShape) -> list[Timing]:
+    """The mean of a layer's four small kernels."""
+    seconds_by_layer: dict[int, dict[str, float]] = defaultdict(dict)
+    for dense in read_records(folder / "dense.csv", RtxDense):
+        seconds_by_layer[dense.tokens][dense.layer] = dense.seconds()
+    timings = []
+    for tokens, seconds in sorted(seconds_by_layer.items()):
+        works = operators.elementwise(
+            tokens=tokens,
+            hidden=shape.hidden,
+            intermediate=shape.intermediate,
+            rotated=(shape.heads + shape.kv_heads) * shape.head_dim,
+            element_bytes=2,
+        )
+        mean_bytes = sum(work.bytes for work in works) / len(works)
+        mean_seconds = sum(seconds[layer] for layer in SMALL_KERNELS) / len(SMALL_KERNELS)
+        timings.append(Timing(Work(bytes=mean_bytes), mean_seconds))
+    return timings
+
+
+def _rtx4090_attention(folder: Path, shape: ModelShape) -> dict[str, list[Timing]]:
+    heads = Heads(query=shape.heads, kv=shape.kv_heads, dim=shape.head_dim, kv_bytes=2)
+    steps = read_records(folder / "attention.csv", RtxAttention)
+    without_decodes = {
+        (step.prefill_chunk, step.kv_prefill): step.seconds() for step in steps if not step.n_decode
+    }
+    timings: dict[str, list[Timing]] = defaultdict(list)
+    for step in steps:
+        chunk = step.prefill_chunk
+        cached = step.kv_prefill
+        seconds = step.seconds()
+        if not step.n_decode:
+            work = operators.prefill_attention(
+                heads=heads,
+                queries=chunk,
+                keys=cached + chunk,
+                pairs=chunk * (cached + (chunk + 1) / 2),
+                longest=cached + chunk,
+            )
+            timings["prefill_attention"].append(Timing(work, seconds))
+            continue
+        work = operators.decode_attention(
+            heads=heads,
+            seqs=step.n_decode,
+            keys=step.n_decode * (step.kv_decode + 1),
+        )
+        chunk_alone = without_decodes.get((chunk, cached))
+        if not chunk:
+            timings["decode_attention"].append(Timing(work, seconds))
+        elif chunk_alone and seconds > 1.2 * chunk_alone:  # a smaller difference is mostly noise
+            timings["decode_attention_mixed"].append(Timing(work, seconds - chunk_alone))
+    return timings
+
+
+def rtx4090_timings(data: Path) -> CardTimings:
+    folder = data / RTX4090_FOLDER
+    shape = load_shape("meta-llama/Llama-3.1-8B", prefer_built_in=True)
+    others = {"elementwise": _rtx4090_elementwise(folder, shape)}
+    others |= _rtx4090_attention(folder, shape)
+    return CardTimings(gemms=_rtx4090_gemms(folder, shape), fp8_gemms=[], others=others)
