@@ -11,10 +11,12 @@ PAPER = Path(__file__).resolve().parent
 
 
 def build(output: Path) -> None:
-    inputs = {"numbers": json.dumps(all_numbers())}
-    output.write_bytes(
-        typst.compile(str(PAPER / "paper.typ"), sys_inputs=inputs, ignore_system_fonts=True)
+    pdf = typst.compile(
+        str(PAPER / "paper.typ"),
+        sys_inputs={"numbers": json.dumps(all_numbers())},
+        ignore_system_fonts=True,
     )
+    output.write_bytes(pdf)
 
 
 if __name__ == "__main__":

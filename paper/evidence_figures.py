@@ -1,111 +1,155 @@
 """Figures about the kernels and the simulator."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from panels import OTHER_COLOURS, bars, grid
-from study_tables import Row, findings, gpu_microbenchmarks, read
+from batchline_lab.results.replay_plot import ReplaySample, draw_replay
+from benchmark_tables import (
+    DTYPES,
+    KERNELS,
+    Findings,
+    HeldOutError,
+    Timing,
+    cpu_timings,
+    gpu_timings,
+)
+from panels import GREEN, GREY, PURPLE, bars, grid
+from study_tables import records
 
-KERNELS = {"ragged_prefill": "prefill", "chunked_prefill": "chunk", "paged_decode": "decode"}
+SHORT_NAMES = {"ragged_prefill": "prefill", "chunked_prefill": "chunk", "paged_decode": "decode"}
+CPU_PEERS = ("sdpa_padded", "sdpa_per_sequence")
+GPU_PEERS = ("flash_attn", "sdpa_flash", "sdpa_cudnn", "flex_attention")
+# Each bar shows the worst of these findings of the traffic audit.
+TRAFFIC_KEYS = {
+    "decode bytes": ("decode_unsplit.bytes",),
+    "split decode bytes": ("decode_32k.bytes", "decode_heavy_tailed.bytes"),
+    "prefill FLOPs": (
+        "prefill_1000.flops",
+        "prefill_1024.flops",
+        "prefill_1025.flops",
+        "prefill_4096.flops",
+    ),
+}
 
 
-def _speedups(panel: Axes, rows: Sequence[Row], peers: Sequence[str], title: str) -> None:
-    """Over the fastest of `peers`, on each kernel's first problem and on heavy-tailed lengths."""
-    names, ratios, spread = [], [], []
-    for kernel, short in KERNELS.items():
-        timed = [row for row in rows if row["kernel"] == kernel and "ms" in row]
-        for problem in (timed[0]["problem"], "heavy-tailed") if timed else ():
-            by_name = {row["contestant"]: row for row in timed if row["problem"] == problem}
-            if (ours := by_name.get("batchline")) and (
-                rivals := [by_name[name] for name in peers if name in by_name]
-            ):
-                # Our time as taken in turns with that peer, where there is one.
-                median = min(row["ms"] / row.get("batchline_ms", ours["ms"]) for row in rivals)
-                slowest, fastest = (
-                    median * ours["ms"] / ours.get(key, ours["ms"]) for key in ("max_ms", "min_ms")
-                )
-                names.append(f"{short}, {'ragged' if problem == 'heavy-tailed' else 'equal'}")
-                ratios.append(median)
-                spread.append((median - slowest, fastest - median))
-    bars(panel, names, ratios, OTHER_COLOURS[0], "{:.1f}", np.array(spread).T)
+class Speedup(NamedTuple):
+    """Over the fastest peer, in our slowest, median and fastest round."""
+
+    low: float
+    median: float
+    high: float
+
+
+def _error_panel(panel: Axes) -> None:
+    errors = Findings("kernel_errors")
+    for key, label, colour, offset in (
+        ("triton", "Triton", GREEN, -0.2),
+        ("pytorch", "PyTorch", GREY, 0.2),
+    ):
+        worst = []
+        for dtype in DTYPES:
+            worst.append(max(errors[f"{kernel}.{dtype}.{key}"] for kernel in KERNELS))
+        places = np.arange(len(DTYPES)) + offset
+        panel.bar(places, worst, width=0.4, color=colour, label=label, log=True)
+    panel.set_xticks(range(len(DTYPES)), ("fp32", "fp16", "bf16"))
+    panel.set(ylabel="Largest absolute error", ylim=(1e-7, 1), title="Measured, interpreter")
+    panel.legend(loc="upper left")
+
+
+def _traffic_panel(panel: Axes) -> None:
+    audit = Findings("traffic_audit")
+    excess = []
+    for keys in TRAFFIC_KEYS.values():
+        worst = max(audit[key] for key in keys)
+        excess.append(100 * (worst - 1))
+    bars(panel, names=list(TRAFFIC_KEYS), values=excess, colours=GREEN, pattern=".1f")
+    panel.set(xlabel="Above the minimum (%)", title="Counted, interpreter")
+
+
+def _speedup(timings: Sequence[Timing], problem: str, peers: Sequence[str]) -> Speedup | None:
+    by_name = {timing.contestant: timing for timing in timings if timing.problem == problem}
+    ours = by_name.get("batchline")
+    rivals = [by_name[name] for name in peers if name in by_name]
+    if ours is None or not rivals:
+        return None
+    # Our time as taken in turns with that peer, where there is one.
+    median = min(rival.ms / (rival.batchline_ms or ours.ms) for rival in rivals)
+    fastest_ms, slowest_ms = ours.range_ms()
+    return Speedup(
+        low=median * ours.ms / slowest_ms,
+        median=median,
+        high=median * ours.ms / fastest_ms,
+    )
+
+
+def _speedup_panel(panel: Axes, timings: Sequence[Timing], peers: Sequence[str]) -> None:
+    """On each kernel's first problem, whose lengths are equal, and on heavy-tailed lengths."""
+    speedups = {}
+    for kernel in KERNELS:
+        own = [timing for timing in timings if timing.kernel == kernel]
+        if not own:
+            continue
+        for lengths, problem in (("equal", own[0].problem), ("ragged", "heavy-tailed")):
+            if speedup := _speedup(own, problem, peers):
+                speedups[f"{SHORT_NAMES[kernel]}, {lengths}"] = speedup
+    below = [speedup.median - speedup.low for speedup in speedups.values()]
+    above = [speedup.high - speedup.median for speedup in speedups.values()]
+    bars(
+        panel,
+        names=list(speedups),
+        values=[speedup.median for speedup in speedups.values()],
+        colours=GREEN,
+        pattern=".1f",
+        spread=np.array([below, above]),
+    )
     panel.axvline(1, color="k", linewidth=0.6)
-    panel.set(xlabel="Speed / best peer's", title=title)
+    panel.set_xlabel("Speed / best peer's")
 
 
 def kernels() -> Figure:
-    gpu = gpu_microbenchmarks()
-    figure, (error, traffic, cpu, *rest) = grid(1, 4 if gpu else 3)
-    errors, dtypes = findings("kernel_errors"), ("float32", "float16", "bfloat16")
-    for offset, name, colour in (
-        (-0.2, "Triton", OTHER_COLOURS[0]),
-        (0.2, "PyTorch", OTHER_COLOURS[2]),
-    ):
-        worst = [max(errors[f"{kernel} {dtype} {name}"] for kernel in KERNELS) for dtype in dtypes]
-        error.bar(np.arange(3) + offset, worst, 0.4, color=colour, label=name, log=True)
-    error.set_xticks(range(3), ("fp32", "fp16", "bf16"))
-    error.set(ylabel="Largest absolute error", ylim=(1e-7, 1), title="Measured, interpreter")
-    error.legend(loc="upper left")
-
-    audit = findings("traffic_audit")
-    groups = {
-        "decode bytes": "decode, unsplit",
-        "split decode bytes": "bytes moved",
-        "prefill FLOPs": "FLOPs / useful",
-    }
-    excess = [
-        100 * (max(value for name, value in audit.items() if mark in name) - 1)
-        for mark in groups.values()
-    ]
-    bars(traffic, list(groups), excess, OTHER_COLOURS[0], "{:.1f}")
-    traffic.set(xlabel="Above the minimum (%)", title="Counted, interpreter")
-    _speedups(
-        cpu, read("microbenchmarks"), ("sdpa_padded", "sdpa_per_sequence"), "Measured, CPU backend"
-    )
+    gpu = gpu_timings()
+    figure, panels = grid(1, 4 if gpu else 3)
+    _error_panel(panels[0])
+    _traffic_panel(panels[1])
+    _speedup_panel(panels[2], cpu_timings(), CPU_PEERS)
+    panels[2].set_title("Measured, CPU backend")
     if gpu:
-        _speedups(
-            rest[0],
-            gpu["rows"],
-            ("flash_attn", "sdpa_flash", "sdpa_cudnn", "flex_attention"),
-            f"Measured, {gpu['device']}",
-        )
+        _speedup_panel(panels[3], gpu.timings, GPU_PEERS)
+        panels[3].set_title(f"Measured, {gpu.device}")
     return figure
 
 
-def simulator() -> Figure:
-    figure, (errors, waiting, pool) = grid(1, 3)
-    for colour, engine in zip(OTHER_COLOURS, ("trtllm", "vllm", "sglang"), strict=False):
-        rows = read("simulator_h100_points", engine=engine)
-        errors.semilogx(
-            [row["predicted_ms"] for row in rows],
-            [100 * row["error"] for row in rows],
+def _held_out_panel(panel: Axes) -> None:
+    held_out = records("simulator_h100_points", HeldOutError)
+    for colour, engine in ((GREEN, "trtllm"), (PURPLE, "vllm"), (GREY, "sglang")):
+        points = [point for point in held_out if point.engine == engine]
+        panel.semilogx(
+            [point.predicted_ms for point in points],
+            [100 * point.error for point in points],
             ".",
             markersize=2,
             color=colour,
             label=engine,
         )
-    errors.axhline(0, color="k", linewidth=0.6)
-    errors.set(
+    panel.axhline(0, color="k", linewidth=0.6)
+    panel.set(
         xlabel="Predicted TPOT or batch latency (ms)",
         ylabel="Error (%)",
         title="Held-out H100 measurements",
     )
-    errors.legend(markerscale=3)
-    series = read("simulator_rtx4090_series")
-    for panel, name, label in (
-        (waiting, "waiting", "Requests waiting"),
-        (pool, "pool_percent", "KV pool in use (%)"),
-    ):
-        for origin, colour, dashes in (("real", "k", "-"), ("simulated", OTHER_COLOURS[0], "--")):
-            panel.plot(
-                [row["time_s"] for row in series],
-                [row[f"{origin}_{name}"] for row in series],
-                dashes,
-                color=colour,
-                label=origin,
-            )
-        panel.set(xlabel="Time (s)", ylabel=label, title="vLLM on an RTX 4090")
+    panel.legend(markerscale=3)
+
+
+def simulator() -> Figure:
+    figure, (errors, waiting, pool) = grid(1, 3)
+    _held_out_panel(errors)
+    series = records("simulator_rtx4090_series", ReplaySample)
+    draw_replay(series, waiting=waiting, pool=pool, simulated_colour=GREEN)
+    for panel in (waiting, pool):
+        panel.set_title("vLLM on an RTX 4090")
     pool.legend(loc="lower center")
     return figure

@@ -1,16 +1,18 @@
 """The figures' shared style."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
+import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from study_tables import Row
+from study_tables import OFF, Column, Metric, Point
 
-STYLE: dict[Any, Any] = {
+# Any, because matplotlib's type for these names differs between its releases.
+STYLE: dict[Any, float | bool] = {
     "font.size": 7.5,
     "axes.titlesize": 7.5,
     "axes.spines.top": False,
@@ -23,8 +25,19 @@ STYLE: dict[Any, Any] = {
     "errorbar.capsize": 1.5,
 }
 # For anything that is not a policy, so that blue, orange and red always mean one.
-OTHER_COLOURS = ("#009E73", "#7B3294", "#555555", "#CC79A7")
-CHUNK = "Chunk size (tokens)"
+GREEN = "#009E73"
+PURPLE = "#7B3294"
+GREY = "#555555"
+PINK = "#CC79A7"
+OTHER_COLOURS = (GREEN, PURPLE, GREY, PINK)
+
+
+class LineStyle(TypedDict, total=False):
+    color: str
+    label: str
+    linestyle: str
+    marker: str
+    markersize: float
 
 
 def grid(rows: int, columns: int, height: float = 1.7) -> tuple[Figure, list[Axes]]:
@@ -33,36 +46,66 @@ def grid(rows: int, columns: int, height: float = 1.7) -> tuple[Figure, list[Axe
     return figure, figure.axes
 
 
+def _places(values: Sequence[float]) -> list[float]:
+    """A setting that is off is drawn one doubling past the last."""
+    last = max(value for value in values if value != OFF)
+    return [2 * last if value == OFF else value for value in values]
+
+
 def line(
-    panel: Axes, rows: Sequence[Row], x: str, y: str, scale: float = 1.0, **style: Any
+    panel: Axes,
+    points: Sequence[Point],
+    x: Column,
+    y: Metric,
+    scale: float = 1.0,
+    **style: Unpack[LineStyle],
 ) -> None:
-    """Error bars are the standard deviation over repeats. A setting of null is drawn one doubling past the last."""
-    last = max(row[x] for row in rows if row[x] < math.inf)
-    xs = [row[x] if row[x] < math.inf else 2 * last for row in rows]
-    spread = [row[f"{y}_std"] * scale for row in rows] if f"{y}_std" in rows[0] else None
+    """Error bars are the standard deviation over repeats."""
+    places = _places([point[x] for point in points])
+    heights = [point[y] * scale for point in points]
+    spread = None
+    if y in points[0]["std"]:
+        spread = [point["std"][y] * scale for point in points]
     style.setdefault("marker", "o")
-    panel.errorbar(xs, [row[y] * scale for row in rows], spread, **style)
+    panel.errorbar(places, heights, yerr=spread, **style)
+
+
+def _tick_label(value: float) -> str:
+    if value == OFF:
+        return "off"
+    if value >= 1024:
+        return f"{value / 1024:g}k"
+    return f"{value:g}"
 
 
 def doubling_axis(panel: Axes, values: Sequence[float], label: str) -> None:
-    last = max(value for value in values if value < math.inf)
-    names = [
-        "off" if v == math.inf else f"{v / 1024:g}k" if v >= 1024 else f"{v:g}" for v in values
-    ]
     panel.set_xscale("log", base=2)
-    panel.set_xticks([value if value < math.inf else 2 * last for value in values], names)
+    panel.set_xticks(_places(values), [_tick_label(value) for value in values])
     panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     panel.set_xlabel(label)
 
 
-def legend_beside(panel: Axes, **options: Any) -> None:
-    panel.legend(loc="center left", bbox_to_anchor=(1, 0.5), alignment="left", **options)
+def legend_beside(
+    panel: Axes,
+    handles: Sequence[Artist] | None = None,
+    title: str | None = None,
+) -> None:
+    if handles is None:
+        handles, _ = panel.get_legend_handles_labels()
+    panel.legend(
+        handles=handles,
+        title=title,
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        alignment="left",
+    )
 
 
 def log_y(panel: Axes) -> None:
     panel.set_yscale("log")
     low, high = panel.get_ylim()
-    panel.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+    ticks_per_decade = (1,) if high > 100 * low else (1, 2, 5)
+    panel.yaxis.set_major_locator(LogLocator(subs=ticks_per_decade))
     panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     panel.yaxis.set_minor_formatter(NullFormatter())
 
@@ -71,11 +114,12 @@ def bars(
     panel: Axes,
     names: Sequence[str],
     values: Sequence[float],
-    colours: Any,
-    text: str = "{:,.0f}",
-    spread: Any = None,
+    colours: str | Sequence[str],
+    pattern: str = ",.0f",
+    spread: np.ndarray | None = None,  # [below and above, bars]
 ) -> None:
     drawn = panel.barh(names, values, color=colours, xerr=spread)
-    panel.bar_label(drawn, [text.format(value) for value in values], padding=2, fontsize=6.5)
+    labels = [format(value, pattern) for value in values]
+    panel.bar_label(drawn, labels, padding=2, fontsize=6.5)
     panel.invert_yaxis()
     panel.margins(x=0.25)

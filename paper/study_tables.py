@@ -1,52 +1,153 @@
-"""Reads the committed tables of results."""
+"""Reads the committed tables of the studies' results."""
 
 import csv
-import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple, TypeVar, Unpack
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 TABLES = Path(__file__).with_name("tables")
-Row = dict[str, Any]
+Record = TypeVar("Record")
+OFF = math.inf  # the chunk size of a point without chunking
 
 
-def _value(cell: str) -> Any:
-    try:
-        return float(cell) if cell else math.inf  # an empty setting is null: no limit
-    except ValueError:
-        return {"True": True, "False": False}.get(cell, cell)
+class Settings(TypedDict, total=False):
+    """What picks out points. A table has those that its study sweeps."""
+
+    case: str
+    policy: str
+    kv_admission: str
+    prefix_caching: bool
+    block_size: float
+    chunk_size: float
+    max_num_seqs: float
+    rate: float
+    concurrency: float
+    input_len: float
+    output_cv: float
+    slo_itl_ms: float
+    meets_slo: bool
+    best: bool
 
 
-def read(table: str, **wanted: Any) -> list[Row]:
-    """The rows with these values. Workload settings go by their short names."""
+class Point(Settings, total=False):
+    """The columns that the paper uses. A table has those that its study measures."""
+
+    device: str
+    output_throughput: float
+    request_throughput: float
+    capacity_rps: float
+    median_ttft_ms: float
+    p99_ttft_ms: float
+    median_tpot_ms: float
+    p99_itl_ms: float
+    mean_e2el_ms: float
+    p99_e2el_ms: float
+    slot_occupancy: float
+    slot_efficiency: float
+    flop_utilisation: float
+    bandwidth_utilisation: float
+    live_kv_share: float
+    prefix_hit_rate: float
+    peak_running: float
+    preemptions: float
+    peak_activation_bytes: float
+    ninth_request_joins_at: float
+    std: dict[str, float]  # by metric, over the repeats; empty for a single run
+
+
+class Stretch(NamedTuple):
+    """Unbroken steps that a request spends in one state."""
+
+    policy: str
+    request: int
+    slot: int
+    state: int
+    first_step: int
+    steps: int
+
+
+Axis = Literal[
+    "block_size",
+    "chunk_size",
+    "max_num_seqs",
+    "rate",
+    "concurrency",
+    "input_len",
+    "output_cv",
+    "slo_itl_ms",
+]
+Metric = Literal[
+    "output_throughput",
+    "request_throughput",
+    "capacity_rps",
+    "median_ttft_ms",
+    "p99_ttft_ms",
+    "median_tpot_ms",
+    "p99_itl_ms",
+    "mean_e2el_ms",
+    "p99_e2el_ms",
+    "slot_occupancy",
+    "flop_utilisation",
+    "bandwidth_utilisation",
+    "prefix_hit_rate",
+]
+Column = Literal[Axis, Metric]
+POINT = TypeAdapter(Point)
+
+
+def cells(table: str) -> list[dict[str, str]]:
     with (TABLES / f"{table}.csv").open(newline="") as file:
-        rows = [
-            {name.removeprefix("workload."): _value(cell) for name, cell in row.items()}
-            for row in csv.DictReader(file)
-        ]
-    return [row for row in rows if all(row[name] == value for name, value in wanted.items())]
+        return list(csv.DictReader(file))
 
 
-def one(table: str, **wanted: Any) -> Row:
-    (row,) = read(table, **wanted)
-    return row
+def records(table: str, kind: type[Record]) -> list[Record]:
+    """For a table whose columns are the fields of `kind`."""
+    adapter = TypeAdapter(kind)
+    return [adapter.validate_python(by_column) for by_column in cells(table)]
 
 
-def tuned(table: str, **wanted: Any) -> Row:
-    """The best of the settings that were tried, by throughput. Baselines get the same search as our policy."""
-    return max(read(table, **wanted), key=lambda row: row["output_throughput"])
+def _point(by_column: dict[str, str]) -> Point:
+    fields: dict[str, object] = {}
+    std = {}
+    for column, cell in by_column.items():
+        name = column.removeprefix("workload.").replace(".", "_")
+        if name == "chunk_size":
+            fields[name] = cell or OFF
+        elif cell and name.endswith("_std"):
+            std[name.removesuffix("_std")] = cell
+        elif cell:
+            fields[name] = cell
+    return POINT.validate_python(fields | {"std": std})
 
 
-def levels(table: str, name: str) -> list[Any]:
-    return list(dict.fromkeys(row[name] for row in read(table)))
+def read(table: str, **wanted: Unpack[Settings]) -> list[Point]:
+    """The points with these settings, of which there is at least one."""
+    points = map(_point, cells(table))
+    matching = [point for point in points if wanted.items() <= point.items()]
+    if not matching:
+        raise LookupError(f"{table}.csv has no point with {wanted}")
+    return matching
 
 
-def findings(table: str) -> dict[str, float]:
-    return {row["name"]: row["value"] for row in read(table)}
+def one(table: str, **wanted: Unpack[Settings]) -> Point:
+    points = read(table, **wanted)
+    if len(points) > 1:
+        raise LookupError(f"{table}.csv has {len(points)} points with {wanted}, not one")
+    return points[0]
 
 
-def gpu_microbenchmarks() -> dict[str, Any] | None:
-    """What bench/gpu_suite.py measured, if that has been committed. A rehearsal does not count."""
-    path = TABLES / "gpu/microbenchmarks.json"
-    content: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
-    return content if content.get("is_timing") else None
+def tuned(table: str, **wanted: Unpack[Settings]) -> Point:
+    """The best point by throughput. Baselines get the same search as our policy."""
+    return max(read(table, **wanted), key=lambda point: point["output_throughput"])
+
+
+def levels(table: str, axis: Axis) -> list[float]:
+    """The values that were swept, in the table's order."""
+    return list(dict.fromkeys(point[axis] for point in read(table)))
+
+
+def cases(table: str) -> list[str]:
+    return list(dict.fromkeys(point["case"] for point in read(table)))

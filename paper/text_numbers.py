@@ -1,13 +1,14 @@
 """Every number in the paper's text, worked out from the tables."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, product
 
 import numpy as np
 
 from batchline.simulation.hardware import load_hardware
 from batchline.spec.shape import load_shape
-from study_tables import findings, gpu_microbenchmarks, levels, one, read, tuned
+from benchmark_tables import DECODE_PROBLEMS, DTYPES, KERNELS, Findings, cpu_decode, gpu_timings
+from study_tables import OFF, Axis, Metric, Point, cases, levels, one, read, tuned
 
 Numbers = dict[str, str]
 CLAIMED_TOKENS_PER_S = 1180
@@ -18,235 +19,265 @@ def whole(value: float) -> str:
 
 
 def span(values: Iterable[float], pattern: str = ".1f") -> str:
-    values = list(values)
-    low, high = format(min(values), pattern), format(max(values), pattern)
+    ordered = sorted(values)
+    low = format(ordered[0], pattern)
+    high = format(ordered[-1], pattern)
     return low if low == high else f"{low} to {high}"
 
 
-def policies() -> Numbers:
+def ratio(top: Point, bottom: Point, metric: Metric = "output_throughput") -> float:
+    return top[metric] / bottom[metric]
+
+
+def ratio_span(tops: Sequence[Point], bottoms: Sequence[Point], metric: Metric) -> str:
+    return span(ratio(top, bottom, metric) for top, bottom in zip(tops, bottoms, strict=True))
+
+
+def measured_policies() -> Numbers:
+    throughput_gains = []
+    latency_gains = []
+    for rate in levels("policies", "rate"):
+        ours = one("policies", policy="continuous", rate=rate)
+        baselines = [one("policies", policy=policy, rate=rate) for policy in ("dynamic", "static")]
+        throughput_gains.append(min(ratio(ours, baseline) for baseline in baselines))
+        latency_gains.append(min(ratio(baseline, ours, "p99_e2el_ms") for baseline in baselines))
+    tuned_ours = tuned("batch_size", policy="continuous")
+    tuned_static = tuned("batch_size", policy="static")
+    repeated = read("policies") + read("batch_size")
+    spreads = [point["std"]["output_throughput"] / point["output_throughput"] for point in repeated]
+    return {
+        "cpu": read("policies", policy="continuous")[0]["device"],
+        "repeat_spread": f"{np.median(spreads):.0%}",
+        "cpu_gain_light": f"{throughput_gains[0]:.1f}",
+        "cpu_gain_heavy": f"{throughput_gains[-1]:.1f}",
+        "cpu_gain_tuned": f"{ratio(tuned_ours, tuned_static):.1f}",
+        "cpu_p99_gain": span(latency_gains),
+    }
+
+
+def _tuned_by_load(policy: str) -> list[Point]:
     clients = levels("policies_70b", "concurrency")
-    ours, static, dynamic = (
-        [tuned("policies_70b", policy=name, concurrency=n) for n in clients]
-        for name in ("continuous", "static", "dynamic")
-    )
-    rates = levels("policies", "rate")
-    measured = [
-        [one("policies", policy=name, rate=rate) for name in ("continuous", "dynamic", "static")]
-        for rate in rates
-    ]
+    return [tuned("policies_70b", policy=policy, concurrency=count) for count in clients]
 
-    def ratios(
-        top: list[dict[str, float]], bottom: list[dict[str, float]], column: str
-    ) -> list[float]:
-        return [a[column] / b[column] for a, b in zip(top, bottom, strict=True)]
 
-    def measured_gain(index: int) -> str:
-        continuous, *baselines = (row["output_throughput"] for row in measured[index])
-        return f"{continuous / max(baselines):.1f}"
-
+def _claimed_share_of_peak_flops() -> float:
     shape = load_shape("meta-llama/Llama-3.1-70B", prefer_built_in=True)
     # heavy_tail has two prompt tokens for each output token.
-    claimed_flops = (
-        CLAIMED_TOKENS_PER_S * 2 * (3 * shape.layer_parameters + shape.vocab * shape.hidden)
-    )
-    saturated = [tuned("batch_size", policy=name) for name in ("continuous", "static")]
-    spreads = [
-        row["output_throughput_std"] / row["output_throughput"]
-        for name in ("policies", "batch_size")
-        for row in read(name)
-    ]
+    flops_per_output_token = 2 * (3 * shape.layer_parameters + shape.vocab * shape.hidden)
+    peak = 8 * load_hardware("h100").peak_flops["bf16"]
+    return CLAIMED_TOKENS_PER_S * flops_per_output_token / peak
+
+
+def simulated_policies() -> Numbers:
+    ours = _tuned_by_load("continuous")
+    static = _tuned_by_load("static")
+    dynamic = _tuned_by_load("dynamic")
     numbers = {
-        "cpu": measured[0][0]["device"],
-        "repeat_spread": f"{np.median(spreads):.0%}",
-        "cpu_gain_light": measured_gain(0),
-        "cpu_gain_heavy": measured_gain(-1),
-        "cpu_gain_tuned": f"{saturated[0]['output_throughput'] / saturated[1]['output_throughput']:.1f}",
-        "cpu_p99_gain": span(
-            min(row["p99_e2el_ms"] for row in rows[1:]) / rows[0]["p99_e2el_ms"]
-            for rows in measured
-        ),
-        "sim_gain_static": span(ratios(ours, static, "output_throughput")),
-        "sim_gain_dynamic": span(ratios(ours, dynamic, "output_throughput")),
-        "sim_p99_gain": span(ratios(static, ours, "p99_e2el_ms")),
-        "sim_mean_gain": span(ratios(static, ours, "mean_e2el_ms")),
-        "static_efficiency": span((row["slot_efficiency"] for row in static), ".0%"),
-        "claimed_flops": f"{claimed_flops / (8 * load_hardware('h100').peak_flops['bf16']):.0%}",
+        "sim_gain_static": ratio_span(ours, static, "output_throughput"),
+        "sim_gain_dynamic": ratio_span(ours, dynamic, "output_throughput"),
+        "sim_p99_gain": ratio_span(static, ours, "p99_e2el_ms"),
+        "sim_mean_gain": ratio_span(static, ours, "mean_e2el_ms"),
+        "static_efficiency": span([point["slot_efficiency"] for point in static], ".0%"),
+        "claimed_flops": f"{_claimed_share_of_peak_flops():.0%}",
     }
-    for name, rows in (("continuous", ours), ("dynamic", dynamic)):
-        numbers[f"{name}_tokens"] = span((row["output_throughput"] for row in rows), ",.0f")
-        numbers[f"{name}_ttft_s"] = span((row["median_ttft_ms"] / 1000 for row in rows), ".2g")
-        for column in ("slot_occupancy", "flop_utilisation", "bandwidth_utilisation"):
-            numbers[f"{name}_{column}"] = f"{rows[-1][column]:.0%}"
-    return numbers | {
-        f"{name}_joins": whole(one("replacement", policy=name)["ninth_request_joins_at"])
-        for name in ("static", "continuous")
-    }
+    for policy, points in (("continuous", ours), ("dynamic", dynamic)):
+        throughputs = [point["output_throughput"] for point in points]
+        ttfts_s = [point["median_ttft_ms"] / 1000 for point in points]
+        busiest = points[-1]
+        numbers |= {
+            f"{policy}_tokens": span(throughputs, ",.0f"),
+            f"{policy}_ttft_s": span(ttfts_s, ".2g"),
+            f"{policy}_slot_occupancy": f"{busiest['slot_occupancy']:.0%}",
+            f"{policy}_flop_utilisation": f"{busiest['flop_utilisation']:.0%}",
+            f"{policy}_bandwidth_utilisation": f"{busiest['bandwidth_utilisation']:.0%}",
+        }
+    for policy in ("static", "continuous"):
+        point = one("replacement", policy=policy)
+        numbers[f"{policy}_joins"] = whole(point["ninth_request_joins_at"])
+    return numbers
 
 
 def gains() -> Numbers:
-    cases = levels("ablation", "case")
-    rows = [tuned("ablation", case=case) for case in cases]
+    ablation = {case: tuned("ablation", case=case) for case in cases("ablation")}
     numbers = {
-        f"gain_{case}": f"{row['output_throughput'] / before['output_throughput']:.2f}"
-        for case, row, before in zip(cases[1:], rows[1:], rows, strict=False)
+        "reserved_seqs": whole(ablation["admission"]["peak_running"]),
+        "itl_unchunked": whole(ablation["paging"]["p99_itl_ms"]),
+        "itl_chunked": whole(ablation["chunking"]["p99_itl_ms"]),
     }
-    for name, cv in (("none", 0), ("half", 0.5), ("one", 1), ("two", 2)):
-        ours, static = (
-            tuned("variance", policy=policy, output_cv=cv) for policy in ("continuous", "static")
-        )
-        numbers[f"variance_{name}"] = (
-            f"{ours['output_throughput'] / static['output_throughput']:.1f}"
-        )
-    return numbers | {
-        "reserved_seqs": whole(rows[3]["peak_running"]),
-        "itl_unchunked": whole(rows[4]["p99_itl_ms"]),
-        "itl_chunked": whole(rows[5]["p99_itl_ms"]),
-    }
+    for before, after in pairwise(ablation.values()):
+        numbers[f"gain_{after['case']}"] = f"{ratio(after, before):.2f}"
+    for name, spread in (("none", 0), ("half", 0.5), ("one", 1), ("two", 2)):
+        ours = tuned("variance", policy="continuous", output_cv=spread)
+        static = tuned("variance", policy="static", output_cv=spread)
+        numbers[f"variance_{name}"] = f"{ratio(ours, static):.1f}"
+    return numbers
+
+
+def chunk_rule() -> Numbers:
+    """The largest chunk whose step fits the limit on ITL, and how well that choice does."""
+    # Long prompts under load fill their steps, so P99 ITL there is the time of a full step.
+    chunked = [
+        point for point in read("chunks_sim", case="long_heavy") if point["chunk_size"] != OFF
+    ]
+    sizes = [point["chunk_size"] for point in chunked]
+    step_ms = [point["p99_itl_ms"] for point in chunked]
+    per_token_ms, fixed_ms = np.polyfit(sizes, step_ms, deg=1)
+    numbers = {"rule_fixed": whole(fixed_ms), "rule_per_token": whole(1000 * per_token_ms)}
+
+    shares_of_best = []
+    gains_over_off = []
+    limits = levels("chunks_capacity", "slo_itl_ms")
+    for name, limit in zip(("strict", "loose"), limits, strict=True):
+        choice = max(size for size in sizes if fixed_ms + per_token_ms * size <= limit)
+        numbers[f"rule_{name}"] = whole(choice)
+        for length in levels("chunks_capacity", "input_len"):
+            points = read("chunks_capacity", input_len=length, slo_itl_ms=limit)
+            capacity = {point["chunk_size"]: point["capacity_rps"] for point in points}
+            shares_of_best.append(capacity[choice] / max(capacity.values()))
+            gains_over_off.append(capacity[choice] / capacity[OFF])
+    numbers["rule_share"] = span(shares_of_best, ".0%")
+    numbers["rule_gain"] = span(gains_over_off)
+    return numbers
+
+
+def _ttft_cost(chunk_size: int, loads: Sequence[str]) -> str:
+    """Median TTFT over that without chunking, for short and for long prompts."""
+    names = [f"{prompts}_{load}" for prompts, load in product(("short", "long"), loads)]
+    chunked = [one("chunks_sim", case=name, chunk_size=chunk_size) for name in names]
+    unchunked = [one("chunks_sim", case=name, chunk_size=OFF) for name in names]
+    return ratio_span(chunked, unchunked, "median_ttft_ms")
 
 
 def chunks() -> Numbers:
-    def latency(case: str, chunk: float, column: str) -> float:
-        return float(one("chunks_sim", case=case, chunk_size=chunk)[column])
+    def long_itl(chunk_size: float) -> str:
+        return whole(one("chunks_sim", case="long_heavy", chunk_size=chunk_size)["p99_itl_ms"])
 
-    def ttft_cost(chunk: int, load: str) -> str:
-        cases = (f"short_{load}", f"long_{load}")
-        return span(
-            latency(case, chunk, "median_ttft_ms") / latency(case, math.inf, "median_ttft_ms")
-            for case in cases
-        )
+    def activations_mb(chunk_size: float) -> str:
+        return whole(one("activations", chunk_size=chunk_size)["peak_activation_bytes"] / 1e6)
 
-    # Long prompts under load fill their steps, so P99 ITL there is the time of a full step.
-    sizes = [size for size in levels("chunks_sim", "chunk_size") if size < math.inf]
-    per_token, fixed = np.polyfit(
-        sizes, [latency("long_heavy", size, "p99_itl_ms") for size in sizes], 1
-    )
-    numbers, shares = {}, []
-    for name, limit in zip(
-        ("strict", "loose"), levels("chunks_capacity", "slo.itl_ms"), strict=True
-    ):
-        choice = max(size for size in sizes if fixed + per_token * size <= limit)
-        numbers[f"rule_{name}"] = whole(choice)
-        for length in levels("chunks_capacity", "input_len"):
-            capacity = {
-                row["chunk_size"]: row["capacity_rps"]
-                for row in read("chunks_capacity", input_len=length, **{"slo.itl_ms": limit})
-            }
-            shares.append(
-                (capacity[choice] / max(capacity.values()), capacity[choice] / capacity[math.inf])
-            )
-    small, large = (
-        one("chunks", input_len=320, concurrency=6, chunk_size=size) for size in (32, 512)
-    )
-    memory = {row["chunk_size"]: row["peak_activation_bytes"] / 1e6 for row in read("activations")}
-    return numbers | {
-        "rule_fixed": whole(fixed),
-        "rule_per_token": whole(1000 * per_token),
-        "rule_share": span((share for share, _ in shares), ".0%"),
-        "rule_gain": span(gain for _, gain in shares),
-        "ttft_512_light": ttft_cost(512, "light"),
-        "ttft_512_heavy": ttft_cost(512, "heavy"),
-        "ttft_128_light": ttft_cost(128, "light"),
-        "ttft_2048": span(
-            latency(c, 2048, "median_ttft_ms") / latency(c, math.inf, "median_ttft_ms")
-            for c in levels("chunks_sim", "case")
-        ),
-        "long_itl_off": whole(latency("long_heavy", math.inf, "p99_itl_ms")),
-        "long_itl_512": whole(latency("long_heavy", 512, "p99_itl_ms")),
+    small = one("chunks", input_len=320, concurrency=6, chunk_size=32)
+    large = one("chunks", input_len=320, concurrency=6, chunk_size=512)
+    return {
+        "ttft_512_light": _ttft_cost(512, loads=["light"]),
+        "ttft_512_heavy": _ttft_cost(512, loads=["heavy"]),
+        "ttft_128_light": _ttft_cost(128, loads=["light"]),
+        "ttft_2048": _ttft_cost(2048, loads=["light", "heavy"]),
+        "long_itl_off": long_itl(OFF),
+        "long_itl_512": long_itl(512),
         "cpu_itl_small": whole(small["p99_itl_ms"]),
         "cpu_itl_large": whole(large["p99_itl_ms"]),
-        "cpu_chunk_throughput": f"{small['request_throughput'] / large['request_throughput']:.0%}",
-        "activations_512": whole(memory[512]),
-        "activations_off": whole(memory[math.inf]),
+        "cpu_chunk_throughput": f"{ratio(small, large, 'request_throughput'):.0%}",
+        "activations_512": activations_mb(512),
+        "activations_off": activations_mb(OFF),
     }
 
 
-def memory() -> Numbers:
+def blocks() -> Numbers:
     numbers = {}
     for size in (16, 256):
-        numbers[f"waste_{size}"] = (
-            f"{1 - one('blocks', block_size=size, prefix_caching=False)['live_kv_share']:.1%}"
-        )
-        numbers[f"hits_{size}"] = (
-            f"{one('blocks', block_size=size, prefix_caching=True)['prefix_hit_rate']:.0%}"
-        )
-    for row in read("reservation"):
-        numbers[f"live_{row['kv_admission']}"] = f"{row['live_kv_share']:.0%}"
-        numbers[f"over_{row['kv_admission']}"] = (
-            f"{one('reservation', kv_admission='paged')['request_throughput'] / row['request_throughput']:.1f}"
-        )
-    plain, capped = (tuned("batch_size_sim", case=case) for case in ("plain", "capped"))
-    for case in ("fp8_cache", "capped"):
-        numbers[f"{case}_gain"] = (
-            f"{tuned('batch_size_sim', case=case)['request_throughput'] / plain['request_throughput']:.1f}"
-        )
-    full = [row for row in read("batch_size_sim", case="plain") if row["preemptions"]]
-    return numbers | {
+        uncached = one("blocks", block_size=size, prefix_caching=False)
+        cached = one("blocks", block_size=size, prefix_caching=True)
+        numbers[f"waste_{size}"] = f"{1 - uncached['live_kv_share']:.1%}"
+        numbers[f"hits_{size}"] = f"{cached['prefix_hit_rate']:.0%}"
+    paged = one("reservation", kv_admission="paged")
+    for point in read("reservation"):
+        admission = point["kv_admission"]
+        numbers[f"live_{admission}"] = f"{point['live_kv_share']:.0%}"
+        numbers[f"over_{admission}"] = f"{ratio(paged, point, 'request_throughput'):.1f}"
+    return numbers
+
+
+def batch_sizes() -> Numbers:
+    plain = tuned("batch_size_sim", case="plain")
+    fp8_cache = tuned("batch_size_sim", case="fp8_cache")
+    capped = tuned("batch_size_sim", case="capped")
+    full = [point for point in read("batch_size_sim", case="plain") if point["preemptions"]]
+    return {
+        "fp8_cache_gain": f"{ratio(fp8_cache, plain, 'request_throughput'):.1f}",
+        "capped_gain": f"{ratio(capped, plain, 'request_throughput'):.1f}",
+        "capped_tokens": f"{ratio(capped, plain):.2f}",
         "memory_limit_seqs": whole(full[0]["max_num_seqs"]),
-        "past_limit": f"{full[-1]['output_throughput'] / full[0]['output_throughput']:.2f}",
-        "capped_tokens": f"{capped['output_throughput'] / plain['output_throughput']:.2f}",
+        "past_limit": f"{ratio(full[-1], full[0]):.2f}",
+    }
+
+
+def _best_for_trace(study: str, axis: Axis) -> Numbers:
+    best = one(study, best=True)
+    points = read(study)
+    meeting = sum(point["meets_slo"] for point in points)
+    return {
+        f"{study}_chunk_size": whole(best["chunk_size"]),
+        f"{study}_{axis}": whole(best[axis]),
+        f"{study}_p99_ttft_ms": whole(best["p99_ttft_ms"]),
+        f"{study}_p99_itl_ms": whole(best["p99_itl_ms"]),
+        f"{study}_meeting": f"{meeting} of {len(points)}",
     }
 
 
 def traces() -> Numbers:
-    numbers: Numbers = {}
-    for study, axis in (("azure", "max_num_seqs"), ("mooncake", "block_size")):
-        best = one(study, best=True)
-        numbers |= {
-            f"{study}_{name}": whole(best[name])
-            for name in ("chunk_size", axis, "p99_ttft_ms", "p99_itl_ms")
-        }
-        numbers[f"{study}_meeting"] = f"{len(read(study, meets_slo=True))} of {len(read(study))}"
-    for row in read("sarathi"):
-        numbers[f"sarathi_{row['case']}"] = (
-            f"{row['median_ttft_ms'] / 1000:.2f} / {row['p99_itl_ms'] / 1000:.2f} s"
-        )
-    capacity = {row["case"]: row["capacity_rps"] for row in read("sarathi_capacity")}
-    return numbers | {
-        "mooncake_hits": f"{one('mooncake', best=True)['prefix_hit_rate']:.1%}",
-        "sarathi_gain": f"{capacity['chunked'] / capacity['prefill_first']:.1f}",
-    }
+    numbers = _best_for_trace("azure", axis="max_num_seqs")
+    numbers |= _best_for_trace("mooncake", axis="block_size")
+    numbers["mooncake_hits"] = f"{one('mooncake', best=True)['prefix_hit_rate']:.1%}"
+    for point in read("sarathi"):
+        ttft_s = point["median_ttft_ms"] / 1000
+        itl_s = point["p99_itl_ms"] / 1000
+        numbers[f"sarathi_{point['case']}"] = f"{ttft_s:.2f} / {itl_s:.2f} s"
+    chunked = one("sarathi_capacity", case="chunked")
+    prefill_first = one("sarathi_capacity", case="prefill_first")
+    numbers["sarathi_gain"] = f"{ratio(chunked, prefill_first, 'capacity_rps'):.1f}"
+    return numbers
 
 
-def evidence() -> Numbers:
-    h100, replay, audit = (
-        findings("simulator_h100"),
-        findings("simulator_rtx4090"),
-        findings("traffic_audit"),
-    )
-    errors = findings("kernel_errors")
-    timed = {
-        (row["problem"], row["contestant"]): row
-        for row in read("microbenchmarks", kernel="paged_decode")
-    }
-    decode, contiguous = timed["64x1024", "batchline"], timed["64x1024", "sdpa_contiguous"]
-    by_block = [
-        timed[f"64x1024{size}", "batchline"]["of_read_ceiling"]
-        for size in ("-block1", "", "-block256")
-    ]
+def simulator() -> Numbers:
+    h100 = Findings("simulator_h100")
+    replay = Findings("simulator_rtx4090")
+    worst_local = max(abs(error) for error in Findings("simulator_local").values())
     return {
-        "held_out": whole(h100["both: held-out rows"]),
-        "error_median": f"{h100['both: P50 error %']:.1f}%",
-        "error_p90": f"{h100['both: P90 error %']:.0f}%",
-        "error_ttft": f"{h100['TTFT: P50 error %']:.0f}%",
-        "replay_tpot": f"{replay['mean TPOT error %']:+.1f}%",
-        "replay_ttft": f"{replay['mean TTFT error %']:+.1f}%",
-        "replay_with_overhead": f"""{replay["mean TPOT error %, with the H100's vLLM overhead"]:+.0f}%""",
-        "error_local": f"{max(map(abs, findings('simulator_local').values())):.0f}%",
-        "error_ratio": span(
-            value / errors[name.replace("Triton", "PyTorch")]
-            for name, value in errors.items()
-            if "Triton" in name
-        ),
-        "chunk_intensity": whole(
-            next(value for name, value in audit.items() if "per byte" in name)
-        ),
-        "balance": span((value for name, value in audit.items() if "balance" in name), ".0%"),
-        "decode_bandwidth": f"{decode['of_read_ceiling']:.0%}",
-        "decode_over_contiguous": f"{contiguous['ms'] / contiguous['batchline_ms']:.1f}",
-        "bandwidth_by_block": "{:.0%}, {:.0%} and {:.0%}".format(*by_block),
-        "gpu": (gpu_microbenchmarks() or {"device": ""})["device"],
+        "held_out": whole(h100["both.count"]),
+        "error_median": f"{h100['both.p50_error']:.1f}%",
+        "error_p90": f"{h100['both.p90_error']:.0f}%",
+        "error_ttft": f"{h100['ttft.p50_error']:.0f}%",
+        "replay_tpot": f"{replay['tpot.error']:+.1f}%",
+        "replay_ttft": f"{replay['ttft.error']:+.1f}%",
+        "replay_with_overhead": f"{replay['tpot.error_with_h100_overhead']:+.0f}%",
+        "error_local": f"{worst_local:.0f}%",
+    }
+
+
+def kernels() -> Numbers:
+    errors = Findings("kernel_errors")
+    error_ratios = [
+        errors[f"{kernel}.{dtype}.triton"] / errors[f"{kernel}.{dtype}.pytorch"]
+        for kernel, dtype in product(KERNELS, DTYPES)
+    ]
+    audit = Findings("traffic_audit")
+    balances = [audit["decode_32k.balance"], audit["decode_heavy_tailed.balance"]]
+    small, usual, large = [cpu_decode(size).of_read_ceiling for size in DECODE_PROBLEMS]
+    contiguous = cpu_decode(block_size=16, contestant="sdpa_contiguous")
+    if contiguous.batchline_ms is None:
+        raise LookupError("microbenchmarks.csv has no batchline_ms beside sdpa_contiguous")
+    gpu = gpu_timings()
+    return {
+        "error_ratio": span(error_ratios),
+        "chunk_intensity": whole(audit["chunk.intensity"]),
+        "balance": span(balances, ".0%"),
+        "decode_bandwidth": f"{usual:.0%}",
+        "decode_over_contiguous": f"{contiguous.ms / contiguous.batchline_ms:.1f}",
+        "bandwidth_by_block": f"{small:.0%}, {usual:.0%} and {large:.0%}",
+        "gpu": gpu.device if gpu else "",
     }
 
 
 def all_numbers() -> Numbers:
-    return policies() | gains() | chunks() | memory() | traces() | evidence()
+    return (
+        measured_policies()
+        | simulated_policies()
+        | gains()
+        | chunk_rule()
+        | chunks()
+        | blocks()
+        | batch_sizes()
+        | traces()
+        | simulator()
+        | kernels()
+    )
