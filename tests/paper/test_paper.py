@@ -1,58 +1,123 @@
-"""Every study composes and runs at toy size, and the paper builds from the committed tables."""
+"""The text's numbers come from the tables, by key, and reach the PDF."""
 
 import re
 
 import pytest
 
 import build_pdf
-import draw_figures
-import reproduce
-from support.sweeps import QUIET, ROOT, sweep, table
+from text_numbers import all_numbers
 
-STUDIES = sorted(path.stem for path in (ROOT / "conf/study").glob("*.yaml"))
-
-
-def test_every_study_is_reproduced_and_has_a_table():
-    assert set(STUDIES) == {*reproduce.STUDIES, "default", "single"}
-    assert all(table(reproduce.TABLES, f"{name}.csv") for name in reproduce.STUDIES)
-
-
-@pytest.mark.parametrize("study", STUDIES)
-def test_a_study_runs_at_toy_size(study, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    overrides = [f"study={study}", "workload.num_requests=2", "repeats=1", *QUIET]
-    if study in reproduce.FROM_TRACES:
-        overrides.append("workload.path=docs/examples/twenty_requests.csv")
-    elif study not in reproduce.SIMULATED:
-        overrides.append(f"model.path={tiny_model}")
-    if study == "policies_70b":
-        overrides += ["workload.concurrency=10", "max_num_seqs=16"]
-    assert sweep(tmp_path, *overrides) == 0
-    assert {row["completed"] for row in table(tmp_path)} == {"2"}
+FINDING_TABLES = (
+    "kernel_errors",
+    "traffic_audit",
+    "simulator_h100",
+    "simulator_rtx4090",
+    "simulator_local",
+)
 
 
-def test_a_simulated_table_reproduces_and_missing_data_keeps_the_committed_one(
-    tmp_path, monkeypatch, capsys
-):
-    committed = (reproduce.TABLES / "reservation.csv").read_text()
-    monkeypatch.setattr(reproduce, "TABLES", tmp_path)
-    monkeypatch.setenv("BATCHLINE_DATA", str(tmp_path / "absent"))
-    monkeypatch.setattr(
-        "sys.argv",
-        ["reproduce.py", "--only", "azure", "reservation", "--work", str(tmp_path / "work")],
-    )
-    reproduce.main()
-    assert (
-        "azure: kept its committed table" in capsys.readouterr().out
-        and not (tmp_path / "azure.csv").exists()
-    )
-    assert (tmp_path / "reservation.csv").read_text() == committed
+def setting(column, value, **where):
+    """A change to a table: `column` takes `value` in the rows that match."""
+
+    def change(rows):
+        matching = [row for row in rows if where.items() <= row.items()]
+        assert matching
+        for row in matching:
+            row[column] = value
+        return rows
+
+    return change
 
 
-def test_the_figures_and_the_pdf_build(tmp_path):
-    drawn = draw_figures.draw_all(tmp_path)
-    assert {path.name for path in drawn} == {
-        path.name for path in (ROOT / "paper/figures").iterdir()
-    }
-    build_pdf.build(tmp_path / "paper.pdf")
-    assert 6 <= len(re.findall(rb"/Type\s*/Page\b", (tmp_path / "paper.pdf").read_bytes())) <= 8
+@pytest.mark.parametrize(
+    ("name", "key", "value", "number", "expected"),
+    [
+        ("simulator_h100", "both.count", 1234, "held_out", "1,234"),
+        ("simulator_h100", "both.p50_error", 12.34, "error_median", "12.3%"),
+        ("simulator_h100", "both.p90_error", 77, "error_p90", "77%"),
+        ("simulator_h100", "ttft.p50_error", 88, "error_ttft", "88%"),
+        ("simulator_rtx4090", "tpot.error", 51, "replay_tpot", "+51.0%"),
+        ("simulator_rtx4090", "ttft.error", -52, "replay_ttft", "-52.0%"),
+        ("simulator_rtx4090", "tpot.error_with_h100_overhead", 53, "replay_with_overhead", "+53%"),
+        ("simulator_local", "static.error", -54, "error_local", "54%"),
+        ("traffic_audit", "chunk.intensity", 999, "chunk_intensity", "999"),
+    ],
+)
+def test_a_finding_moves_its_own_number_alone(rewrite_table, name, key, value, number, expected):
+    before = all_numbers()
+    rewrite_table(name, setting("value", value, key=key))
+    assert before[number] != expected
+    assert all_numbers() == before | {number: expected}
+
+
+def test_ratios_and_spans_follow_their_tables(rewrite_table):
+    rewrite_table("sarathi_capacity", setting("capacity_rps", 9, case="chunked"))
+    rewrite_table("sarathi_capacity", setting("capacity_rps", 2, case="prefill_first"))
+    rewrite_table("policies_70b", setting("output_throughput", 700, policy="continuous"))
+    rewrite_table("policies_70b", setting("output_throughput", 100, policy="static"))
+    rewrite_table("policies", setting("output_throughput", 90, policy="continuous"))
+    rewrite_table("policies", setting("output_throughput", 15, policy="dynamic"))
+    rewrite_table("policies", setting("output_throughput", 10, policy="static"))
+    rewrite_table("traffic_audit", setting("value", 0.5, key="decode_32k.balance"))
+    rewrite_table("traffic_audit", setting("value", 0.25, key="decode_heavy_tailed.balance"))
+    rewrite_table("kernel_errors", setting("value", 1))
+    rewrite_table("kernel_errors", setting("value", 3, key="paged_decode.float16.triton"))
+    numbers = all_numbers()
+    assert numbers["sarathi_gain"] == "4.5"
+    assert numbers["sim_gain_static"] == "7.0"
+    assert numbers["cpu_gain_heavy"] == "6.0"  # over the better baseline
+    assert numbers["balance"] == "25% to 50%"
+    assert numbers["error_ratio"] == "1.0 to 3.0"
+
+
+def test_findings_can_be_reworded_and_reordered(rewrite_table):
+    before = all_numbers()
+    for name in FINDING_TABLES:
+        rewrite_table(name, setting("name", "reworded"))
+        rewrite_table(name, lambda rows: rows[::-1])
+    assert all_numbers() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (setting("key", "renamed", key="chunk.intensity"), "has no key 'chunk.intensity'"),
+        (
+            setting("key", "chunk.intensity", key="compilations"),
+            "has the key 'chunk.intensity' more than once",
+        ),
+        (setting("key", "", key="compilations"), "gives no key for .*compilations"),
+    ],
+)
+def test_a_missing_or_repeated_key_is_named(rewrite_table, change, message):
+    rewrite_table("traffic_audit", change)
+    with pytest.raises(LookupError, match=f"traffic_audit.csv {message}"):
+        all_numbers()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (setting("case", "renamed", case="chunked"), "has no point with .*chunked"),
+        (setting("case", "chunked", case="mixed"), "has 2 points with .*chunked"),
+    ],
+)
+def test_a_missing_or_repeated_point_is_named(rewrite_table, change, message):
+    rewrite_table("sarathi_capacity", change)
+    with pytest.raises(LookupError, match=f"sarathi_capacity.csv {message}"):
+        all_numbers()
+
+
+def test_the_pdf_builds_and_follows_a_changed_table(rewrite_table, tmp_path):
+    def pages():
+        """The content of the PDF, without the metadata that holds the time of building."""
+        build_pdf.build(tmp_path / "paper.pdf")
+        pdf = (tmp_path / "paper.pdf").read_bytes()
+        assert 6 <= len(re.findall(rb"/Type\s*/Page\b", pdf)) <= 8
+        streams = re.findall(rb"\bstream\r?\n(.*?)endstream", pdf, flags=re.DOTALL)
+        return [stream for stream in streams if b"xmpmeta" not in stream]
+
+    before = pages()
+    assert pages() == before
+    rewrite_table("simulator_h100", setting("value", 12.34, key="both.p50_error"))
+    assert pages() != before

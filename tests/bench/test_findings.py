@@ -1,0 +1,102 @@
+"""Findings print and save, and each benchmark's keys are those of its table in the paper.
+
+The slow measurements are replaced by toy ones: only the names, targets and keys are compared.
+"""
+
+import math
+
+import pytest
+import torch
+
+import kernel_errors
+import validate_simulator
+from helpers.findings import Finding, report
+from helpers.rtx4090_replay import Comparison, Means
+from support.sweeps import ROOT, table
+from validate_simulator import HeldOutError, TraceCost
+
+COMMITTED = ROOT / "paper/tables"
+
+
+def test_a_report_prints_names_and_saves_keys_last(tmp_path, capsys):
+    findings = [Finding("speed, median", 1.23456, 1, 2), Finding("peak", 3, most=2, key="peak_gb")]
+    assert report(findings, tmp_path / "findings.csv") == 1
+    assert capsys.readouterr().out.splitlines() == [
+        f"{'speed, median':76}     1.235  at least 1, at most 2",
+        f"{'peak':76}         3  at most 2  MISSED",
+    ]
+    assert (tmp_path / "findings.csv").read_text().splitlines() == [
+        "name,value,least,most,key",
+        '"speed, median",1.235,1,2,',
+        "peak,3.0,,2,peak_gb",
+    ]
+
+
+@pytest.mark.parametrize(("value", "status"), [(0.9, 1), (1, 0), (2, 0), (2.1, 1), (math.nan, 1)])
+def test_the_status_says_whether_a_target_was_missed(value, status):
+    assert report([Finding("ratio", value, least=1, most=2)]) == status
+
+
+@pytest.fixture
+def assert_as_committed(tmp_path):
+    def without_values(folder, file):
+        return [row | {"value": None} for row in table(folder, file)]
+
+    def check(findings, file):
+        report(findings, tmp_path / file)
+        assert without_values(tmp_path, file) == without_values(COMMITTED, file)
+        keys = [row["key"] for row in table(tmp_path, file)]
+        assert all(keys)
+        assert len(set(keys)) == len(keys)
+
+    return check
+
+
+def test_kernel_errors_keys(assert_as_committed, monkeypatch):
+    monkeypatch.setattr(kernel_errors, "KV_LENS", (5,))
+    monkeypatch.setattr(kernel_errors, "Q_LENS", (5,))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert_as_committed(kernel_errors.errors(device), "kernel_errors.csv")
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="importing the audit turns on the interpreter"
+)
+def test_traffic_audit_keys(assert_as_committed, monkeypatch):
+    import traffic_audit
+
+    toy = traffic_audit.audit("paged_decode", kv_lens=[5])
+    monkeypatch.setattr(traffic_audit, "audit", lambda kernel, **sizes: toy)
+    monkeypatch.setattr(traffic_audit, "count_compilations", lambda: 1)
+    assert_as_committed(traffic_audit.all_findings(quick=False), "traffic_audit.csv")
+
+
+def test_rtx4090_keys(assert_as_committed):
+    means = Means(real_ms=1, simulated_ms=1)
+    toy = Comparison(means={"tpot": means, "ttft": means}, series=[])
+    assert_as_committed(validate_simulator.rtx4090_findings(toy, toy), "simulator_rtx4090.csv")
+
+
+def test_local_keys(assert_as_committed):
+    ratios = dict.fromkeys(validate_simulator.LOCAL_SCHEDULES, 1.0)
+    assert_as_committed(validate_simulator.local_findings(ratios), "simulator_local.csv")
+
+
+def test_speed_keys(assert_as_committed):
+    toy = TraceCost(seconds_taken=1, seconds_simulated=1, peak_gb=1)
+    assert_as_committed(validate_simulator.speed_findings(toy, toy), "simulator_speed.csv")
+
+
+def test_the_h100_table_with_its_keys_follows_from_the_committed_points(tmp_path):
+    points = [
+        HeldOutError(
+            metric=row["metric"],
+            engine=row["engine"],
+            predicted_ms=float(row["predicted_ms"]),
+            error=float(row["error"]),
+            ttft_error=float(row["ttft_error"]) if row["ttft_error"] else None,
+        )
+        for row in table(COMMITTED, "simulator_h100_points.csv")
+    ]
+    report(validate_simulator.h100_findings(points), tmp_path / "simulator_h100.csv")
+    assert table(tmp_path, "simulator_h100.csv") == table(COMMITTED, "simulator_h100.csv")

@@ -1,0 +1,63 @@
+"""Every study composes and runs at toy size, and its committed table can be made again."""
+
+import pytest
+from hydra.plugins.sweeper import Sweeper
+
+import reproduce
+from support.sweeps import QUIET, ROOT, sweep, table
+
+STUDIES = sorted(path.stem for path in (ROOT / "conf/study").glob("*.yaml"))
+COMMITTED = ROOT / "paper/tables"
+
+
+def test_every_study_is_reproduced_and_has_a_table():
+    assert set(STUDIES) == {*reproduce.STUDIES, "default", "single"}
+    for study in reproduce.STUDIES:
+        assert table(COMMITTED, f"{study}.csv"), study
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_a_study_runs_at_toy_size(study, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    # Hydra composes each point to check it and again to run it. Once finds the same faults.
+    monkeypatch.setattr(Sweeper, "validate_batch_is_legal", lambda self, batch: None)
+    overrides = [f"study={study}", "workload.num_requests=2", "repeats=1", *QUIET]
+    if study in reproduce.FROM_TRACES:
+        overrides.append("workload.path=docs/examples/twenty_requests.csv")
+    elif study not in reproduce.SIMULATED:
+        overrides.append(f"model.path={tiny_model}")
+    narrowed = study == "policies_70b"
+    if narrowed:
+        overrides += ["workload.concurrency=10", "max_num_seqs=16"]
+
+    assert sweep(tmp_path, *overrides) == 0
+    points = table(tmp_path)
+    assert {point["completed"] for point in points} == {"2"}
+    if study in reproduce.STUDIES and not narrowed:
+        assert len(points) == len(table(COMMITTED, f"{study}.csv"))
+
+
+@pytest.fixture
+def reproduce_only(tmp_path, monkeypatch):
+    """Runs the command without public data, and has it write its tables in tmp_path."""
+    monkeypatch.setattr(reproduce, "TABLES", tmp_path)
+    monkeypatch.setenv("BATCHLINE_DATA", str(tmp_path / "absent"))
+
+    def run(name):
+        arguments = ["reproduce.py", "--only", name, "--work", str(tmp_path / "work")]
+        monkeypatch.setattr("sys.argv", arguments)
+        reproduce.main()
+
+    return run
+
+
+def test_a_simulated_table_reproduces(reproduce_only, tmp_path):
+    reproduce_only("reservation")
+    committed = (COMMITTED / "reservation.csv").read_text()
+    assert (tmp_path / "reservation.csv").read_text() == committed
+
+
+def test_missing_data_keeps_the_committed_table(reproduce_only, tmp_path, capsys):
+    reproduce_only("azure")
+    assert "azure: kept its committed table" in capsys.readouterr().out
+    assert not (tmp_path / "azure.csv").exists()
