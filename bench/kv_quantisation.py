@@ -1,4 +1,4 @@
-"""What an FP8 or INT8 cache does to a real model's next-token log-probabilities, on real text."""
+"""What an FP8 or INT8 cache does to a real model's log-probabilities, on real text."""
 
 import argparse
 from collections.abc import Iterator
@@ -7,10 +7,9 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from batchline import LLM, SamplingParams
+from batchline import LLM
 from batchline.runtime.batch import build_batch
-from batchline.scheduling.plan import Span
-from batchline.scheduling.request import Request
+from batchline.scheduling.plan import synthetic_span
 from engine_peers import MODEL
 from helpers.findings import Finding, report
 
@@ -19,37 +18,37 @@ from helpers.findings import Finding, report
 def log_probabilities(model: str, kv_dtype: str) -> tuple[Tensor, Tensor]:
     """The model's distribution after each token of the text, and the tokens that really follow."""
     llm = LLM(model, kv_dtype=kv_dtype)
-    tokens = llm.check_prompt(
-        files("batchline_lab.workloads").joinpath("passages.txt").read_text("utf-8")
-    )
+    text = files("batchline_lab.workloads").joinpath("passages.txt").read_text("utf-8")
+    tokens = tuple(llm.check_prompt(text))
     blocks = tuple(range(llm.engine.scheduler.pool.blocks_for(len(tokens))))
-    span = Span(Request(0, tokens, SamplingParams()), 0, len(tokens), blocks, samples=True)
-    decoder = llm.executor.decoder
     batch = build_batch(
-        [span], llm.config.block_size, decoder.backend.device, quantised=kv_dtype != "auto"
+        spans=[synthetic_span(start=0, length=len(tokens), blocks=blocks)._replace(tokens=tokens)],
+        block_size=llm.config.block_size,
+        device=llm.executor.backend.device,
+        quantised=kv_dtype != "auto",
     )
-    hidden = decoder.forward(batch._replace(sample_rows=batch.positions[:-1]))
-    return decoder.head(hidden).float().log_softmax(-1), batch.tokens[1:, None]
+    hidden = llm.executor.model.forward(batch._replace(sample_rows=batch.positions[:-1]))
+    logits = llm.executor.model.decoder.head(hidden)
+    return logits.float().log_softmax(-1), batch.tokens[1:, None]
 
 
 def findings(model: str) -> Iterator[Finding]:
     exact, following = log_probabilities(model, "auto")
+
+    def perplexity(distributions: Tensor) -> float:
+        return (-distributions.gather(1, following).mean()).exp().item()
+
     yield Finding("tokens", len(following))
-    yield Finding("unquantised: perplexity", (-exact.gather(1, following).mean()).exp().item())
+    yield Finding("unquantised: perplexity", perplexity(exact))
     for kv_dtype in ("int8", "fp8"):
         quantised, _ = log_probabilities(model, kv_dtype)
         change = (quantised - exact).gather(1, following).abs()
-        yield Finding(
-            f"{kv_dtype}: perplexity", (-quantised.gather(1, following).mean()).exp().item()
-        )
-        yield Finding(
-            f"{kv_dtype}: mean change in the true token's log-probability", change.mean().item()
-        )
+        mean_change = change.mean().item()
+        agreement = (quantised.argmax(1) == exact.argmax(1)).float().mean().item()
+        yield Finding(f"{kv_dtype}: perplexity", perplexity(quantised))
+        yield Finding(f"{kv_dtype}: mean change in the true token's log-probability", mean_change)
         yield Finding(f"{kv_dtype}: largest change", change.max().item())
-        yield Finding(
-            f"{kv_dtype}: same likeliest token, %",
-            100 * (quantised.argmax(1) == exact.argmax(1)).float().mean().item(),
-        )
+        yield Finding(f"{kv_dtype}: same likeliest token, %", 100 * agreement)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from batchline.scheduling import make_scheduler
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
 from batchline.simulation.hardware import load_hardware, load_overhead
-from batchline.spec.shape import load_shape
+from batchline.spec.loading import load_spec
 from batchline_lab.measure.metrics import measure
 from batchline_lab.measure.replay import replay
 from batchline_lab.results.replay_plot import ReplaySample, draw_replay
@@ -191,9 +191,9 @@ def local(_data: Path, _out: Path) -> Iterator[Finding]:
     from helpers.local_profile import Calibration  # torch
 
     calibration = Calibration("HuggingFaceTB/SmolLM2-135M-Instruct")
-    shape = calibration.executor.shape
+    spec = calibration.executor.spec
     workload = WorkloadSettings(name="heavy_tail", num_requests=16, input_len=64, output_len=16)
-    items = build_workload(settings=workload, seed=0, vocab=shape.vocab)
+    items = build_workload(settings=workload, seed=0, vocab=spec.vocab)
     configs = {
         key: EngineConfig(num_blocks=LOCAL_BLOCKS, **schedule)
         for key, schedule in LOCAL_SCHEDULES.items()
@@ -207,36 +207,36 @@ def local(_data: Path, _out: Path) -> Iterator[Finding]:
             scheduler = make_scheduler(
                 config=config,
                 num_blocks=LOCAL_BLOCKS,
-                max_model_len=shape.context,
+                max_model_len=spec.context,
             )
             engine = Engine(scheduler=scheduler, executor=calibration.executor, clock=WallClock())
-            real[key].append(_duration(engine, items, shape.vocab))
+            real[key].append(_duration(engine, items, spec.vocab))
 
     profile = calibration.fit()
-    costs = CostModel(shape=shape, hardware=profile, overhead=profile.overheads["vllm"])
+    costs = CostModel(spec=spec, hardware=profile, overhead=profile.overheads["vllm"])
     ratios = {}
     for key, config in configs.items():
         engine = simulated_engine(config=config, costs=costs)
-        ratios[key] = statistics.fmean(real[key]) / _duration(engine, items, shape.vocab)
+        ratios[key] = statistics.fmean(real[key]) / _duration(engine, items, spec.vocab)
     return local_findings(ratios)
 
 
 def _simulate_azure(data: Path, num_requests: int | None) -> TraceCost:
     start = time.perf_counter()
-    shape = load_shape("meta-llama/Llama-3.1-8B", prefer_built_in=True)
+    spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
     card = load_hardware("h100")
     trace = read_trace(data / "traces/AzureLLMInferenceTrace_conv.csv", num_requests=num_requests)
     items = build_workload(
         settings=WorkloadSettings(name="trace"),
         seed=0,
-        vocab=shape.vocab,
+        vocab=spec.vocab,
         trace=trace,
     )
     engine = simulated_engine(
         config=EngineConfig(chunk_size=2048, max_num_seqs=256),
-        costs=CostModel(shape=shape, hardware=card, overhead=load_overhead("vllm", card)),
+        costs=CostModel(spec=spec, hardware=card, overhead=load_overhead("vllm", card)),
     )
-    simulated = _duration(engine, items, shape.vocab)
+    simulated = _duration(engine, items, spec.vocab)
     return TraceCost(
         seconds_taken=time.perf_counter() - start,
         seconds_simulated=simulated,

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from batchline.simulation.hardware import load_hardware
-from batchline.spec.shape import load_shape
+from batchline.spec.loading import load_spec
 from benchmark_tables import DECODE_PROBLEMS, DTYPES, KERNELS, Findings, cpu_decode, gpu_timings
 from study_tables import OFF, Axis, Metric, Point, cases, levels, one, read, tuned
 
@@ -61,9 +61,9 @@ def _tuned_by_load(policy: str) -> list[Point]:
 
 
 def _claimed_share_of_peak_flops() -> float:
-    shape = load_shape("meta-llama/Llama-3.1-70B", prefer_built_in=True)
+    spec = load_spec("meta-llama/Llama-3.1-70B", prefer_built_in=True)
     # heavy_tail has two prompt tokens for each output token.
-    flops_per_output_token = 2 * (3 * shape.layer_parameters + shape.vocab * shape.hidden)
+    flops_per_output_token = 2 * (3 * spec.layer_parameters + spec.vocab * spec.hidden)
     peak = 8 * load_hardware("h100").peak_flops["bf16"]
     return CLAIMED_TOKENS_PER_S * flops_per_output_token / peak
 

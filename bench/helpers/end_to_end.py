@@ -14,7 +14,7 @@ from batchline.config import EngineConfig
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
 from batchline.simulation.hardware import Overhead, load_hardware
-from batchline.spec.shape import load_shape
+from batchline.spec.loading import load_spec
 from batchline_lab.measure.replay import Run, replay
 from batchline_lab.workloads.build import Item
 from helpers.public_data import read_records
@@ -72,7 +72,7 @@ def measured_latency_ms(point: Measurement) -> float:
 
 def _simulate(point: Measurement, overhead: Overhead) -> Run:
     model = "Qwen/Qwen3-32B" if "Qwen3" in point["model"] else "meta-llama/Llama-3.1-8B"
-    shape = load_shape(model, prefer_built_in=True)
+    spec = load_spec(model, prefer_built_in=True)
     fp8 = point["dtype"] == "fp8"
     kv_dtype = "fp8" if fp8 else "auto"
     config = EngineConfig(
@@ -82,7 +82,7 @@ def _simulate(point: Measurement, overhead: Overhead) -> Run:
         prefill_first=point["engine"] == "sglang",
     )
     costs = CostModel(
-        shape=shape,
+        spec=spec,
         hardware=load_hardware("h100"),
         overhead=overhead,
         tensor_parallel=point["tp"],
@@ -96,7 +96,7 @@ def _simulate(point: Measurement, overhead: Overhead) -> Run:
     return replay(
         engine=simulated_engine(config=config, costs=costs),
         items=[item] * count,
-        vocab=shape.vocab,
+        vocab=spec.vocab,
         concurrency=point["concurrency"],
         closed_loop=is_closed_loop(point),
     )

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,59 +12,49 @@ from scipy.optimize import least_squares
 from batchline.config import EngineConfig
 from batchline.runtime.executor import ModelExecutor
 from batchline.runtime.kv_cache import read_memory
-from batchline.sampling_params import SamplingParams
-from batchline.scheduling.plan import Plan, Span
-from batchline.scheduling.request import Request
+from batchline.scheduling.plan import Plan, synthetic_span
 from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import Hardware, Overhead
+from batchline.simulation.hardware import REQUIRED_OPERATORS, Hardware, Overhead
 from batchline.simulation.operators import Roofline
 from batchline_lab.results.provenance import processor_name
 from helpers.end_to_end import ENGINES
 from helpers.microbench import measure_ceilings
 
-# Each step is some (tokens cached, tokens computed) spans.
-STEPS = [[(context, 1)] * rows for rows in (1, 2, 4, 6, 9, 12, 18, 24, 32) for context in (32, 400)]
-STEPS += [[(0, length)] for length in (16, 48, 96, 200, 400)] + [
+# Each step is some spans: (tokens cached, tokens computed).
+STEPS = [
+    *([(cached, 1)] * rows for rows in (1, 2, 4, 6, 9, 12, 18, 24, 32) for cached in (32, 400)),
+    *([(0, length)] for length in (16, 48, 96, 200, 400)),
     [(1500, 96)],
     [(200, 1)] * 7 + [(100, 50)],
 ]
-ROW_TILES = (
-    1,
-    3,
-    6,
-    64,
-)  # our CPU matmul takes three or six rows at a time, and a GPU's takes more
+ROW_TILES = (1, 3, 6, 64)  # our CPU matmul takes three or six rows at a time, and a GPU's more
 
 
-def _plan(spans: Sequence[tuple[int, int]], block_size: int) -> Plan:
-    built, next_block = [], 0
-    for start, length in spans:
-        blocks = tuple(
-            range(next_block, next_block := next_block + -(-(start + length) // block_size))
-        )
-        built.append(
-            Span(
-                Request(0, [1] * (start + length), SamplingParams(temperature=0)),
-                start,
-                length,
-                blocks,
-                True,
-            )
-        )
-    return Plan(tuple(built))
+class Unknowns(NamedTuple):
+    """Scaled so that each is near 1. The costs are multiples of what the ceilings allow."""
+
+    gemm_per_byte: float
+    gemm_per_flop: float
+    gemm_extra_sharpness: float
+    prefill_per_flop: float
+    decode_per_byte: float
+    ms_per_step: float
+    tenths_of_ms_per_sequence: float
+
+
+UPPER_BOUNDS = Unknowns._make([np.inf] * 7)._replace(gemm_extra_sharpness=7)
 
 
 class Calibration:
-    """Timed in rounds, so that a caller can spread them over a period in which the machine's speed drifts."""
+    """Timed in rounds, which a caller can spread over a period in which the machine drifts."""
 
     def __init__(self, model: str, random_weights: bool = False) -> None:
         config = EngineConfig(max_num_seqs=32, num_blocks=1024, random_weights=random_weights)
-        self.model, self.executor = model, ModelExecutor(model, config)
-        for (
-            layer
-        ) in self.executor.decoder.cache:  # these steps read blocks that no step has written
-            layer.k.normal_()
-            layer.v.normal_()
+        self.model = model
+        self.executor = ModelExecutor(model, config)
+        for attention in self.executor.model.attentions:  # these steps read unwritten blocks
+            attention.cache.k.normal_()
+            attention.cache.v.normal_()
         self.executor.warm_up()
         self.plans = [_plan(spans, config.block_size) for spans in STEPS]
         self.seconds: list[list[float]] = [[] for _ in self.plans]
@@ -72,48 +62,72 @@ class Calibration:
     def time_round(self) -> None:
         for plan, seconds in zip(self.plans, self.seconds, strict=True):
             start = time.perf_counter()
-            self.executor.run(plan)
+            self.executor.submit(plan).result()
             seconds.append(time.perf_counter() - start)
 
     def fit(self) -> Hardware:
-        backend, shape = self.executor.backend, self.executor.shape
-        ceilings, on_gpu = (
-            measure_ceilings(backend.device, backend.dtype),
-            backend.device.type == "cuda",
-        )
-        per_byte, per_flop = 1 / ceilings.read_bytes_per_s, 1 / ceilings.flops_per_s
-        name = torch.cuda.get_device_name() if on_gpu else processor_name()
-        source = f"Batchline's own {backend.name} backend running {self.model} on {name}"
-        limits = (
-            read_memory(backend.device).total,
-            {"bf16": ceilings.flops_per_s},
-            ceilings.read_bytes_per_s,
-        )
-        base = Hardware(name, source, *limits, backend.dtype.itemsize, 1, {}, {})
+        machine = self._describe_machine()
         measured = np.array([statistics.fmean(seconds) for seconds in self.seconds])
 
-        def profile(x: np.ndarray, row_tile: int) -> Hardware:
-            curves = {
-                "gemm": Roofline(
-                    per_byte=x[0] * per_byte, per_flop=x[1] * per_flop, sharpness=1 + x[2]
-                ),
-                "prefill_attention": Roofline(per_flop=x[3] * per_flop),
-                "decode_attention": Roofline(per_byte=x[4] * per_byte),
-                "elementwise": Roofline(),  # whole steps cannot tell it from the matmuls
-            }
-            overheads = dict.fromkeys(ENGINES, Overhead(x[5] * 1e-3, x[6] * 1e-4))
-            return replace(base, gemm_row_tile=row_tile, operators=curves, overheads=overheads)
+        def log_errors(unknowns: np.ndarray, row_tile: int) -> np.ndarray:
+            hardware = _with_costs(machine, Unknowns._make(unknowns.tolist()), row_tile)
+            costs = CostModel(self.executor.spec, hardware, hardware.overheads["vllm"])
+            predicted = [costs.step(plan.spans).seconds for plan in self.plans]
+            return np.asarray(np.log(predicted / measured))
 
-        def log_errors(x: np.ndarray, row_tile: int) -> np.ndarray:
-            costs = CostModel(shape, hardware := profile(x, row_tile), hardware.overheads["vllm"])
-            return np.asarray(
-                np.log([costs.step(plan.spans).seconds for plan in self.plans] / measured)
-            )
-
-        bounds = (0, [np.inf, np.inf, 7] + [np.inf] * 4)
         fits = {
-            tile: least_squares(log_errors, np.ones(7), bounds=bounds, args=(tile,))
+            tile: least_squares(log_errors, np.ones(7), bounds=(0, UPPER_BOUNDS), args=(tile,))
             for tile in ROW_TILES
         }
         best = min(fits, key=lambda tile: fits[tile].cost)
-        return profile(fits[best].x, best)
+        return _with_costs(machine, Unknowns._make(fits[best].x.tolist()), best)
+
+    def _describe_machine(self) -> Hardware:
+        """A profile in which nothing costs anything yet."""
+        backend = self.executor.backend
+        ceilings = measure_ceilings(backend.device, backend.dtype)
+        name = torch.cuda.get_device_name() if backend.on_gpu else processor_name()
+        return Hardware(
+            name=name,
+            source=f"Batchline's own {backend.name} backend running {self.model} on {name}",
+            memory_bytes=read_memory(backend.device).total,
+            peak_flops={"bf16": ceilings.flops_per_s},
+            peak_bandwidth=ceilings.read_bytes_per_s,
+            element_bytes=backend.dtype.itemsize,
+            gemm_row_tile=1,
+            operators=dict.fromkeys(REQUIRED_OPERATORS, Roofline()),
+            overheads={},
+        )
+
+
+def _plan(shapes: Sequence[tuple[int, int]], block_size: int) -> Plan:
+    spans = []
+    first_block = 0
+    for start, length in shapes:
+        past_block = first_block + -(-(start + length) // block_size)
+        spans.append(synthetic_span(start, length, blocks=tuple(range(first_block, past_block))))
+        first_block = past_block
+    return Plan(tuple(spans))
+
+
+def _with_costs(machine: Hardware, unknowns: Unknowns, row_tile: int) -> Hardware:
+    per_byte = 1 / machine.peak_bandwidth
+    per_flop = 1 / machine.peak_flops["bf16"]
+    curves = {
+        "gemm": Roofline(
+            per_byte=unknowns.gemm_per_byte * per_byte,
+            per_flop=unknowns.gemm_per_flop * per_flop,
+            sharpness=1 + unknowns.gemm_extra_sharpness,
+        ),
+        "prefill_attention": Roofline(per_flop=unknowns.prefill_per_flop * per_flop),
+        "decode_attention": Roofline(per_byte=unknowns.decode_per_byte * per_byte),
+        "elementwise": Roofline(),  # whole steps cannot tell it from the matmuls
+    }
+    overhead = Overhead(
+        per_step=unknowns.ms_per_step * 1e-3,
+        per_sequence=unknowns.tenths_of_ms_per_sequence * 1e-4,
+    )
+    overheads = dict.fromkeys(ENGINES, overhead)
+    return machine.model_copy(
+        update={"gemm_row_tile": row_tile, "operators": curves, "overheads": overheads}
+    )

@@ -1,7 +1,6 @@
 """Fits hardware profiles to the published tables of operator timings that docs/data.md lists."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,7 +125,7 @@ def _fit_rtx4090(data: Path) -> Hardware:
     source = "vLLM 0.19's kernels on an RTX 4090, as timed by casys-kaist/LLMServingSim (MIT)"
     fitted = _fit_card("rtx4090", source, rtx4090_timings(data))
     # That vLLM plans the next step while the GPU runs this one, so none of its overhead shows.
-    return replace(fitted, overheads={"vllm": Overhead()})
+    return fitted.model_copy(update={"overheads": {"vllm": Overhead()}})
 
 
 def _fit_aic_card(data: Path, card: str, rtx4090: Hardware) -> Hardware:
@@ -139,7 +138,7 @@ def _fit_aic_card(data: Path, card: str, rtx4090: Hardware) -> Hardware:
     borrowed = rtx4090.operators["elementwise"]
     per_byte = borrowed.per_byte * rtx4090.peak_bandwidth / fitted.peak_bandwidth
     curves = fitted.operators | {"elementwise": borrowed._replace(per_byte=per_byte)}
-    return replace(fitted, operators=curves)
+    return fitted.model_copy(update={"operators": curves})
 
 
 def fit_cards(data: Path) -> list[Hardware]:

@@ -8,11 +8,13 @@ from pydantic import BaseModel
 
 from batchline.simulation import operators
 from batchline.simulation.operators import Heads, Work
-from batchline.spec.shape import ModelShape, load_shape
+from batchline.spec.layers import DenseMlpSpec
+from batchline.spec.loading import load_spec
+from batchline.spec.model import ModelSpec
 from helpers.public_data import RTX4090_FOLDER, read_records
 
 AIC_VERSIONS = {"h100": "0.24.0", "a100": "0.14.0"}  # of the vLLM whose kernels were timed
-# The RTX 4090's tables' names for a layer's operators. The matrices are in `layer_matrices` order.
+# The RTX 4090's tables' names for a layer's operators. The matrices are in a spec's order.
 MATRICES = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
 SMALL_KERNELS = ("layernorm", "layernorm", "rotary_emb", "act_fn")
 
@@ -145,8 +147,11 @@ def aic_timings(data: Path, card: str) -> CardTimings:
     return CardTimings(gemms=gemms["bfloat16"], fp8_gemms=gemms["fp8"], others=others)
 
 
-def _rtx4090_gemms(folder: Path, shape: ModelShape) -> list[GemmTiming]:
-    sizes = dict(zip(MATRICES, shape.layer_matrices().values(), strict=True))
+def _rtx4090_gemms(folder: Path, spec: ModelSpec) -> list[GemmTiming]:
+    layer = spec.layers[0]
+    assert isinstance(layer.mlp, DenseMlpSpec)
+    matrices = (*layer.attention.matrices(spec.hidden), *layer.mlp.matrices(spec.hidden))
+    sizes = dict(zip(MATRICES, matrices, strict=True))
     gemms = []
     for dense in read_records(folder / "dense.csv", RtxDense):
         if dense.layer in sizes:
@@ -154,22 +159,23 @@ def _rtx4090_gemms(folder: Path, shape: ModelShape) -> list[GemmTiming]:
             gemms.append(GemmTiming(dense.tokens, outputs, inputs, dense.seconds()))
     for head in read_records(folder / "per_sequence.csv", RtxPerSequence):
         if head.layer == "lm_head":
-            gemms.append(GemmTiming(head.sequences, shape.vocab, shape.hidden, head.seconds()))
+            gemms.append(GemmTiming(head.sequences, spec.vocab, spec.hidden, head.seconds()))
     return gemms
 
 
-def _rtx4090_elementwise(folder: Path, shape: ModelShape) -> list[Timing]:
+def _rtx4090_elementwise(folder: Path, spec: ModelSpec) -> list[Timing]:
     """The mean of a layer's four small kernels."""
     seconds_by_layer: dict[int, dict[str, float]] = defaultdict(dict)
     for dense in read_records(folder / "dense.csv", RtxDense):
         seconds_by_layer[dense.tokens][dense.layer] = dense.seconds()
+    attention = spec.layers[0].attention
     timings = []
     for tokens, seconds in sorted(seconds_by_layer.items()):
         works = operators.elementwise(
             tokens=tokens,
-            hidden=shape.hidden,
-            intermediate=shape.intermediate,
-            rotated=(shape.heads + shape.kv_heads) * shape.head_dim,
+            hidden=spec.hidden,
+            intermediate=spec.layers[0].mlp.width_per_token,
+            rotated=(attention.heads + attention.kv_heads) * attention.head_dim,
             element_bytes=2,
         )
         mean_bytes = sum(work.bytes for work in works) / len(works)
@@ -178,8 +184,9 @@ def _rtx4090_elementwise(folder: Path, shape: ModelShape) -> list[Timing]:
     return timings
 
 
-def _rtx4090_attention(folder: Path, shape: ModelShape) -> dict[str, list[Timing]]:
-    heads = Heads(query=shape.heads, kv=shape.kv_heads, dim=shape.head_dim, kv_bytes=2)
+def _rtx4090_attention(folder: Path, spec: ModelSpec) -> dict[str, list[Timing]]:
+    attention = spec.layers[0].attention
+    heads = Heads(query=attention.heads, kv=attention.kv_heads, dim=attention.head_dim, kv_bytes=2)
     steps = read_records(folder / "attention.csv", RtxAttention)
     without_decodes = {
         (step.prefill_chunk, step.kv_prefill): step.seconds() for step in steps if not step.n_decode
@@ -214,7 +221,7 @@ def _rtx4090_attention(folder: Path, shape: ModelShape) -> dict[str, list[Timing
 
 def rtx4090_timings(data: Path) -> CardTimings:
     folder = data / RTX4090_FOLDER
-    shape = load_shape("meta-llama/Llama-3.1-8B", prefer_built_in=True)
-    others = {"elementwise": _rtx4090_elementwise(folder, shape)}
-    others |= _rtx4090_attention(folder, shape)
-    return CardTimings(gemms=_rtx4090_gemms(folder, shape), fp8_gemms=[], others=others)
+    spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
+    others = {"elementwise": _rtx4090_elementwise(folder, spec)}
+    others |= _rtx4090_attention(folder, spec)
+    return CardTimings(gemms=_rtx4090_gemms(folder, spec), fp8_gemms=[], others=others)

@@ -11,7 +11,7 @@ from batchline.config import EngineConfig
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
 from batchline.simulation.hardware import Hardware, Overhead
-from batchline.spec.shape import load_shape
+from batchline.spec.loading import load_spec
 from batchline_lab.measure.replay import Run, replay
 from batchline_lab.results.replay_plot import ReplaySample
 from batchline_lab.workloads.build import Item
@@ -96,10 +96,10 @@ def _simulate(
         )
         for index, request in enumerate(requests)
     ]
-    shape = load_shape(setup.model, prefer_built_in=True)
-    costs = CostModel(shape=shape, hardware=hardware, overhead=overhead)
+    spec = load_spec(setup.model, prefer_built_in=True)
+    costs = CostModel(spec=spec, hardware=hardware, overhead=overhead)
     engine = simulated_engine(config=config, costs=costs)
-    return replay(engine=engine, items=items, vocab=shape.vocab)
+    return replay(engine=engine, items=items, vocab=spec.vocab)
 
 
 def _beside_simulated(real: VllmSample, run: Run, num_blocks: int) -> ReplaySample:
