@@ -10,7 +10,8 @@ if __name__ == "__main__":
     if find_spec("batchline") is None:  # `make setup` has run, but its environment is not active
         if not environment.is_dir() or Path(sys.prefix) == environment:
             sys.exit("error: Batchline is not installed: run `make setup`")
-        os.execv(environment / "bin/python", [str(environment / "bin/python"), *sys.argv])
+        python = str(environment / "bin/python")
+        os.execv(python, [python, *sys.argv])
 
     from batchline_lab.cli import main
 

@@ -1,28 +1,105 @@
 """A run's metrics: first those of `vllm bench serve`, under its names, then our own."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, NotRequired, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from batchline.checks import SettingError
+from batchline_lab.measure.records import Columns
 from batchline_lab.measure.replay import Run
-from batchline_lab.sweep.settings import Limits
-
-Metrics = dict[str, Any]
-LATENCIES = ("ttft", "tpot", "itl", "e2el")
-STANDARD_METRICS = (
-    *("completed", "failed", "duration", "total_input_tokens", "total_output_tokens"),
-    *("request_throughput", "output_throughput", "request_goodput"),
-    *(f"{statistic}_{name}_ms" for name in LATENCIES for statistic in ("mean", "median", "p99")),
-)
-SPREAD_OF = ("capacity_rps", *STANDARD_METRICS[5:])
+from batchline_lab.section import Positive, Section
 
 
-def _percentile(values: NDArray[Any], percent: float) -> float:
-    return float(np.percentile(values, percent)) if len(values) else math.nan
+class Limits(Section):
+    """The `slo` settings."""
+
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+    itl_ms: Positive | None = None
+    e2el_ms: Positive | None = None
+    percentile: Annotated[float, Field(gt=0, le=100)] = 99.0
+
+    def stated(self) -> dict[str, float]:
+        limits = {
+            "ttft": self.ttft_ms,
+            "tpot": self.tpot_ms,
+            "itl": self.itl_ms,
+            "e2el": self.e2el_ms,
+        }
+        return {latency: limit for latency, limit in limits.items() if limit is not None}
+
+
+class StandardMetrics(TypedDict):
+    completed: int
+    failed: int
+    duration: float
+    total_input_tokens: int
+    total_output_tokens: int
+    request_throughput: float
+    output_throughput: float
+    request_goodput: float
+    mean_ttft_ms: float
+    median_ttft_ms: float
+    p99_ttft_ms: float
+    mean_tpot_ms: float
+    median_tpot_ms: float
+    p99_tpot_ms: float
+    mean_itl_ms: float
+    median_itl_ms: float
+    p99_itl_ms: float
+    mean_e2el_ms: float
+    median_e2el_ms: float
+    p99_e2el_ms: float
+
+
+class StepMetrics(TypedDict):
+    steps: int
+    slot_occupancy: float
+    slot_efficiency: float
+    live_kv_share: float
+    peak_running: int
+    peak_blocks: int
+    useful_tokens: int
+    padded_tokens: int
+    recomputed_tokens: int
+    preemptions: int
+    prefix_hit_tokens: int
+    prefix_hit_rate: float
+    scheduler_s: float
+    model_s: float
+    peak_activation_bytes: float
+
+
+class RecordMetrics(StandardMetrics, StepMetrics):
+    """All that follow from a run's records."""
+
+    meets_slo: bool
+    unservable: int
+    median_queue_ms: float
+
+
+class Metrics(RecordMetrics):
+    """Of one run. docs/results.md defines each, and NaN stands for undefined."""
+
+    # From the engine.
+    pool_blocks: NotRequired[int]
+    flop_utilisation: NotRequired[float]
+    bandwidth_utilisation: NotRequired[float]
+    # From a capacity search.
+    capacity_rps: NotRequired[float]
+    saturation_rps: NotRequired[float]
+
+
+# Metrics by column name: means over repeats, `..._std`, and any that another release stored.
+Figures = Mapping[str, float | None]
+
+STANDARD_METRICS = tuple(StandardMetrics.__annotations__)
+RATES_AND_LATENCIES = STANDARD_METRICS[STANDARD_METRICS.index("request_throughput") :]
+SPREAD_OF = ("capacity_rps", *RATES_AND_LATENCIES)
 
 
 def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
@@ -30,85 +107,112 @@ def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
     if not done.any():
         raise SettingError(f"no request of the workload completed: {run.requests['error'][0]}")
     requests = {name: column[done] for name, column in run.requests.items()}
+    completed = int(done.sum())
+    failed = len(done) - completed
     duration = float((requests["arrival_s"] + requests["e2el_ms"] / 1000).max())
-    tpot = requests["tpot_ms"]
-    samples = {
-        "ttft": requests["ttft_ms"],
-        "tpot": tpot[~np.isnan(tpot)],
-        "itl": run.gaps_ms,
-        "e2el": requests["e2el_ms"],
-    }
-    good = np.ones(done.sum(), bool)
-    for name, limit in limits.stated().items():
-        good &= ~(
-            requests["max_itl_ms" if name == "itl" else f"{name}_ms"] > limit
-        )  # NaN: it has no gap
+    input_tokens = int(requests["input_tokens"].sum())
+    output_tokens = int(requests["output_tokens"].sum())
 
-    metrics: Metrics = {
-        "completed": int(done.sum()),
-        "failed": int((~done).sum()),
-        "duration": duration,
-        "total_input_tokens": int(requests["input_tokens"].sum()),
-        "total_output_tokens": int(requests["output_tokens"].sum()),
-        "request_throughput": int(done.sum()) / duration,
-        "output_throughput": int(requests["output_tokens"].sum()) / duration,
-        "request_goodput": int(good.sum()) / duration,
-    }
-    for name, values in samples.items():
-        metrics[f"mean_{name}_ms"] = float(values.mean()) if len(values) else math.nan
-        metrics[f"median_{name}_ms"], metrics[f"p99_{name}_ms"] = (
-            _percentile(values, 50),
-            _percentile(values, 99),
-        )
-    over = [
-        _percentile(samples[name], limits.percentile) > limit
-        for name, limit in limits.stated().items()
-    ]
-    metrics["meets_slo"] = not any(over) and metrics["failed"] == run.unservable
-    metrics["unservable"] = run.unservable
-    metrics["median_queue_ms"] = _percentile(requests["queue_ms"], 50)
-    return metrics | _step_metrics(run, duration, max_num_seqs, metrics["total_input_tokens"])
-
-
-def _step_metrics(run: Run, duration: float, max_num_seqs: int, input_tokens: int) -> Metrics:
-    steps = run.steps
-    seconds, sampled = steps["model_s"] + steps["scheduler_s"], int(steps["sampled_tokens"].sum())
-    totals = (
-        "useful_tokens",
-        "padded_tokens",
-        "recomputed_tokens",
-        "preemptions",
-        "prefix_hit_tokens",
+    ttft = requests["ttft_ms"]
+    tpot = requests["tpot_ms"][~np.isnan(requests["tpot_ms"])]
+    itl = run.gaps_ms
+    e2el = requests["e2el_ms"]
+    samples = {"ttft": ttft, "tpot": tpot, "itl": itl, "e2el": e2el}
+    misses_a_limit = any(
+        _percentile(samples[latency], limits.percentile) > limit
+        for latency, limit in limits.stated().items()
     )
+    metrics: RecordMetrics = {
+        "completed": completed,
+        "failed": failed,
+        "duration": duration,
+        "total_input_tokens": input_tokens,
+        "total_output_tokens": output_tokens,
+        "request_throughput": completed / duration,
+        "output_throughput": output_tokens / duration,
+        "request_goodput": _count_within_limits(requests, limits) / duration,
+        "mean_ttft_ms": _mean(ttft),
+        "median_ttft_ms": _percentile(ttft, 50),
+        "p99_ttft_ms": _percentile(ttft, 99),
+        "mean_tpot_ms": _mean(tpot),
+        "median_tpot_ms": _percentile(tpot, 50),
+        "p99_tpot_ms": _percentile(tpot, 99),
+        "mean_itl_ms": _mean(itl),
+        "median_itl_ms": _percentile(itl, 50),
+        "p99_itl_ms": _percentile(itl, 99),
+        "mean_e2el_ms": _mean(e2el),
+        "median_e2el_ms": _percentile(e2el, 50),
+        "p99_e2el_ms": _percentile(e2el, 99),
+        "meets_slo": not misses_a_limit and failed == run.unservable,
+        "unservable": run.unservable,
+        "median_queue_ms": _percentile(requests["queue_ms"], 50),
+        **_step_metrics(run.steps, duration, max_num_seqs, input_tokens),
+    }
+    return cast(Metrics, metrics)  # the caller may add the optional ones
+
+
+def _mean(values: NDArray[np.float64]) -> float:
+    return float(values.mean()) if len(values) else math.nan
+
+
+def _percentile(values: NDArray[np.float64], percent: float) -> float:
+    return float(np.percentile(values, percent)) if len(values) else math.nan
+
+
+def _count_within_limits(requests: Columns, limits: Limits) -> int:
+    late = np.zeros(len(requests["e2el_ms"]), bool)
+    for latency, limit in limits.stated().items():
+        column = "max_itl_ms" if latency == "itl" else f"{latency}_ms"
+        late |= requests[column] > limit  # false for NaN: a request of one token has no gap
+    return int((~late).sum())
+
+
+def _step_metrics(
+    steps: Columns, duration: float, max_num_seqs: int, input_tokens: int
+) -> StepMetrics:
+    def total(column: str) -> int:
+        return int(steps[column].sum())
+
+    seconds = steps["model_s"] + steps["scheduler_s"]
+    slot_seconds = ((steps["running"] - steps["riding"]) * seconds).sum()
+    block_seconds = seconds * steps["blocks_in_use"]
     return {
         "steps": len(seconds),
-        "slot_occupancy": float(
-            ((steps["running"] - steps["riding"]) * seconds).sum() / (duration * max_num_seqs)
-        ),
-        "slot_efficiency": sampled / (sampled + int(steps["riding"].sum())),
-        "live_kv_share": float(
-            np.average(steps["live_kv_share"], weights=seconds * steps["blocks_in_use"])
-        ),
+        "slot_occupancy": float(slot_seconds / (duration * max_num_seqs)),
+        "slot_efficiency": total("sampled_tokens") / (total("sampled_tokens") + total("riding")),
+        "live_kv_share": float(np.average(steps["live_kv_share"], weights=block_seconds)),
         "peak_running": int(steps["running"].max()),
         "peak_blocks": int(steps["blocks_in_use"].max()),
-        **{name: int(steps[name].sum()) for name in totals},
-        "prefix_hit_rate": int(steps["prefix_hit_tokens"].sum()) / input_tokens,
+        "useful_tokens": total("useful_tokens"),
+        "padded_tokens": total("padded_tokens"),
+        "recomputed_tokens": total("recomputed_tokens"),
+        "preemptions": total("preemptions"),
+        "prefix_hit_tokens": total("prefix_hit_tokens"),
+        "prefix_hit_rate": total("prefix_hit_tokens") / input_tokens,
         "scheduler_s": float(steps["scheduler_s"].sum()),
         "model_s": float(steps["model_s"].sum()),
         "peak_activation_bytes": float(steps["peak_activation_bytes"].max()),
     }
 
 
-def combine(repeats: Sequence[Metrics]) -> Metrics:
-    """Means, with `_std` (the sample standard deviation) where there are several. Every repeat must meet the limits."""
-    combined: Metrics = {}
-    for name in repeats[0]:
-        values = [repeat[name] for repeat in repeats]
-        if isinstance(values[0], bool):
-            combined[name] = all(values)
-        else:
-            combined[name] = values[0] if len(set(values)) == 1 else float(np.mean(values))
-    for name in SPREAD_OF if len(repeats) > 1 else ():
-        if name in combined:
-            combined[f"{name}_std"] = float(np.std([repeat[name] for repeat in repeats], ddof=1))
+def as_figures(metrics: Metrics) -> Mapping[str, float]:
+    return cast(Mapping[str, float], metrics)
+
+
+def combine(repeats: Sequence[Metrics]) -> Figures:
+    """Means, with `_std` (the sample standard deviation) where there are several repeats."""
+    samples = {name: [as_figures(repeat)[name] for repeat in repeats] for name in repeats[0]}
+    combined = {name: _over_repeats(values) for name, values in samples.items()}
+    if len(repeats) > 1:
+        for name in SPREAD_OF:
+            if name in samples:
+                combined[f"{name}_std"] = float(np.std(samples[name], ddof=1))
     return combined
+
+
+def _over_repeats(values: Sequence[float]) -> float:
+    if isinstance(values[0], bool):  # every repeat must meet the limits
+        return all(values)
+    if len(set(values)) == 1:  # a count stays an integer
+        return values[0]
+    return float(np.mean(values))

@@ -6,19 +6,40 @@ import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 PACKAGES = ("batchline", "torch", "triton", "numba", "numpy", "flash-attn")
 
 
+class Provenance(TypedDict):
+    versions: dict[str, str | None]
+    commit: str | None
+    host: str
+    system: str
+
+
+def provenance() -> Provenance:
+    versions = {package: _version(package) for package in PACKAGES}
+    return {
+        "versions": {"python": platform.python_version(), **versions},
+        "commit": _commit(),
+        "host": processor_name(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
 def processor_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None
-    )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{name or platform.processor() or platform.machine()}, {cores} cores"
+    return f"{_processor_model()}, {cores} cores"
+
+
+def _processor_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def _version(package: str) -> str | None:
@@ -29,28 +50,28 @@ def _version(package: str) -> str | None:
 
 
 def _commit() -> str | None:
-    """Of the checkout, or of the git URL that pip installed from; never of a repository that merely encloses us."""
+    """Of the checkout, or the git URL that pip installed from; never of an enclosing repository."""
     checkout = Path(__file__).parents[3]
     try:
         if (checkout / "experiments/sweep.py").exists() and (checkout / ".git").exists():
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(
-                command, cwd=checkout, capture_output=True, text=True, check=True
-            ).stdout.strip()
-        origin = json.loads(metadata.distribution("batchline").read_text("direct_url.json") or "{}")
+            return _commit_of_checkout(checkout)
+        return _commit_of_installation()
     except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
         return None
-    commit: str | None = origin.get("vcs_info", {}).get("commit_id")
+
+
+def _commit_of_checkout(checkout: Path) -> str:
+    described = subprocess.run(
+        ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"],
+        cwd=checkout,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return described.stdout.strip()
+
+
+def _commit_of_installation() -> str | None:
+    origin = metadata.distribution("batchline").read_text("direct_url.json") or "{}"
+    commit: str | None = json.loads(origin).get("vcs_info", {}).get("commit_id")
     return commit
-
-
-def provenance() -> dict[str, Any]:
-    versions = {"python": platform.python_version()} | {
-        package: _version(package) for package in PACKAGES
-    }
-    return {
-        "versions": versions,
-        "commit": _commit(),
-        "host": processor_name(),
-        "system": f"{platform.system()} {platform.machine()}",
-    }

@@ -1,20 +1,18 @@
-"""What a sweep prints."""
+"""What a sweep prints at its end."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from batchline_lab.results.answers import Row, build_table, describe, is_timed, show, swept_axes
-from batchline_lab.results.store import Record
-from batchline_lab.sweep import point
+from batchline_lab.results.axes import show
+from batchline_lab.results.point_result import PointResult
 
-COLUMNS = {
+HEADERS = {
     "capacity_rps": "capacity\nreq/s",
     "output_throughput": "output\ntok/s",
     "request_goodput": "goodput\nreq/s",
@@ -25,104 +23,100 @@ COLUMNS = {
 }
 
 
-def make_console() -> Console:
-    """Users' text is printed as it is: no markup, and no line breaks inside paths."""
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    if not console.is_terminal:
-        console.width = 200
-    return console
-
-
-@contextmanager
-def request_progress(console: Console, heading: str) -> Iterator[point.Progress]:
-    """Redrawn a hundred times a run at most, and by no thread, so that it does not disturb timings."""
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task(heading, total=None)
-
-        def begin(total: int) -> Callable[[], None]:
-            bar.reset(task, total=total)
-
-            def advance() -> None:
-                bar.update(
-                    task, advance=1, refresh=bar.tasks[0].completed % (total // 100 + 1) == 0
-                )
-
-            return advance
-
-        yield begin
-
-
-def point_line(heading: str, record: Record, reused: bool) -> str:
-    if record["status"] != "ok":
-        return f"{heading}: failed"
-    metrics, origin = record["metrics"], ", from an earlier run" if reused else ""
-    figures = f"{metrics['completed']:,.0f} requests, {metrics['output_throughput']:,.1f} tok/s"
-    return f"{heading}: {figures}, {record['facts']['timing']}{origin}"
-
-
-def _figure(row: Row, name: str) -> str:
-    if (value := row.get(name)) is None:
-        return "-"
-    digits, spread = 0 if value >= 100 else 1 if value >= 10 else 2, row.get(f"{name}_std")
-    return f"{value:,.{digits}f}" + ("" if spread is None else f" +-{spread:,.{digits}f}")
-
-
-def _table(rows: Sequence[Row], axes: Sequence[str], has_limits: bool) -> Table:
-    names = [
-        name
-        for name in COLUMNS
-        if any(name in row for row in rows) and (has_limits or name != "request_goodput")
-    ]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for header in (
-        *(axis.replace("_", "_\n", 1) for axis in axes),
-        *(COLUMNS[name] for name in names),
-        "",
-    ):
-        table.add_column(header, justify="right" if header else "left", overflow="fold")
-    for row in rows:
-        marks = {
-            "failed": row["status"] != "ok",
-            "best": row["best"],
-            "Pareto": row["pareto"] and not row["best"],
-        }
-        marks |= {
-            "misses": is_timed(row) and not row["meets_slo"],
-            "not a timing": row["status"] == "ok" and not is_timed(row),
-        }
-        cells = (*(show(row.get(axis)) for axis in axes), *(_figure(row, name) for name in names))
-        table.add_row(*cells, ", ".join(mark for mark, applies in marks.items() if applies))
-    return table
-
-
-def print_summary(console: Console, records: Sequence[Record], root: Path) -> None:
-    rows, axes = build_table(records), swept_axes(records)
-    has_limits = any(
-        value is not None
-        for row in rows
-        for name, value in row.items()
-        if name.startswith("slo.") and name.endswith("_ms")
-    )
-    console.print(_table(rows, axes, has_limits), soft_wrap=False)
-    for note in dict.fromkeys(note for record in records for note in record["notes"]):
+def print_summary(
+    console: Console,
+    results: Sequence[PointResult],
+    axes: Sequence[str],
+    notes: Iterable[str],
+    root: Path,
+) -> None:
+    has_limits = any(map(_has_limits, results))
+    console.print(_table(results, axes, has_limits), soft_wrap=False)
+    for note in dict.fromkeys(notes):
         console.print(note)
-    best = [row for row in rows if row["best"]]
-    for row in best:
-        console.print(
-            f"Best{' within the limits' if has_limits else ''}: {describe(row, axes) or 'the only point'}"
-        )
-    if has_limits and not best and any(map(is_timed, rows)):
+
+    winners = [result for result in results if result.best]
+    title = "Best within the limits" if has_limits else "Best"
+    for winner in winners:
+        console.print(f"{title}: {winner.describe(axes) or 'the only point'}")
+    if has_limits and not winners and any(result.is_timed for result in results):
         console.print("No setting meets the limits.")
+
     console.print(f"Results: {root / 'results.csv'}")
     console.print(f"Plots, and each point's records: {root}")
     if any(root.glob("wandb/offline-run-*")):
-        console.print(
-            f"W&B logged offline. To upload: wandb sync {shlex.quote(str(root / 'wandb'))}/offline-run-*"
-        )
+        runs = shlex.quote(str(root / "wandb"))
+        console.print(f"W&B logged offline. To upload: wandb sync {runs}/offline-run-*")
+
+
+def explain_failures(results: Sequence[PointResult], axes: Sequence[str]) -> list[str]:
+    """One message for each cause. It names the points only if others ran."""
+    points_by_cause = defaultdict(list)
+    for result in results:
+        if not result.ran:
+            points_by_cause[str(result.error)].append(result.describe(axes))
+    if not any(result.ran for result in results):
+        return list(points_by_cause)
+    messages = []
+    for cause, (first, *others) in points_by_cause.items():
+        more = f" and {len(others)} more" if others else ""
+        messages.append(f"{cause} (at {first}{more})")
+    return messages
+
+
+def _has_limits(result: PointResult) -> bool:
+    return any(
+        name.startswith("slo.") and name.endswith("_ms") and value is not None
+        for name, value in result.settings.items()
+    )
+
+
+def _table(results: Sequence[PointResult], axes: Sequence[str], has_limits: bool) -> Table:
+    metrics = list(HEADERS)
+    if not any("capacity_rps" in result.metrics for result in results):
+        metrics.remove("capacity_rps")
+    if not has_limits:
+        metrics.remove("request_goodput")
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for axis in axes:
+        table.add_column(axis.replace("_", "_\n", 1), justify="right", overflow="fold")
+    for metric in metrics:
+        table.add_column(HEADERS[metric], justify="right", overflow="fold")
+    table.add_column("", justify="left", overflow="fold")
+    for result in results:
+        settings = [show(result.settings.get(axis)) for axis in axes]
+        figures = [_figure(result, metric) for metric in metrics]
+        table.add_row(*settings, *figures, _verdict(result))
+    return table
+
+
+def _figure(result: PointResult, metric: str) -> str:
+    value = result.metrics.get(metric)
+    if value is None:
+        return "-"
+    decimals = _decimals(value)
+    text = f"{value:,.{decimals}f}"
+    spread = result.metrics.get(f"{metric}_std")
+    return text if spread is None else f"{text} +-{spread:,.{decimals}f}"
+
+
+def _decimals(value: float) -> int:
+    if value >= 100:
+        return 0
+    return 1 if value >= 10 else 2
+
+
+def _verdict(result: PointResult) -> str:
+    if not result.ran:
+        return "failed"
+    if not result.is_timed:
+        return "not a timing"
+    if result.best:
+        return "best"
+    marks = []
+    if result.pareto:
+        marks.append("Pareto")
+    if not result.meets_slo:
+        marks.append("misses")
+    return ", ".join(marks)

@@ -5,14 +5,36 @@ import netrc
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal
 from urllib.parse import urlparse
 
 from batchline.checks import SettingError
 from batchline_lab.measure.records import Columns
-from batchline_lab.sweep.settings import Tracking
+from batchline_lab.section import Section
 
+Mode = Literal["online", "offline", "disabled"]
 MOST_STEPS = 1000
+
+
+class Tracking(Section):
+    """The `wandb` settings."""
+
+    mode: Literal["auto", Mode] = "auto"
+    project: str = "batchline"
+    entity: str | None = None
+
+
+def resolve_mode(mode: Literal["auto", Mode]) -> Mode:
+    if mode == "online" and not _has_key():
+        raise SettingError("wandb.mode=online needs a key: run `wandb login`, or set WANDB_API_KEY")
+    if mode != "auto":
+        return mode
+    from_environment = os.environ.get("WANDB_MODE")
+    if from_environment == "disabled":
+        return "disabled"
+    if from_environment == "offline" or not _has_key():
+        return "offline"
+    return "online"
 
 
 def _has_key() -> bool:
@@ -25,24 +47,19 @@ def _has_key() -> bool:
         return False
 
 
-def resolve_mode(mode: str) -> str:
-    if mode == "online" and not _has_key():
-        raise SettingError("wandb.mode=online needs a key: run `wandb login`, or set WANDB_API_KEY")
-    if mode != "auto":
-        return mode
-    if (chosen := os.environ.get("WANDB_MODE")) in ("offline", "disabled"):
-        return chosen
-    return "online" if _has_key() else "offline"
-
-
 def thin(steps: Columns) -> list[dict[str, float]]:
     """Every nth step, so that at most MOST_STEPS remain."""
     count = len(steps.get("start_s", ()))
-    return [
-        {"step": index}
-        | {name: x[index].item() for name, x in steps.items() if not math.isnan(x[index])}
-        for index in range(0, count, max(1, math.ceil(count / MOST_STEPS)))
-    ]
+    stride = max(1, math.ceil(count / MOST_STEPS))
+    return [_step_at(steps, index) for index in range(0, count, stride)]
+
+
+def _step_at(steps: Columns, index: int) -> dict[str, float]:
+    step: dict[str, float] = {"step": index}
+    for name, column in steps.items():
+        if not math.isnan(column[index]):
+            step[name] = column[index].item()
+    return step
 
 
 def log_run(
@@ -50,28 +67,39 @@ def log_run(
     folder: Path,
     group: str,
     name: str,
-    config: Mapping[str, Any],
-    summary: Mapping[str, Any],
+    config: Mapping[str, object],
+    summary: Mapping[str, object],
     steps: Columns,
 ) -> None:
-    mode: Any = resolve_mode(settings.mode)
+    mode = resolve_mode(settings.mode)
     if mode == "disabled":
         return
-    if (
-        mode == "offline"
-    ):  # init(mode="offline") alone still sends telemetry; these must precede the import
+    if mode == "offline":
+        # init(mode="offline") alone still sends telemetry. These must precede the import.
         os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     import wandb
 
-    # The system sampler would run through later points and disturb their timings.
     quiet = wandb.Settings(
-        silent=True, console="off", x_disable_stats=True, x_disable_meta=True, disable_git=True
+        silent=True,
+        console="off",
+        x_disable_stats=True,  # the sampler would run through later points, and disturb timings
+        x_disable_meta=True,
+        disable_git=True,
     )
-    names = {"project": settings.project, "entity": settings.entity, "group": group, "name": name}
-    run = wandb.init(dir=folder, config=dict(config), mode=mode, settings=quiet, **names)  # type: ignore[arg-type]
+    run = wandb.init(
+        dir=folder,
+        project=settings.project,
+        entity=settings.entity,
+        group=group,
+        name=name,
+        config=dict(config),
+        mode=mode,
+        settings=quiet,
+    )
     try:
-        for row in thin(steps):
-            run.log({f"steps/{key}": value for key, value in row.items()}, step=int(row["step"]))
+        for step in thin(steps):
+            run.log({f"steps/{key}": value for key, value in step.items()}, step=int(step["step"]))
         run.summary.update({key: value for key, value in summary.items() if value is not None})
     finally:
-        run.finish(exit_code=int(summary.get("status", "ok") != "ok"))
+        failed = summary.get("status", "ok") != "ok"
+        run.finish(exit_code=int(failed))

@@ -1,12 +1,13 @@
-"""The tokens of prompts: real text for `chat`, and reproducible noise where only lengths are known."""
+"""The tokens of prompts: real text for `chat`, and seeded noise where only lengths are known."""
 
 import re
 import zlib
 from collections.abc import Callable, Sequence
 from importlib.resources import files
-from typing import Any
+from typing import overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 Encode = Callable[[str], list[int]]
 BYTES_PER_TOKEN = 4
@@ -15,8 +16,8 @@ BYTES_PER_TOKEN = 4
 class SyntheticPrompt(Sequence[int]):
     """Tokens made on demand, so that a simulation of a long trace holds none.
 
-    Segment i, of `segment_tokens`, follows from `segments[i]`: prompts with equal ids share those tokens.
-    Whatever comes after the listed segments follows from `own`.
+    Segment i, of `segment_tokens`, follows from `segments[i]`: prompts with equal ids share those
+    tokens. Whatever comes after the listed segments follows from `own`.
     """
 
     __slots__ = ("_length", "_own", "_segment_tokens", "_segments", "_vocab")
@@ -29,63 +30,76 @@ class SyntheticPrompt(Sequence[int]):
         segments: Sequence[int] = (),
         segment_tokens: int = 0,
     ) -> None:
-        self._length, self._vocab, self._own = length, vocab, own
-        self._segments, self._segment_tokens = segments, segment_tokens or 1
+        self._length = length
+        self._vocab = vocab
+        self._own = own
+        self._segments = segments
+        self._segment_tokens = segment_tokens or 1
 
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+
+    def __getitem__(self, index: int | slice) -> int | list[int]:
         wanted = range(self._length)[index]
         if isinstance(wanted, int):
             return self[wanted : wanted + 1][0]
-        position = np.arange(wanted.start, wanted.stop, wanted.step)
-        seeds = np.array(
-            [2 * seed % 2**64 for seed in self._segments] + [(2 * self._own + 1) % 2**64], np.uint64
-        )
-        mixed = seeds[np.minimum(position // self._segment_tokens, len(seeds) - 1)] * np.uint64(
-            0x9E3779B97F4A7C15
-        )
-        mixed += position.astype(np.uint64)
-        for shift, odd in (
-            (30, 0xBF58476D1CE4E5B9),
-            (27, 0x94D049BB133111EB),
-        ):  # SplitMix64's constants
-            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(odd)
-        return ((mixed >> np.uint64(32)) % np.uint64(self._vocab)).tolist()
+        # Even for segments and odd for the rest, so that the two kinds never coincide.
+        seeds = [2 * segment % 2**64 for segment in self._segments]
+        seeds.append((2 * self._own + 1) % 2**64)
+        positions = np.arange(wanted.start, wanted.stop, wanted.step)
+        segments = np.minimum(positions // self._segment_tokens, len(seeds) - 1)
+        noise = _mix(np.array(seeds, np.uint64)[segments], positions.astype(np.uint64))
+        tokens: list[int] = (noise % np.uint64(self._vocab)).tolist()
+        return tokens
+
+
+def _mix(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """32 bits of noise for each pair, with SplitMix64's constants."""
+    mixed: NDArray[np.uint64] = seeds * np.uint64(0x9E3779B97F4A7C15) + positions
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed >> np.uint64(32)
 
 
 def text_prompts(
     lengths: Sequence[int], shared_prefix: int, encode: Encode, random: np.random.Generator
 ) -> list[list[int]]:
-    """Each is a numbered extract of passages.txt, from the start of a sentence, cut to its length."""
+    """Each is a numbered extract of passages.txt, from a sentence's start, cut to its length."""
     text = files(__package__).joinpath("passages.txt").read_text("utf-8")
     sentences = [encode(f" {sentence}") for sentence in re.split(r"(?<=[.?])\s+", text.strip())]
 
-    def extract(opening: str, first: int, length: int) -> list[int]:
+    def extract(opening: str, sentence: int, length: int) -> list[int]:
         tokens = encode(opening)
         while len(tokens) < length:
-            tokens += sentences[first % len(sentences)]
-            first += 1
+            tokens += sentences[sentence % len(sentences)]
+            sentence += 1
         return tokens[:length]
 
-    prefix = extract("Background:", 0, min(shared_prefix, max(lengths)))
-    starts = random.integers(len(sentences), size=len(lengths))
-    return [
-        prefix[:length]
-        + extract(f"{number}. Continue this text.", int(start), max(0, length - len(prefix)))
-        for number, (length, start) in enumerate(zip(lengths, starts, strict=True), 1)
-    ]
+    prefix = extract("Background:", sentence=0, length=min(shared_prefix, max(lengths)))
+    first_sentences = random.integers(len(sentences), size=len(lengths))
+    prompts = []
+    for index, length in enumerate(lengths):
+        own = extract(
+            opening=f"{index + 1}. Continue this text.",
+            sentence=int(first_sentences[index]),
+            length=max(0, length - len(prefix)),
+        )
+        prompts.append(prefix[:length] + own)
+    return prompts
 
 
 def estimating_encoder(vocab: int) -> Encode:
-    """Stands in for a tokenizer that is not at hand. Texts that share a prefix still share tokens."""
+    """Stands in for a tokenizer that is not at hand. Texts that share a prefix share tokens."""
 
     def encode(text: str) -> list[int]:
         raw = text.encode()
-        return [
-            zlib.crc32(raw[at : at + BYTES_PER_TOKEN]) % vocab
-            for at in range(0, len(raw), BYTES_PER_TOKEN)
-        ]
+        starts = range(0, len(raw), BYTES_PER_TOKEN)
+        return [zlib.crc32(raw[start : start + BYTES_PER_TOKEN]) % vocab for start in starts]
 
     return encode

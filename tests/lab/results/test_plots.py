@@ -1,7 +1,7 @@
 import pytest
 from matplotlib.figure import Figure
 
-from batchline_lab.results.plots import number_points
+from batchline_lab.results.plots.throughput_latency import number_points
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 import gzip
 import json
+import math
+import re
+import tracemalloc
 
 import pytest
 
 from batchline.checks import SettingError
-from batchline_lab.sweep.settings import WorkloadSettings
 from batchline_lab.workloads import traces
 from batchline_lab.workloads.build import build_workload
-from batchline_lab.workloads.traces import read_trace, source
+from batchline_lab.workloads.settings import WorkloadSettings
+from batchline_lab.workloads.traces import json_objects, read_trace, source
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 ROWS = [
@@ -18,23 +21,57 @@ ROWS = [
 CLEAN = "\n".join([HEADER, *ROWS]) + "\n"
 EXPECTED = [(0.0, 1200, 40), (1.250001, 30, 7), (60.0, 5, 1)]
 MOONCAKE = [
-    {"timestamp": time * 1000, "input_length": i, "output_length": o, "hash_ids": [0]}
-    for time, i, o in EXPECTED
+    {"timestamp": time * 1000, "input_length": inputs, "output_length": outputs, "hash_ids": [0]}
+    for time, inputs, outputs in EXPECTED
 ]
-JSONL = "".join(json.dumps(record) + "\n" for record in MOONCAKE)
+
+
+def as_jsonl(records, **options):
+    return "".join(json.dumps(record, **options) + "\n" for record in records)
+
+
+def as_list(records, **options):
+    return json.dumps(records, **options)
+
+
+def as_indented_list(records, **options):
+    return json.dumps(records, indent=2, **options)
+
+
+def as_indented_objects(records, **options):
+    return as_jsonl(records, indent=2, **options)
+
+
+JSONL = as_jsonl(MOONCAKE)
+each_json_form = pytest.mark.parametrize(
+    "write", [as_jsonl, as_list, as_indented_list, as_indented_objects]
+)
 
 
 def each_line(change):
     return "".join(change(index, line) + "\n" for index, line in enumerate(CLEAN.splitlines()))
 
 
+def quote_cells(_, line):
+    cells = line.replace(",", '","').replace("1200", "1,200")
+    return f'"{cells}"'
+
+
+def with_times(*times):
+    lengths = [row.partition(",")[2] for row in ROWS]
+    return "\n".join([HEADER, *map(",".join, zip(times, lengths, strict=True))])
+
+
+def times_and_lengths(trace):
+    return [(request.time, request.input_len, request.output_len) for request in trace.requests]
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content, **options):
-        (tmp_path / "trace").write_bytes(
-            content if isinstance(content, bytes) else content.encode()
-        )
-        return read_trace(tmp_path / "trace", **options)
+        path = tmp_path / "trace"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_trace(path, **options)
 
     return read
 
@@ -45,14 +82,14 @@ SAVED_FORMS = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without BOM": CLEAN.encode("utf-16-be"),
+    "little-endian UTF-16 without BOM": CLEAN.encode("utf-16-le"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "spaces": CLEAN.replace(",", " , "),
-    "quoted": each_line(lambda _, line: '"' + line.replace(",", '","') + '"').replace(
-        "1200", "1,200"
-    ),
+    "quoted": each_line(quote_cells),
     "header case": CLEAN.replace(HEADER, "Timestamp,context tokens,GENERATED_TOKENS"),
     "column order": each_line(lambda _, line: ",".join(reversed(line.split(",")))),
     "index column": each_line(lambda index, line: f"{index or ''},{line}"),
@@ -63,42 +100,67 @@ SAVED_FORMS = {
     "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
     "joined files": "\n".join([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
     "unsorted": "\n".join([HEADER, *reversed(ROWS)]),
-    "zones": CLEAN.replace("18:16:46.5000000", "19:16:46.5+01:00")
-    .replace("0000,", "0000Z,")
-    .replace("0010,", "0010+00:00,"),
-    "US dates": CLEAN.replace("2023-11-16 18", "11/16/2023 6")
-    .replace("0000,", "0000 PM,")
-    .replace("0010,", "0010 PM,"),
+    "zones": with_times(
+        "2023-11-16 18:15:46.5Z",
+        "2023-11-16 18:15:47.7500010+00:00",
+        "2023-11-16 19:16:46.5+01:00",
+    ),
+    "US dates": with_times(
+        "11/16/2023 11:59:46.5 AM",
+        "11/16/2023 11:59:47.7500010 AM",
+        "11/16/2023 12:00:46.5 PM",
+    ),
     "German dates": CLEAN.replace("2023-11-16", "16.11.2023"),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
-    "Vidur": "arrived_at,num_prefill_tokens,num_decode_tokens\n"
-    + "".join("{},{},{}\n".format(*row) for row in EXPECTED),
-    "decimal commas in seconds": "arrived_at;input_len;output_len\n0;1.200;40\n1,250001;30;7,0\n60;5;1\n",
+    "Vidur": (
+        "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,1200,40\n1.250001,30,7\n60.0,5,1\n"
+    ),
+    "decimal commas in seconds": (
+        "arrived_at;input_len;output_len\n0;1.200;40\n1,250001;30;7,0\n60;5;1\n"
+    ),
     "JSONL": JSONL,
     "JSONL with BOM, CRLF and gaps": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "JSONL with a title": "exported on Monday\n" + JSONL.replace(": 40", ": 40.0"),
     "JSONL with numbers as text": JSONL.replace("[0]", '["0"]').replace(": 40", ': "40"'),
     "JSONL gzip": gzip.compress(JSONL.encode()),
-    "JSON list": json.dumps(MOONCAKE, indent=2).encode("utf-16"),
+    "JSONL files joined": JSONL.replace("\n", "", 1).replace("\n", "\n\ufeff", 1),
+    "JSON list": as_indented_list(MOONCAKE).encode("utf-16"),
+    "JSON list with a title": "\n[draft] traffic\n\n" + as_indented_list(MOONCAKE),
+    "JSON list with a comma too many": as_list(MOONCAKE).removesuffix("]") + ",]",
+    "JSON lists joined": as_list(MOONCAKE[:1]) + as_list(MOONCAKE[1:]),
 }
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_a_saved_form_reads_as_the_clean_file(read, form):
-    assert [row[:3] for row in read(SAVED_FORMS[form]).rows] == EXPECTED
+    assert times_and_lengths(read(SAVED_FORMS[form])) == EXPECTED
 
 
 def test_burstgpt_keeps_its_failed_requests(read):
     trace = read(
         "Timestamp,Session ID,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
-        "5,,GPT-4,9,2,11,API log\n45,a,GPT-4,7,0,7,API log\n"
+        "5,,GPT-4,9,2,11,API log\n"
+        "45,a,GPT-4,7,0,7,API log\n"
     )
-    assert (trace.format, [row[:3] for row in trace.rows]) == ("BurstGPT", [(0, 9, 2), (40, 7, 0)])
+    assert trace.format == "BurstGPT"
+    assert times_and_lengths(trace) == [(0, 9, 2), (40, 7, 0)]
 
 
 def test_bailian_is_in_seconds_with_a_hash_per_16_tokens(read):
-    trace = read("\n".join(json.dumps(record | {"chat_id": 1, "turn": 1}) for record in MOONCAKE))
-    assert (trace.format, trace.hash_tokens, trace.rows[-1].time) == ("Qwen-Bailian", 16, 60_000)
+    trace = read(as_jsonl(record | {"chat_id": 1, "turn": 1} for record in MOONCAKE))
+    assert trace.format == "Qwen-Bailian"
+    assert trace.hash_tokens == 16
+    assert trace.requests[-1].time == 60_000
+
+
+def items_of(trace):
+    return build_workload(
+        WorkloadSettings(name="trace"),
+        seed=0,
+        vocab=50_000,
+        trace=trace,
+        encode=lambda text: list(text.encode()),
+    )
 
 
 def test_hashes_decide_which_tokens_prompts_share(read):
@@ -106,65 +168,78 @@ def test_hashes_decide_which_tokens_prompts_share(read):
         {"timestamp": 0, "input_length": 1100, "output_length": 1, "hash_ids": ids}
         for ids in ([0, 1, 2], [0, 1, 3], [4, 5, 6])
     ]
-    a, b, c = (
-        item.prompt
-        for item in build_workload(
-            WorkloadSettings(name="trace"), 0, 50_000, read(json.dumps(records))
-        )
-    )
-    assert (
-        a[:1024] == b[:1024]
-        and a[1024:1030] != b[1024:1030]
-        and a[:4] != c[:4]
-        and len(list(a)) == 1100
-    )
+    first, related, unrelated = items_of(read(as_list(records)))
+    assert len(list(first.prompt)) == 1100
+    assert first.prompt[:1024] == related.prompt[:1024]
+    assert first.prompt[1024:1030] != related.prompt[1024:1030]
+    assert first.prompt[:4] != unrelated.prompt[:4]
 
 
-def test_text_formats(read):
+def test_sharegpt_gives_the_first_exchange(read):
     turns = [
         {"from": "system", "value": "s"},
         {"from": "Human ", "value": "héllo"},
         {"from": "gpt", "value": "abc"},
     ]
-    prompts = '{"prompt": "one\\ntwo", "max_tokens": 3}\n{"prompt": "=1+1"}\n'
-    for content, expected in (
-        (
-            json.dumps([{"id": "x", "conversations": turns}, {"conversations": []}]),
-            [(6, 3), (0, 0)],
-        ),
-        (prompts, [(7, 3), (4, 128)]),
-    ):
-        items = build_workload(
-            WorkloadSettings(name="trace"),
-            0,
-            256,
-            read(content),
-            lambda: lambda text: list(text.encode()),
-        )
-        assert [(len(item.prompt), item.output_len) for item in items] == expected
+    items = items_of(read(as_list([{"id": "x", "conversations": turns}, {"conversations": []}])))
+    assert [bytes(item.prompt).decode() for item in items] == ["héllo", ""]
+    assert [item.output_len for item in items] == [3, 0]
 
 
-def test_a_json_list_longer_than_the_read_buffer(read):
-    records = [{"prompt": "x" * length, "output_len": 1} for length in (10, 200_000, *[999] * 300)]
-    assert [len(row.prompt) for row in read(json.dumps(records)).rows] == [
-        10,
-        200_000,
-        *[999] * 300,
-    ]
+def test_a_prompt_without_an_output_length_gets_the_setting(read):
+    items = items_of(read(as_jsonl([{"prompt": "one\ntwo", "max_tokens": 3}, {"prompt": "=1+1"}])))
+    assert [bytes(item.prompt).decode() for item in items] == ["one\ntwo", "=1+1"]
+    assert [item.output_len for item in items] == [3, 128]
+
+
+@each_json_form
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_json_prompts_read_exactly(read, write, ensure_ascii):
+    prompts = ["é 日本 😀", '} ] {"a": NaN, "b": Infinity}', ": NaN", "\\", "x}" * 100_000]
+    records = [{"prompt": prompt, "score": math.nan} for prompt in prompts]
+    trace = read(write(records, ensure_ascii=ensure_ascii))
+    assert [request.prompt for request in trace.requests] == prompts
+
+
+@each_json_form
+def test_json_numbers_read_exactly(read, write):
+    hashes = (2**64 - 1, -(10**30))
+    trace = read(write([record | {"hash_ids": hashes} for record in MOONCAKE]))
+    assert times_and_lengths(trace) == EXPECTED
+    assert trace.requests[0].hashes == hashes
+
+
+@each_json_form
+@pytest.mark.parametrize("odd", [math.nan, [1, -math.inf], "\ud83d", "\udc00", "café"], ids=ascii)
+def test_whatever_python_writes_in_another_json_column_is_ignored(read, write, odd):
+    text = write([{"odd": odd} | record for record in MOONCAKE])
+    content = text.replace("\\u00e9", "é").encode("cp1252")
+    assert times_and_lengths(read(content)) == EXPECTED
+
+
+def test_a_json_list_on_one_line_is_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "MAX_RECORD_CHARACTERS", 2**16)
+    path = tmp_path / "trace"
+    path.write_text(as_list([MOONCAKE[0] | {"ignored": "x" * 20_000}] * 500))
+    tracemalloc.start()
+    try:
+        assert len(read_trace(path).requests) == 500
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 5
 
 
 @pytest.mark.parametrize(
     "content",
     [
         "\n".join([HEADER, ROWS[2], ROWS[1], "broken"]),
-        "".join(JSONL.splitlines(True)[:0:-1]) + "{broken",
+        as_jsonl([MOONCAKE[2], MOONCAKE[1]]) + "{broken",
+        as_list([MOONCAKE[2], MOONCAKE[1], "broken"]),
     ],
 )
 def test_a_slice_is_taken_in_file_order_then_sorted_and_the_rest_is_not_read(read, content):
-    assert [row[:3] for row in read(content, num_requests=2).rows] == [
-        (0, 30, 7),
-        (58.749999, 5, 1),
-    ]
+    assert times_and_lengths(read(content, num_requests=2)) == [(0, 30, 7), (58.749999, 5, 1)]
 
 
 @pytest.mark.parametrize(
@@ -190,37 +265,61 @@ def test_a_slice_is_taken_in_file_order_then_sorted_and_the_rest_is_not_read(rea
         (JSONL.replace(": 30", ": true"), "line 2, column 'input_length'"),
         (JSONL.replace('"timestamp": 60000.0, ', ""), "line 3, column 'timestamp'"),
         (JSONL[:-9], "line 3: broken JSON"),
-        (json.dumps(MOONCAKE)[:-1], "cut off"),
+        (JSONL.replace(": 30", ": 3 0"), "line 2: broken JSON"),
+        (JSONL + "total\n", "line 4: broken JSON"),
+        (as_list(MOONCAKE)[:-1], "cut off"),
+        (as_list([*MOONCAKE, 7]), "line 1: .*expected a JSON object"),
+        (as_indented_list(MOONCAKE).replace(": 30", ": 3 0"), "line 10: broken JSON"),
+        (as_indented_list(MOONCAKE).replace(": 30", ": NaN"), "line 10, column 'input_length'"),
+        (as_list([{"prompt": "\ud83d"}]), "line 1, column 'prompt'.*not valid Unicode"),
         ('{"prompt": "café"}'.encode("cp1252"), "line 1, column 'prompt'.*UTF-8"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot be read"),
         (b"PK\x03\x04", "workbook"),
     ],
     ids=lambda value: "binary" if isinstance(value, bytes) else None,
 )
-def test_a_broken_or_ambiguous_file_is_refused_with_its_place(read, content, message):
-    with pytest.raises(SettingError, match=f"^workload.path=.*trace.*{message}"):
+def test_a_broken_or_ambiguous_file_is_refused_with_its_place(read, tmp_path, content, message):
+    with pytest.raises(SettingError) as refusal:
         read(content)
+    opening, _, cause = str(refusal.value).partition(str(tmp_path / "trace"))
+    assert opening == "workload.path="
+    assert re.search(message, cause)
 
 
 def test_time_unit_settles_an_ambiguous_number(read):
-    assert read(f"{HEADER}\n1000,1,1\n3500,1,1\n", time_unit="ms").rows[1].time == 2.5
+    trace = read(f"{HEADER}\n1000,1,1\n3500,1,1\n", time_unit="ms")
+    assert trace.requests[1].time == 2.5
 
 
-def test_size_limits(read, tmp_path, monkeypatch):
-    with (tmp_path / "huge").open("wb") as file:
+def test_a_huge_file_is_refused_unless_a_slice_is_taken(tmp_path):
+    path = tmp_path / "huge"
+    with path.open("wb") as file:
         file.write(CLEAN.encode())
         file.truncate(2**30 + 1)
     with pytest.raises(SettingError, match="1 GiB"):
-        read_trace(tmp_path / "huge")
-    assert len(read_trace(tmp_path / "huge", 3).rows) == 3
+        read_trace(path)
+    assert len(read_trace(path, num_requests=3).requests) == 3
     with pytest.raises(SettingError, match="line 5: a line may hold"):
-        read_trace(tmp_path / "huge", 4)
+        read_trace(path, num_requests=4)
+
+
+def test_the_limit_on_requests(read, monkeypatch):
     monkeypatch.setattr(traces, "MAX_REQUESTS", 2)
     with pytest.raises(SettingError, match="line 4: at most 2 requests"):
         read(CLEAN)
+
+
+@pytest.mark.parametrize("opening", [HEADER, JSONL, "[{"], ids=["CSV", "JSONL", "list"])
+def test_a_flood_of_empty_lines_meets_the_limit_on_text(read, monkeypatch, opening):
     monkeypatch.setattr(source, "MAX_CHARACTERS", 10_000)
     with pytest.raises(SettingError, match="1 GiB"):
-        read(gzip.compress(HEADER.encode() + b"\n" * 1000))
+        read(gzip.compress(opening.encode() + b"\n" * 1000))
+
+
+def test_the_limit_on_one_item_of_a_list(read, monkeypatch):
+    monkeypatch.setattr(json_objects, "MAX_RECORD_CHARACTERS", 100)
+    with pytest.raises(SettingError, match=r"line 5: .*over 100 characters"):
+        read(as_indented_list([{"prompt": "short"}, {"prompt": "long" * 25}]))
 
 
 @pytest.mark.parametrize(
@@ -235,13 +334,17 @@ def test_size_limits(read, tmp_path, monkeypatch):
 )
 def test_public_traces(public_data, name, kind, count, second):
     trace = read_trace(public_data / "traces" / name)
-    assert (trace.format, len(trace.rows), trace.rows[1].time) == (kind, count, second)
-    assert kind != "Mooncake" or 3500 < trace.rows[-1].time < 3600  # an hour, given in ms
+    assert trace.format == kind
+    assert len(trace.requests) == count
+    assert trace.requests[1].time == second
+
+
+def test_mooncake_is_an_hour_given_in_milliseconds(public_data):
+    trace = read_trace(public_data / "traces/mooncake_conversation_trace.jsonl")
+    assert 3500 < trace.requests[-1].time < 3600
 
 
 def test_azure_and_vidurs_copy_are_one_workload(public_data):
-    azure, vidur = (
-        read_trace(public_data / "traces" / name)
-        for name in ("AzureLLMInferenceTrace_conv.csv", "vidur_splitwise_conv.csv")
-    )
-    assert azure.rows == vidur.rows
+    azure = read_trace(public_data / "traces/AzureLLMInferenceTrace_conv.csv")
+    vidur = read_trace(public_data / "traces/vidur_splitwise_conv.csv")
+    assert azure.requests == vidur.requests

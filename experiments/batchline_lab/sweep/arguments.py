@@ -1,0 +1,46 @@
+"""The command line: paths are taken as plain text, and the rest is left to Hydra."""
+
+import os
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+
+class Arguments(NamedTuple):
+    output_dir: Path  # needed before Hydra starts
+    overrides: list[str]
+    flags: list[str]
+
+
+def split_arguments(arguments: Sequence[str]) -> Arguments:
+    output_dir = ""
+    overrides = []
+    flags = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if argument.startswith("output_dir="):
+            output_dir = value
+        elif argument.startswith("-") or not (equals or argument.startswith("~")):
+            flags.append(argument)
+        elif key.endswith(".path") and os.path.exists(os.path.expanduser(value)):
+            overrides.append(f"{key}={quoted(value)}")
+        else:
+            overrides.append(argument)
+    return Arguments(_output_path(output_dir), overrides, flags)
+
+
+def quoted(path: str) -> str:
+    """Hydra's grammar refuses a bare name such as `trace (1).csv`."""
+    return QuotedString(path, Quote.single).with_quotes()
+
+
+def _output_path(text: str) -> Path:
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if is_quoted:
+        text = text[1:-1]
+    if text in ("null", ""):
+        text = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    return Path(text).expanduser().resolve()

@@ -1,0 +1,93 @@
+"""The two ways to get an engine, real and simulated. The sweep builds engines nowhere else."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from batchline.clock import WallClock
+from batchline.engine import Engine
+from batchline.scheduling import make_scheduler
+from batchline.scheduling.policies import load_policy
+from batchline.simulation.cost_model import CostModel
+from batchline.simulation.executor import SimulatedExecutor, simulated_engine
+from batchline.simulation.hardware import load_hardware, load_overhead
+from batchline.spec.shape import ModelShape, load_shape
+from batchline_lab.measure.metrics import Metrics
+from batchline_lab.results.provenance import processor_name
+from batchline_lab.results.record import Facts
+from batchline_lab.sweep.settings import Settings
+
+
+class EngineSource(NamedTuple):
+    fresh_engine: Callable[[], Engine]  # with an empty queue and a cold cache
+    facts: Facts
+    note: str
+
+
+def check_policy(settings: Settings) -> None:
+    load_policy(settings.engine.policy)
+
+
+def read_shape(settings: Settings) -> ModelShape:
+    needs_no_weights = settings.simulated or settings.engine.random_weights
+    return load_shape(settings.model.path, prefer_built_in=needs_no_weights)
+
+
+def read_costs(settings: Settings, shape: ModelShape) -> CostModel:
+    hardware = load_hardware(settings.hardware.path)
+    return CostModel(
+        shape=shape,
+        hardware=hardware,
+        overhead=load_overhead(settings.engine_profile, hardware),
+        tensor_parallel=settings.tensor_parallel,
+        weight_dtype=settings.weight_dtype,
+        kv_dtype=settings.engine.kv_dtype,
+    )
+
+
+def simulated_source(settings: Settings, costs: CostModel) -> EngineSource:
+    return EngineSource(
+        fresh_engine=partial(simulated_engine, settings.engine, costs),
+        facts=Facts(timing="simulated", backend=None, device=costs.hardware.name),
+        note=f"Simulated, not measured. The profile describes {costs.hardware.source}.",
+    )
+
+
+def real_source(settings: Settings) -> EngineSource:
+    """Loads the weights and warms up."""
+    # Imported here, because it loads torch and a simulation never does.
+    from batchline.runtime.executor import ModelExecutor
+
+    gc.collect()  # the last point's weights
+    config = settings.engine
+    executor = ModelExecutor(settings.model.path, config)
+    executor.warm_up()
+
+    def fresh_engine() -> Engine:
+        scheduler = make_scheduler(config, executor.num_blocks, executor.max_model_len)
+        return Engine(scheduler, executor, WallClock(), executor.label)
+
+    backend = executor.backend
+    on_gpu = backend.device.type == "cuda"
+    if backend.interpreted:
+        timing = "not a timing (interpreter)"
+    elif config.measure_activations and not on_gpu:
+        timing = "not a timing (profiler)"
+    else:
+        timing = "measured"
+    device = backend.device_name if on_gpu else processor_name()
+    return EngineSource(
+        fresh_engine=fresh_engine,
+        facts=Facts(timing=timing, backend=backend.name, device=device),
+        note=f"Ran with {backend.describe()}.",
+    )
+
+
+def add_engine_metrics(metrics: Metrics, engine: Engine) -> None:
+    """Those that a run's records do not hold."""
+    metrics["pool_blocks"] = engine.scheduler.pool.num_blocks
+    if isinstance(engine.executor, SimulatedExecutor):
+        utilisation = engine.executor.utilisation(metrics["duration"])
+        metrics["flop_utilisation"] = utilisation["flop_utilisation"]
+        metrics["bandwidth_utilisation"] = utilisation["bandwidth_utilisation"]

@@ -1,0 +1,86 @@
+"""The grid of a sweep. Hydra expands it, but tells a job neither its size nor its axes."""
+
+import math
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+from pydantic import BaseModel
+
+from batchline_lab.results.axes import show
+from batchline_lab.results.record import Config
+
+MOST_POINTS = 10_000
+GRID_FILE = "grid.json"
+NOT_OF_A_POINT = ("output_dir", "cases")
+
+
+class Grid(BaseModel):
+    points: int
+    axes: list[str]
+
+
+class Job(NamedTuple):
+    number: int  # from 0
+    total: int
+    label: str  # its values on the grid's axes
+    config: Config
+
+
+class GridRefused(BaseException):
+    """Not an Exception, because Hydra turns those from a callback into warnings and carries on."""
+
+
+class MeasureGrid(Callback):
+    """Runs before Hydra expands the grid, which for a huge one would fill the memory."""
+
+    def on_multirun_start(self, config: DictConfig, **_: object) -> None:
+        try:
+            sizes = _axis_sizes(config)
+        except HydraException as error:
+            raise GridRefused(error) from None
+        points = math.prod(sizes.values())
+        if points > MOST_POINTS:
+            widest = max(sizes, key=lambda axis: sizes[axis])
+            raise GridRefused(f"a sweep may have at most {MOST_POINTS:,} points; narrow {widest}")
+        grid = Grid(points=points, axes=list(sizes))
+        Path(config.hydra.sweep.dir, GRID_FILE).write_text(grid.model_dump_json())
+
+
+def _axis_sizes(config: DictConfig) -> dict[str, int]:
+    study = config.hydra.sweeper.get("params") or {}
+    typed = cast(list[str], OmegaConf.to_container(config.hydra.overrides.task, resolve=False))
+    overrides = [f"{key}={values}" for key, values in study.items()] + typed
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    last = {override.key_or_group: override for override in parser.parse_overrides(overrides)}
+    return {
+        key: len(list(islice(override.sweep_iterator(), MOST_POINTS + 1)))
+        for key, override in last.items()
+        if override.is_sweep_override()
+    }
+
+
+def current_job(config: DictConfig) -> Job:
+    """From what Hydra hands a job. Hydra's objects stop here."""
+    context = HydraConfig.get()
+    grid = Grid.model_validate_json(Path(context.sweep.dir, GRID_FILE).read_bytes())
+    groups = context.runtime.choices
+
+    def value_on(axis: str) -> str:
+        return show(groups[axis] if axis in groups else OmegaConf.select(config, axis))
+
+    resolved = cast(Config, OmegaConf.to_container(config, resolve=True))
+    settings = {key: value for key, value in resolved.items() if key not in NOT_OF_A_POINT}
+    settings["study"] = groups["study"]
+    return Job(
+        number=int(context.job.num),
+        total=grid.points,
+        label=" ".join(f"{axis}={value_on(axis)}" for axis in grid.axes),
+        config=settings,
+    )

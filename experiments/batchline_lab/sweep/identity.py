@@ -1,0 +1,102 @@
+"""A point's id: a hash of its settings, and of the content of the files that they name.
+
+Users' folders resume by these ids, so nothing here may change for a point that could run before.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from batchline.simulation.cost_model import CostModel
+from batchline.spec.shape import ModelShape
+from batchline_lab.results.record import Config
+from batchline_lab.sweep.point import Point
+from batchline_lab.sweep.settings import default_settings
+from batchline_lab.workloads.traces import Trace, TraceRequest
+
+# These change no result, so changing them does not stop a sweep from resuming.
+PRESENTATION = ("wandb", "plots")
+
+# These always enter the id. The list is closed: any other key enters only away from its default.
+FORMAT_1_KEYS = """
+    block_size chunk_size max_num_seqs num_blocks max_model_len policy kv_admission prefix_caching
+    prefill_first pad_batches stream_early batch_timeout_ms executor backend dtype kv_dtype
+    gpu_memory_fraction random_weights cuda_graphs profiler_ranges measure_activations
+    tensor_parallel weight_dtype engine_profile repeats seed case study
+    model.name model.published model.path hardware.name hardware.published hardware.path
+    workload.name workload.num_requests workload.rate workload.burstiness workload.concurrency
+    workload.input_len workload.output_len workload.input_cv workload.output_cv
+    workload.shared_prefix workload.max_tokens workload.path workload.time_scale
+    workload.time_unit workload.tokenizer
+    slo.ttft_ms slo.tpot_ms slo.itl_ms slo.e2el_ms slo.percentile
+    capacity.search capacity.max_queue_s capacity.tolerance
+""".split()  # noqa: SIM905
+REQUESTS_PER_UPDATE = 4096
+
+
+def point_id(config: Config, point: Point | None = None) -> str:
+    """Without `point`, the id of one whose settings or files could not be read."""
+    effective = {key: value for key, value in config.items() if key not in PRESENTATION}
+    identity = _without_new_defaults(effective, default_settings())
+    if point is not None:
+        identity["inputs"] = {
+            "trace": trace_fingerprint(point.trace) if point.trace else None,
+            "model": model_fingerprint(point.shape),
+            "hardware": hardware_fingerprint(point.costs) if point.costs else None,
+            "policy": _policy_source(point.settings.engine.policy),
+        }
+    return digest(identity)
+
+
+def digest(content: Mapping[str, object]) -> str:
+    text = json.dumps(content, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _without_new_defaults(
+    section: Config, defaults: Mapping[str, object], prefix: str = ""
+) -> Config:
+    kept: Config = {}
+    for key, value in section.items():
+        default = defaults.get(key)
+        if f"{prefix}{key}" in FORMAT_1_KEYS or key not in defaults:
+            kept[key] = value
+        elif isinstance(value, dict) and isinstance(default, Mapping):
+            if inner := _without_new_defaults(value, default, prefix=f"{prefix}{key}."):
+                kept[key] = inner
+        elif value != default:
+            kept[key] = value
+    return kept
+
+
+def model_fingerprint(shape: ModelShape) -> str:
+    return repr(shape)
+
+
+def hardware_fingerprint(costs: CostModel) -> str:
+    return repr((costs.hardware, costs.overhead))
+
+
+def trace_fingerprint(trace: Trace) -> str:
+    hashed = hashlib.sha256(str(trace.hash_tokens).encode())
+    for first in range(0, len(trace.requests), REQUESTS_PER_UPDATE):
+        requests = trace.requests[first : first + REQUESTS_PER_UPDATE]
+        hashed.update(repr([_format_1_fields(request) for request in requests]).encode())
+    return hashed.hexdigest()[:16]
+
+
+def _format_1_fields(request: TraceRequest) -> tuple[object, ...]:
+    return (
+        request.time,
+        request.input_len,
+        request.output_len,
+        request.hashes,
+        request.prompt,
+        request.reply,
+    )
+
+
+def _policy_source(policy: str | type) -> str | None:
+    file = Path(str(policy).rpartition(":")[0])
+    return file.read_text() if file.is_file() else None

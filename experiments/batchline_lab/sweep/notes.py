@@ -1,0 +1,49 @@
+"""What a reader of a point's figures should know about them."""
+
+from collections import Counter
+
+from batchline_lab.measure.capacity import Trial
+from batchline_lab.measure.replay import Run
+from batchline_lab.sweep.encoder import Encoder
+from batchline_lab.sweep.engines import EngineSource
+from batchline_lab.sweep.point import Point
+from batchline_lab.workloads.prompts import BYTES_PER_TOKEN
+from batchline_lab.workloads.traces import Trace
+
+MOST_CAUSES = 3
+
+
+def write_notes(point: Point, source: EngineSource, encoder: Encoder, first: Trial) -> list[str]:
+    notes = [source.note]
+    if source.facts["timing"] == "measured" and point.settings.repeats == 1:
+        notes.append(
+            "Each point ran once, so small differences may be noise: repeats=3 shows the spread."
+        )
+    if encoder.is_estimate:
+        notes.append(
+            f"Text was counted as a token per {BYTES_PER_TOKEN} bytes; "
+            "workload.tokenizer gives exact counts."
+        )
+    if point.trace is not None:
+        notes.append(_on_trace(point.trace))
+    if any(first.run.requests["error"]):
+        notes.append(_on_failures(first.run))
+    if first.metrics.get("capacity_rps", 0) > 1.1 * first.metrics.get("saturation_rps", 0):
+        notes.append(
+            "A capacity is above the throughput at saturation, so it may not last: "
+            "use more requests."
+        )
+    return notes
+
+
+def _on_trace(trace: Trace) -> str:
+    last = trace.requests[-1].time
+    span = "no times" if last is None else f"recorded over {last:,.1f} s"
+    return f"Read {len(trace.requests):,} requests in the {trace.format} format, {span}."
+
+
+def _on_failures(run: Run) -> str:
+    errors = run.requests["error"]
+    causes = Counter(error for error in errors if error)
+    listed = "; ".join(f"{count:,} x {cause}" for cause, count in causes.most_common(MOST_CAUSES))
+    return f"{causes.total():,} of {len(errors):,} requests failed: {listed}."

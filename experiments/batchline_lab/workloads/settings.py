@@ -1,0 +1,35 @@
+"""The `workload` settings."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from batchline_lab.section import NotNegative, Positive, Section
+
+MAX_REQUESTS = 2_000_000
+MAX_TOKENS = 10_000_000  # in one prompt or one output
+
+Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+
+
+class WorkloadSettings(Section):
+    name: Literal["chat", "fixed", "heavy_tail", "trace"]
+    num_requests: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] | None = None
+    rate: Annotated[float, Field(gt=0)] | None = None
+    burstiness: Positive = 1.0
+    concurrency: PositiveInt | None = None
+    input_len: Length = 128
+    output_len: Length = 128
+    input_cv: NotNegative = 0.0
+    output_cv: NotNegative = 0.0
+    shared_prefix: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
+    max_tokens: PositiveInt | None = None
+    path: str | None = None
+    time_scale: NotNegative = 1.0
+    time_unit: Literal["s", "ms"] | None = None
+    tokenizer: str | None = None
+
+    @property
+    def closed_loop(self) -> bool:
+        """A request arrives when a client becomes free, and not at a time of its own."""
+        return self.concurrency is not None and self.rate is None
