@@ -210,11 +210,19 @@ def test_json_numbers_read_exactly(read, write):
 
 
 @each_json_form
-@pytest.mark.parametrize("odd", [math.nan, [1, -math.inf], "\ud83d", "\udc00", "café"], ids=ascii)
+@pytest.mark.parametrize("odd", [math.nan, ["", -math.inf], "\ud83d", "\udc00", "café"], ids=ascii)
 def test_whatever_python_writes_in_another_json_column_is_ignored(read, write, odd):
     text = write([{"odd": odd} | record for record in MOONCAKE])
     content = text.replace("\\u00e9", "é").encode("cp1252")
     assert times_and_lengths(read(content)) == EXPECTED
+
+
+@pytest.mark.parametrize("part_size", range(1, 9))
+def test_a_long_line_may_be_cut_anywhere(read, monkeypatch, part_size):
+    monkeypatch.setattr(source, "MAX_RECORD_CHARACTERS", part_size)
+    prompts = ['"} NaN \\', "\\", "}"]
+    trace = read(as_list([{"prompt": prompt, "score": math.nan} for prompt in prompts]))
+    assert [request.prompt for request in trace.requests] == prompts
 
 
 def test_a_json_list_on_one_line_is_streamed(tmp_path, monkeypatch):

@@ -15,11 +15,9 @@ NumberedObjects = Iterator[tuple[int, dict[str, object]]]  # each with the line 
 
 # Passing over these also reads files that were joined, and a list with a comma too many.
 BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
-UP_TO_A_BRACE = re.compile(r"[^}]*\}|[^}]+")
-# Python writes these words, and ijson refuses them.
-NOT_FINITE = re.compile(r"NaN|-?Infinity")
-# From a quote that can only be a closing one to the next quote, or a line that has no quote.
-OUTSIDE_STRINGS = re.compile(r'(?<=[^\s\\:,\[{]")[^"]+|^[^"]*\n')
+STRING = r'"[^"\\]*(?:\\.?[^"\\]*)*"?'  # closed, or cut off
+UP_TO_A_BRACE = re.compile(r'(?:[^"}]+|' + STRING + r")+\}?|\}")
+STRING_OR_NOT_FINITE = re.compile(f"({STRING})|NaN|-?Infinity")
 
 
 def read_objects(source: Source, title_lines: int) -> NumberedObjects:
@@ -87,14 +85,25 @@ def _read_stream(path: Path, lines: Iterator[tuple[int, str]]) -> NumberedObject
 
 
 def _pieces(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    for number, line in lines:
-        for piece in UP_TO_A_BRACE.finditer(line):
-            yield number, piece.group()
+    """Each begins outside any string, even where a long line comes in parts."""
+    unfinished = ""
+    for number, part in lines:
+        text = unfinished + part
+        unfinished = ""
+        for match in UP_TO_A_BRACE.finditer(text):
+            piece = match.group()
+            may_go_on = match.end() == len(text) and not piece.endswith("\n")
+            if may_go_on and len(piece) <= MAX_RECORD_CHARACTERS:
+                unfinished = piece
+            else:
+                yield number, piece
+    if unfinished:
+        yield number, unfinished
 
 
 def _as_strict_json(piece: str) -> bytes:
-    if "NaN" in piece or "Infinity" in piece:
-        piece = OUTSIDE_STRINGS.sub(lambda outside: NOT_FINITE.sub("null", outside.group()), piece)
+    if "NaN" in piece or "Infinity" in piece:  # Python writes these, and ijson refuses them
+        piece = STRING_OR_NOT_FINITE.sub(lambda match: match[1] or "null", piece)
     return piece.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
