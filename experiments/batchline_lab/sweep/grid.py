@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel
@@ -43,8 +42,8 @@ class MeasureGrid(Callback):
     def on_multirun_start(self, config: DictConfig, **_: object) -> None:
         try:
             sizes = _axis_sizes(config)
-        except HydraException as error:
-            raise GridRefused(error) from None
+        except Exception as error:
+            raise GridRefused(f"cannot expand the grid: {error}") from None
         points = math.prod(sizes.values())
         if points > MOST_POINTS:
             widest = max(sizes, key=lambda axis: sizes[axis])

@@ -72,6 +72,7 @@ def test_the_default_grid_end_to_end(tiny_model, tmp_path):
         ("executor=real model=smollm2-135m random_weights=true backend=flash", "backend=flash"),
         ("seed=range(0,1000000000)", "10,000 points"),
         ("seed=interval(0,1)", "INTERVAL"),
+        ("seed=range(0,5,0)", "range()"),
         ("seed=(", "seed=("),
         ("executor=real model.path=not//an//id", "model 'not//an//id'"),
         ("hardware.path=nowhere.json", "hardware.path"),
