@@ -25,12 +25,12 @@ from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
 from batchline.simulation.hardware import load_hardware, load_overhead
 from batchline.spec.loading import load_spec
-from batchline_lab.measure.metrics import measure
+from batchline_lab.measure.metrics import Limits, measure
 from batchline_lab.measure.replay import replay
+from batchline_lab.results.files import write_csv
 from batchline_lab.results.replay_plot import ReplaySample, draw_replay
-from batchline_lab.results.store import write_csv
-from batchline_lab.sweep.settings import Limits, WorkloadSettings
 from batchline_lab.workloads.build import Item, build_workload
+from batchline_lab.workloads.settings import WorkloadSettings
 from batchline_lab.workloads.traces import read_trace
 from helpers import end_to_end, rtx4090_replay
 from helpers.end_to_end import Measurement, Prediction

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from batchline_lab.results.answers import swept_axes
-from batchline_lab.results.store import Store, write_csv, write_rows
+from batchline_lab.results.axes import swept_axes
+from batchline_lab.results.files import write_csv, write_rows
+from batchline_lab.results.store import Store
 from study_tables import TABLES, Stretch
 
 ROOT = Path(__file__).resolve().parents[1]

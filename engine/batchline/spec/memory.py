@@ -60,9 +60,9 @@ def size_pool(
 
     if blocks * block_bytes > room:
         raise SettingError(
-            f"the model and num_blocks={blocks} of block_size={config.block_size} do not fit "
-            f"{memory.name}: weights {weights / GIB:.2f} GiB, activations {activations / GIB:.2f} "
-            f"GiB and KV pool {blocks * block_bytes / GIB:.2f} GiB, with {available / GIB:.2f} GiB "
-            "available"
+            f"the model does not fit {memory.name}: weights {weights / GIB:.2f} GiB, activations "
+            f"{activations / GIB:.2f} GiB, and {blocks * block_bytes / GIB:.2f} GiB for "
+            f"num_blocks={blocks} of block_size={config.block_size}, with {available / GIB:.2f} "
+            "GiB available"
         )
     return blocks

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from batchline.spec.files import ModelFiles
-from batchline.spec.shape import built_in_config
+from batchline.spec.loading import built_in_config
 from batchline.text.tokenizer import Tokenizer
 from batchline_lab.sweep.point import Point
 from batchline_lab.sweep.settings import Settings
@@ -22,7 +22,7 @@ def choose_encoder(point: Point) -> Encoder:
         return Encoder(encode=None)
     files = _tokenizer_files(point.settings)
     if files is None:
-        return Encoder(estimating_encoder(point.shape.vocab), is_estimate=True)
+        return Encoder(estimating_encoder(point.spec.vocab), is_estimate=True)
     return Encoder(partial(Tokenizer(files).encode, add_special_tokens=False))
 
 

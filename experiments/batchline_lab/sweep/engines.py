@@ -8,11 +8,10 @@ from typing import NamedTuple
 from batchline.clock import WallClock
 from batchline.engine import Engine
 from batchline.scheduling import make_scheduler
-from batchline.scheduling.policies import load_policy
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import SimulatedExecutor, simulated_engine
 from batchline.simulation.hardware import load_hardware, load_overhead
-from batchline.spec.shape import ModelShape, load_shape
+from batchline.spec.model import ModelSpec
 from batchline_lab.measure.metrics import Metrics
 from batchline_lab.results.provenance import processor_name
 from batchline_lab.results.record import Facts
@@ -25,19 +24,10 @@ class EngineSource(NamedTuple):
     note: str
 
 
-def check_policy(settings: Settings) -> None:
-    load_policy(settings.engine.policy)
-
-
-def read_shape(settings: Settings) -> ModelShape:
-    needs_no_weights = settings.simulated or settings.engine.random_weights
-    return load_shape(settings.model.path, prefer_built_in=needs_no_weights)
-
-
-def read_costs(settings: Settings, shape: ModelShape) -> CostModel:
+def read_costs(settings: Settings, spec: ModelSpec) -> CostModel:
     hardware = load_hardware(settings.hardware.path)
     return CostModel(
-        shape=shape,
+        spec=spec,
         hardware=hardware,
         overhead=load_overhead(settings.engine_profile, hardware),
         tensor_parallel=settings.tensor_parallel,
@@ -69,14 +59,13 @@ def real_source(settings: Settings) -> EngineSource:
         return Engine(scheduler, executor, WallClock(), executor.label)
 
     backend = executor.backend
-    on_gpu = backend.device.type == "cuda"
     if backend.interpreted:
         timing = "not a timing (interpreter)"
-    elif config.measure_activations and not on_gpu:
+    elif config.measure_activations and not backend.on_gpu:
         timing = "not a timing (profiler)"
     else:
         timing = "measured"
-    device = backend.device_name if on_gpu else processor_name()
+    device = backend.device_name if backend.on_gpu else processor_name()
     return EngineSource(
         fresh_engine=fresh_engine,
         facts=Facts(timing=timing, backend=backend.name, device=device),
@@ -89,5 +78,5 @@ def add_engine_metrics(metrics: Metrics, engine: Engine) -> None:
     metrics["pool_blocks"] = engine.scheduler.pool.num_blocks
     if isinstance(engine.executor, SimulatedExecutor):
         utilisation = engine.executor.utilisation(metrics["duration"])
-        metrics["flop_utilisation"] = utilisation["flop_utilisation"]
-        metrics["bandwidth_utilisation"] = utilisation["bandwidth_utilisation"]
+        metrics["flop_utilisation"] = utilisation.flops
+        metrics["bandwidth_utilisation"] = utilisation.bandwidth

@@ -8,12 +8,14 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from batchline.simulation.cost_model import CostModel
-from batchline.spec.shape import ModelShape
 from batchline_lab.results.record import Config
+from batchline_lab.sweep.fingerprints import (
+    hardware_fingerprint,
+    model_fingerprint,
+    trace_fingerprint,
+)
 from batchline_lab.sweep.point import Point
 from batchline_lab.sweep.settings import default_settings
-from batchline_lab.workloads.traces import Trace, TraceRequest
 
 # These change no result, so changing them does not stop a sweep from resuming.
 PRESENTATION = ("wandb", "plots")
@@ -32,7 +34,6 @@ FORMAT_1_KEYS = """
     slo.ttft_ms slo.tpot_ms slo.itl_ms slo.e2el_ms slo.percentile
     capacity.search capacity.max_queue_s capacity.tolerance
 """.split()  # noqa: SIM905
-REQUESTS_PER_UPDATE = 4096
 
 
 def point_id(config: Config, point: Point | None = None) -> str:
@@ -40,10 +41,11 @@ def point_id(config: Config, point: Point | None = None) -> str:
     effective = {key: value for key, value in config.items() if key not in PRESENTATION}
     identity = _without_new_defaults(effective, default_settings())
     if point is not None:
+        costs = point.costs
         identity["inputs"] = {
             "trace": trace_fingerprint(point.trace) if point.trace else None,
-            "model": model_fingerprint(point.shape),
-            "hardware": hardware_fingerprint(point.costs) if point.costs else None,
+            "model": model_fingerprint(point.spec, point.model_config),
+            "hardware": hardware_fingerprint(costs.hardware, costs.overhead) if costs else None,
             "policy": _policy_source(point.settings.engine.policy),
         }
     return digest(identity)
@@ -68,33 +70,6 @@ def _without_new_defaults(
         elif value != default:
             kept[key] = value
     return kept
-
-
-def model_fingerprint(shape: ModelShape) -> str:
-    return repr(shape)
-
-
-def hardware_fingerprint(costs: CostModel) -> str:
-    return repr((costs.hardware, costs.overhead))
-
-
-def trace_fingerprint(trace: Trace) -> str:
-    hashed = hashlib.sha256(str(trace.hash_tokens).encode())
-    for first in range(0, len(trace.requests), REQUESTS_PER_UPDATE):
-        requests = trace.requests[first : first + REQUESTS_PER_UPDATE]
-        hashed.update(repr([_format_1_fields(request) for request in requests]).encode())
-    return hashed.hexdigest()[:16]
-
-
-def _format_1_fields(request: TraceRequest) -> tuple[object, ...]:
-    return (
-        request.time,
-        request.input_len,
-        request.output_len,
-        request.hashes,
-        request.prompt,
-        request.reply,
-    )
 
 
 def _policy_source(policy: str | type) -> str | None:

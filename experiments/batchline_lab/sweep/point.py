@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+from batchline.scheduling.policies import load_policy
 from batchline.simulation.cost_model import CostModel
-from batchline.spec.shape import ModelShape
+from batchline.spec.config_json import ConfigJson
+from batchline.spec.loading import load_config, load_spec
+from batchline.spec.model import ModelSpec
 from batchline_lab.results.tracking import resolve_mode
-from batchline_lab.sweep.engines import check_policy, read_costs, read_shape
+from batchline_lab.sweep.engines import read_costs
 from batchline_lab.sweep.settings import Settings
 from batchline_lab.workloads.traces import Trace, read_trace
 
@@ -13,18 +16,25 @@ from batchline_lab.workloads.traces import Trace, read_trace
 class Point(NamedTuple):
     settings: Settings
     trace: Trace | None
-    shape: ModelShape
+    spec: ModelSpec
+    model_config: ConfigJson  # that `spec` was parsed from
     costs: CostModel | None  # for a simulated point
 
 
 def read_point(settings: Settings) -> Point:
     """Loads no weights, so a bad setting is refused, and a finished point skipped, cheaply."""
     resolve_mode(settings.wandb.mode)  # refuses `online` without a key
-    check_policy(settings)
+    load_policy(settings.engine.policy)
     workload = settings.workload
     trace = None
     if workload.path:
         trace = read_trace(workload.path, workload.num_requests, workload.time_unit)
-    shape = read_shape(settings)
-    costs = read_costs(settings, shape) if settings.simulated else None
-    return Point(settings, trace, shape, costs)
+    needs_no_weights = settings.simulated or settings.engine.random_weights
+    spec = load_spec(settings.model.path, prefer_built_in=needs_no_weights)
+    return Point(
+        settings=settings,
+        trace=trace,
+        spec=spec,
+        model_config=load_config(settings.model.path, prefer_built_in=needs_no_weights),
+        costs=read_costs(settings, spec) if settings.simulated else None,
+    )

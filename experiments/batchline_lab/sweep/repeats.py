@@ -31,7 +31,7 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
         items = build_workload(
             settings=workload,
             seed=seed,
-            vocab=point.shape.vocab,
+            vocab=point.spec.vocab,
             trace=point.trace,
             encode=encoder.encode,
         )
@@ -39,7 +39,7 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
         run = replay(
             engine=engine,
             items=items,
-            vocab=point.shape.vocab,
+            vocab=point.spec.vocab,
             concurrency=workload.concurrency,
             closed_loop=workload.closed_loop,
             on_finish=begin_run(len(items)),

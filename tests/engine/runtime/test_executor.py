@@ -25,10 +25,10 @@ def test_pool_sizes():
 
 
 def test_a_pool_that_does_not_fit_is_refused_with_the_sizes():
-    message = r"num_blocks=51200 .* weights 14.96 GiB.* KV pool 100.00 GiB, with 79.00 GiB"
+    message = r"weights 14.96 GiB.* 100.00 GiB for num_blocks=51200 .* with 79.00 GiB"
     with pytest.raises(SettingError, match=message):
         pool_gib(is_gpu=True, num_blocks=51200)
-    with pytest.raises(SettingError, match="do not fit"):
+    with pytest.raises(SettingError, match="does not fit"):
         pool_gib(is_gpu=False, free_gib=8)
 
 

@@ -11,7 +11,8 @@ from batchline.config import EngineConfig
 from batchline_lab import cli
 from batchline_lab.section import Section
 from batchline_lab.sweep import settings
-from batchline_lab.sweep.identity import FORMAT_1_KEYS, PRESENTATION, trace_fingerprint
+from batchline_lab.sweep.fingerprints import trace_fingerprint
+from batchline_lab.sweep.identity import FORMAT_1_KEYS, PRESENTATION
 from batchline_lab.workloads.settings import WorkloadSettings
 from batchline_lab.workloads.traces import Trace, TraceRequest
 from support.sweeps import SIMULATED, column, sweep, table

@@ -225,6 +225,11 @@ def test_a_long_line_may_be_cut_anywhere(read, monkeypatch, part_size):
     assert [request.prompt for request in trace.requests] == prompts
 
 
+def test_a_record_may_go_on_after_a_line_that_ends_in_a_brace(read):
+    trace = read('{"prompt": "a", "meta": {"id": 1}\n}\n{"prompt": "b", "meta": {}}\n')
+    assert [request.prompt for request in trace.requests] == ["a", "b"]
+
+
 def test_a_json_list_on_one_line_is_streamed(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_RECORD_CHARACTERS", 2**16)
     path = tmp_path / "trace"

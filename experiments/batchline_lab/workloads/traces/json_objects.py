@@ -25,7 +25,8 @@ def read_objects(source: Source, title_lines: int) -> NumberedObjects:
     lines = islice(parts, title_lines, None)
     for number, line in lines:
         text = line.strip()
-        if text.startswith("{") and line.endswith("\n") and text.endswith("}"):
+        is_balanced = text.count("{") == text.count("}")
+        if text.startswith("{") and line.endswith("\n") and text.endswith("}") and is_balanced:
             yield from _read_line(source.path, number, text)
         elif text:
             yield from _read_stream(source.path, chain([(number, line)], lines))

@@ -1,0 +1,103 @@
+"""The content of a model, a hardware profile and a trace, as it enters a point's id.
+
+This text is part of results format 1, so it follows no class: renaming one, or giving it a field,
+must not change it.
+"""
+
+import hashlib
+
+from batchline.simulation.hardware import Hardware, Overhead
+from batchline.simulation.operators import Roofline
+from batchline.spec.config_json import ConfigJson
+from batchline.spec.layers import DenseMlpSpec
+from batchline.spec.model import ModelSpec
+from batchline_lab.workloads.traces import Trace, TraceRequest
+
+REQUESTS_PER_UPDATE = 4096
+
+
+def model_fingerprint(spec: ModelSpec, config: ConfigJson) -> str:
+    attention = spec.layers[0].attention
+    mlp = spec.layers[0].mlp
+    if len(set(spec.layers)) > 1 or attention.sinks or not isinstance(mlp, DenseMlpSpec):
+        return repr(spec)  # format 1 could hold no such model
+    return _written_as(
+        "ModelShape",
+        layers=len(spec.layers),
+        hidden=spec.hidden,
+        intermediate=mlp.intermediate,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
+        vocab=spec.vocab,
+        context=spec.context,
+        norm_eps=spec.norm_eps,
+        rope=config.rope_fields(),
+        window=attention.window,
+        tied_head=spec.tied_head,
+        qk_norm=attention.qk_norm,
+        qkv_bias=attention.qkv_bias,
+        output_bias=attention.output_bias,
+        mlp_bias=mlp.bias,
+    )
+
+
+def hardware_fingerprint(hardware: Hardware, overhead: Overhead) -> str:
+    profile = _written_as(
+        "Hardware",
+        name=hardware.name,
+        source=hardware.source,
+        memory_bytes=hardware.memory_bytes,
+        peak_flops=hardware.peak_flops,
+        peak_bandwidth=hardware.peak_bandwidth,
+        element_bytes=hardware.element_bytes,
+        gemm_row_tile=hardware.gemm_row_tile,
+        operators={name: _curve(curve) for name, curve in hardware.operators.items()},
+        overheads={name: _overhead(own) for name, own in hardware.overheads.items()},
+    )
+    return f"({profile}, {_overhead(overhead)})"
+
+
+def trace_fingerprint(trace: Trace) -> str:
+    hashed = hashlib.sha256(str(trace.hash_tokens).encode())
+    for first in range(0, len(trace.requests), REQUESTS_PER_UPDATE):
+        requests = trace.requests[first : first + REQUESTS_PER_UPDATE]
+        hashed.update(repr([_request(request) for request in requests]).encode())
+    return hashed.hexdigest()[:16]
+
+
+class _Unquoted(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _written_as(kind: str, /, **fields: object) -> str:
+    listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+    return _Unquoted(f"{kind}({listed})")
+
+
+def _curve(curve: Roofline) -> str:
+    return _written_as(
+        "Roofline",
+        fixed=curve.fixed,
+        per_byte=curve.per_byte,
+        per_flop=curve.per_flop,
+        per_item=curve.per_item,
+        per_depth=curve.per_depth,
+        sharpness=curve.sharpness,
+    )
+
+
+def _overhead(overhead: Overhead) -> str:
+    return _written_as("Overhead", per_step=overhead.per_step, per_sequence=overhead.per_sequence)
+
+
+def _request(request: TraceRequest) -> tuple[object, ...]:
+    return (
+        request.time,
+        request.input_len,
+        request.output_len,
+        request.hashes,
+        request.prompt,
+        request.reply,
+    )
