@@ -1,7 +1,7 @@
 """Attention kernels for continuous batching. Triton is imported when a kernel is first named."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from batchline_kernels.gpu.cache_write import write_kv
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["chunked_prefill", "paged_decode", "ragged_prefill", "write_kv"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "cache_write" if name == "write_kv" else name

@@ -3,14 +3,25 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from torch import Tensor
 
-from batchline_kernels.gpu.tiles import Tile
+KERNELS = ("ragged_prefill", "chunked_prefill", "paged_decode")
+HEAD_SIZES = (64, 128, 256)  # those that have tiles; a head is given the next one up
+UNBOUNDED = 2**30  # longer than any sequence, and small enough to add to a position in int32
 
 # The output, and with `return_lse` also the natural log-sum-exp of the scores, (heads, tokens).
 Result = Tensor | tuple[Tensor, Tensor]
+
+
+class Tile(NamedTuple):
+    """The work that a Triton program takes at a time."""
+
+    rows: int  # (token, query head) pairs of one KV head
+    keys: int
+    warps: int
+    stages: int  # depth of the K and V pipeline
 
 
 class Options(TypedDict, total=False):
@@ -57,14 +68,11 @@ class Features:
     host_kv_lens: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("scale", "softcap"):
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive and finite, got {value}")
-        for name, least in (("window", 1), ("lookahead", 0), ("num_splits", 1)):
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise ValueError(f"{name} must be an integer from {least}, or None; got {value!r}")
+        _check_positive("scale", self.scale)
+        _check_positive("softcap", self.softcap)
+        _check_count("window", self.window, least=1)
+        _check_count("lookahead", self.lookahead, least=0)
+        _check_count("num_splits", self.num_splits, least=1)
         if self.batch_invariant and self.num_splits is not None:
             raise ValueError(
                 "num_splits cannot be set with batch_invariant, which fixes the splits"
@@ -84,3 +92,13 @@ def resolve(options: Options, accepted: frozenset[str], head_dim: int) -> Featur
     if fields.get("scale") is None:
         fields["scale"] = head_dim**-0.5
     return Features(**fields)  # type: ignore[arg-type]
+
+
+def _check_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+
+
+def _check_count(name: str, value: int | None, least: int) -> None:
+    if value is not None and (not isinstance(value, int) or value < least):
+        raise ValueError(f"{name} must be an integer from {least}, or None; got {value!r}")

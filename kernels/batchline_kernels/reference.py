@@ -1,6 +1,6 @@
-"""The oracle: the kernels' signatures in plain PyTorch, one sequence at a time, in the inputs' dtype."""
+"""The oracle: the four functions in plain PyTorch, a sequence at a time, in the inputs' dtype."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Unpack
 
@@ -20,8 +20,16 @@ def ragged_prefill(
     cu_seqlens_k: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    features = check_ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, options)
+    if cu_seqlens_k is None:
+        cu_seqlens_k = cu_seqlens_q
+    features = check_ragged(
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        options=options,
+    )
     contexts = ((k[start:end], v[start:end]) for start, end in pairwise(cu_seqlens_k.tolist()))
     return _attend_each(q, cu_seqlens_q.tolist(), contexts, features)
 
@@ -35,8 +43,23 @@ def chunked_prefill(
     cu_seqlens_q: Tensor,
     **options: Unpack[PagedOptions],
 ) -> Result:
-    features = check_paged(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, options)
-    contexts = _paged_contexts(k_cache, v_cache, block_table, kv_lens, features, q.dtype)
+    features = check_paged(
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        options=options,
+    )
+    contexts = _paged_contexts(
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        features=features,
+        dtype=q.dtype,
+    )
     return _attend_each(q, cu_seqlens_q.tolist(), contexts, features)
 
 
@@ -48,8 +71,23 @@ def paged_decode(
     kv_lens: Tensor,
     **options: Unpack[DecodeOptions],
 ) -> Result:
-    features = check_paged(q, k_cache, v_cache, block_table, kv_lens, None, options)
-    contexts = _paged_contexts(k_cache, v_cache, block_table, kv_lens, features, q.dtype)
+    features = check_paged(
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=None,
+        options=options,
+    )
+    contexts = _paged_contexts(
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        features=features,
+        dtype=q.dtype,
+    )
     return _attend_each(q, range(len(q) + 1), contexts, features)
 
 
@@ -64,21 +102,39 @@ def write_kv(
     v_scale: Tensor | None = None,
     check: bool = False,
 ) -> None:
-    check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, check)
-    kept, block_size = slots >= 0, k_cache.shape[1]
-    place = (slots[kept] // block_size, slots[kept] % block_size)
-    for rows, cache, scales in ((k[kept], k_cache, k_scale), (v[kept], v_cache, v_scale)):
-        if scales is None:
-            cache[place] = rows
-        else:
-            cache[place], scales[place] = quantise(rows, cache.dtype)
+    check_write(
+        k=k,
+        v=v,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        slots=slots,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        check=check,
+    )
+    kept = slots >= 0
+    _store(k[kept], k_cache, k_scale, slots[kept])
+    _store(v[kept], v_cache, v_scale, slots[kept])
 
 
 def quantise(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Scale each head's vector so that its largest element fills `dtype`. Returns codes and scales."""
-    scales = (rows.float().abs().amax(-1) * (1 / QUANTISED_LIMIT[dtype])).clamp(min=1e-30)
-    scaled = rows.float() / scales[..., None]
-    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
+    """Codes and scales. Each head's vector is scaled so that its largest element fills `dtype`."""
+    rows = rows.float()
+    largest = rows.abs().amax(-1)
+    scales = (largest * (1 / QUANTISED_LIMIT[dtype])).clamp(min=1e-30)
+    scaled = rows / scales[..., None]
+    if not dtype.is_floating_point:
+        scaled = scaled.round()
+    return scaled.to(dtype), scales
+
+
+def _store(rows: Tensor, cache: Tensor, scales: Tensor | None, slots: Tensor) -> None:
+    block_size = cache.shape[1]
+    place = (slots // block_size, slots % block_size)
+    if scales is None:
+        cache[place] = rows
+    else:
+        cache[place], scales[place] = quantise(rows, cache.dtype)
 
 
 def _paged_contexts(
@@ -88,12 +144,14 @@ def _paged_contexts(
     kv_lens: Tensor,
     features: Features,
     dtype: torch.dtype,
-) -> Iterable[tuple[Tensor, Tensor]]:
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each sequence's keys and values, (keys, KV heads, dim), gathered and dequantised."""
     block_size = k_cache.shape[1]
     for blocks, length in zip(block_table, kv_lens.tolist(), strict=True):
         position = torch.arange(length, device=blocks.device)
         place = (blocks[position // block_size], position % block_size)
-        k, v = k_cache[place], v_cache[place]
+        k = k_cache[place]
+        v = v_cache[place]
         if features.k_scale is not None and features.v_scale is not None:
             k = k.float() * features.k_scale[place][..., None]
             v = v.float() * features.v_scale[place][..., None]
@@ -101,21 +159,46 @@ def _paged_contexts(
 
 
 def _attend_each(
-    q: Tensor, offsets: Iterable[int], contexts: Iterable[tuple[Tensor, Tensor]], features: Features
+    q: Tensor,
+    offsets: Iterable[int],
+    contexts: Iterable[tuple[Tensor, Tensor]],
+    features: Features,
 ) -> Result:
+    tokens, heads, _ = q.shape
     out = q.new_zeros(q.shape)
-    lse = q.new_zeros((q.shape[1], len(q)), dtype=torch.promote_types(q.dtype, torch.float32))
-    for seq, ((start, end), (k, v)) in enumerate(zip(pairwise(offsets), contexts, strict=True)):
-        out[start:end], lse[:, start:end] = _attend(q[start:end], k, v, seq, features)
+    lse = q.new_zeros((heads, tokens), dtype=torch.promote_types(q.dtype, torch.float32))
+    spans = [slice(start, end) for start, end in pairwise(offsets)]
+    for seq, (k, v) in enumerate(contexts):
+        rows = spans[seq]
+        out[rows], lse[:, rows] = _attend(q[rows], k, v, seq, features)
     return (out, lse) if features.return_lse else out
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, seq: int, features: Features) -> tuple[Tensor, Tensor]:
+    """One sequence: its output, (queries, heads, dim), and its LSE, (heads, queries)."""
     if features.window is not None:  # keys that no query sees may hold anything, and 0 * NaN is NaN
         unseen = max(0, len(k) - len(q) - features.window + 1)
-        k, v = k[unseen:], v[unseen:]
+        k = k[unseen:]
+        v = v[unseen:]
     group = q.shape[1] // k.shape[1]
-    k, v = (repeat(x, "key kv dim -> key (kv group) dim", group=group) for x in (k, v))
+    k = repeat(k, "key kv dim -> key (kv group) dim", group=group)
+    v = repeat(v, "key kv dim -> key (kv group) dim", group=group)
+
+    scores = _scores(q, k, seq, features)
+    if features.sinks is not None:
+        sinks = repeat(features.sinks.to(scores.dtype), "head -> head query 1", query=len(q))
+        scores = torch.cat([scores, sinks], dim=-1)
+
+    lse = scores.logsumexp(-1)
+    sees_nothing = rearrange(lse == -torch.inf, "head query -> head query 1")
+    weights = scores.softmax(-1).masked_fill(sees_nothing, 0)
+    weights = weights[..., : len(k)].to(v.dtype)  # a sink has no value
+    out = einsum(weights, v, "head query key, key head dim -> query head dim")
+    return out, lse
+
+
+def _scores(q: Tensor, k: Tensor, seq: int, features: Features) -> Tensor:
+    """(heads, queries, keys), in float32 or wider, with -inf where a query does not see a key."""
     scores = einsum(q, k, "query head dim, key head dim -> head query key")
     scores = scores.to(torch.promote_types(q.dtype, torch.float32)) * features.scale
     if features.softcap is not None:
@@ -131,11 +214,4 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, seq: int, features: Features) -> tu
         scores = scores.masked_fill(behind < -features.lookahead, -torch.inf)
     if features.window is not None:
         scores = scores.masked_fill(behind >= features.window, -torch.inf)
-    if features.sinks is not None:
-        sinks = repeat(features.sinks.to(scores.dtype), "head -> head query 1", query=len(q))
-        scores = torch.cat([scores, sinks], dim=-1)
-
-    lse = scores.logsumexp(-1)
-    sees_nothing = rearrange(lse == -torch.inf, "head query -> head query 1")
-    weights = scores.softmax(-1).masked_fill(sees_nothing, 0)[..., : len(k)]
-    return einsum(weights.to(v.dtype), v, "head query key, key head dim -> query head dim"), lse
+    return scores

@@ -17,34 +17,36 @@ def expect(
     shape: tuple[int | str, ...],
     dtypes: tuple[torch.dtype, ...],
     like: Tensor,
-) -> None:
+) -> Tensor:
     """A string in `shape` names an axis of any size. The tensor must be on `like`'s device."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    actual = tensor.shape
-    fits = len(actual) == len(shape)
-    for want, got in zip(shape, actual, strict=False):
-        fits = fits and (want == got or isinstance(want, str))
-    if not fits:
-        raise ValueError(
-            f"{name} must have shape ({', '.join(map(str, shape))}), got {tuple(tensor.shape)}"
-        )
+    if not _fits(tensor.shape, shape):
+        axes = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape ({axes}), got {tuple(tensor.shape)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if tensor is not like and tensor.device != like.device:
         raise ValueError(
             f"{name} is on {tensor.device}, but the other arguments are on {like.device}"
         )
+    return tensor
 
 
 def check_ragged(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, options: Options
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    options: Options,
 ) -> Features:
     _check_tokens("q", q)
-    expect("k", k, ("tokens", "KV heads", q.shape[2]), (q.dtype,), q)
+    dim = q.shape[2]
+    expect("k", k, ("tokens", "KV heads", dim), (q.dtype,), q)
     expect("v", v, k.shape, (q.dtype,), q)
-    _check_heads(q, "k", k.shape[1])
-    features = resolve(options, Options.__optional_keys__, q.shape[2])
+    _check_heads(q, "k", kv_heads=k.shape[1])
+    features = resolve(options, Options.__optional_keys__, dim)
     _check_offsets("cu_seqlens_q", cu_seqlens_q, "seqs + 1", q, features)
     _check_offsets("cu_seqlens_k", cu_seqlens_k, len(cu_seqlens_q), k, features)
     _check_biases(q, len(cu_seqlens_q) - 1, features)
@@ -63,9 +65,10 @@ def check_paged(
     """Without `cu_seqlens_q` this is a decode: one query per sequence."""
     _check_tokens("q", q)
     accepted = DecodeOptions if cu_seqlens_q is None else PagedOptions
-    features = resolve(options, accepted.__optional_keys__, q.shape[2])
+    features = resolve(options, accepted.__optional_keys__, head_dim=q.shape[2])
     _check_cache(q, k_cache, v_cache, features.k_scale, features.v_scale)
-    _check_heads(q, "k_cache", k_cache.shape[2])
+    num_blocks, block_size, kv_heads, _ = k_cache.shape
+    _check_heads(q, "k_cache", kv_heads)
     seqs = len(q)
     if cu_seqlens_q is not None:
         _check_offsets("cu_seqlens_q", cu_seqlens_q, "seqs + 1", q, features)
@@ -76,7 +79,7 @@ def check_paged(
     if features.host_kv_lens is not None and len(features.host_kv_lens) != seqs:
         raise ValueError(f"host_kv_lens must hold {seqs} lengths, got {len(features.host_kv_lens)}")
     if features.check:
-        _check_table_contents(block_table, kv_lens, *k_cache.shape[:2])
+        _check_table_contents(block_table, kv_lens, num_blocks, block_size)
     return features
 
 
@@ -92,13 +95,24 @@ def check_write(
 ) -> None:
     _check_tokens("k", k)
     _check_cache(k, k_cache, v_cache, k_scale, v_scale)
-    expect("k", k, ("tokens", *k_cache.shape[2:]), FLOATS, k)
+    num_blocks, block_size, kv_heads, dim = k_cache.shape
+    expect("k", k, ("tokens", kv_heads, dim), FLOATS, k)
     expect("v", v, k.shape, (k.dtype,), k)
     expect("slots", slots, (len(k),), INDICES, k)
     if check:
-        written, capacity = slots[slots >= 0], k_cache.shape[0] * k_cache.shape[1]
+        written = slots[slots >= 0]
+        capacity = num_blocks * block_size
         if (written >= capacity).any() or len(written.unique()) != len(written):
             raise ValueError(f"slots must be distinct and below the cache's {capacity} slots")
+
+
+def _fits(actual: torch.Size, shape: tuple[int | str, ...]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):
+        if wanted != actual[axis] and not isinstance(wanted, str):
+            return False
+    return True
 
 
 def _check_tokens(name: str, tensor: Tensor) -> None:
@@ -117,37 +131,49 @@ def _check_heads(q: Tensor, name: str, kv_heads: int) -> None:
 
 
 def _check_cache(
-    like: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale: Tensor | None, v_scale: Tensor | None
+    like: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
 ) -> None:
     shape = ("blocks", "block size", "KV heads", like.shape[2])
     expect("k_cache", k_cache, shape, (like.dtype, *QUANTISED_LIMIT), like)
     expect("v_cache", v_cache, k_cache.shape, (k_cache.dtype,), like)
     if k_cache.shape[1] == 0:
         raise ValueError("k_cache's block size must be at least 1")
-    for name, cache, scale in (("k", k_cache, k_scale), ("v", v_cache, v_scale)):
-        if cache.stride(3) != 1 and cache.numel():
-            raise ValueError(f"{name}_cache must be contiguous in its last axis")
-        if cache.dtype in QUANTISED_LIMIT:
-            expect(f"{name}_scale", scale, cache.shape[:3], (torch.float32,), like)
-            if scale is not None and not scale.is_contiguous():
-                raise ValueError(f"{name}_scale must be contiguous")
-        elif scale is not None:
-            raise ValueError(
-                f"{name}_scale is for an FP8 or INT8 cache, but {name}_cache is {cache.dtype}"
-            )
+    _check_storage("k", k_cache, k_scale)
+    _check_storage("v", v_cache, v_scale)
+
+
+def _check_storage(name: str, cache: Tensor, scale: Tensor | None) -> None:
+    if cache.stride(3) != 1 and cache.numel():
+        raise ValueError(f"{name}_cache must be contiguous in its last axis")
+    if cache.dtype in QUANTISED_LIMIT:
+        scale = expect(f"{name}_scale", scale, cache.shape[:3], (torch.float32,), cache)
+        if not scale.is_contiguous():
+            raise ValueError(f"{name}_scale must be contiguous")
+    elif scale is not None:
+        raise ValueError(
+            f"{name}_scale is for an FP8 or INT8 cache, but {name}_cache is {cache.dtype}"
+        )
 
 
 def _check_offsets(
-    name: str, offsets: Tensor, length: int | str, packed: Tensor, features: Features
+    name: str,
+    offsets: Tensor,
+    length: int | str,
+    packed: Tensor,
+    features: Features,
 ) -> None:
     expect(name, offsets, (length,), INDICES, packed)
     if len(offsets) == 0 or (len(offsets) == 1 and len(packed)):
         raise ValueError(
             f"{name} must hold one offset per sequence and then the total, got {len(offsets)}"
         )
-    if features.check and (
-        offsets[0] != 0 or offsets[-1] != len(packed) or (offsets.diff() < 0).any()
-    ):
+    if not features.check:
+        return
+    if offsets[0] != 0 or offsets[-1] != len(packed) or (offsets.diff() < 0).any():
         raise ValueError(f"{name} must rise from 0 to the {len(packed)} packed tokens")
 
 
@@ -155,19 +181,25 @@ def _check_biases(q: Tensor, seqs: int, features: Features) -> None:
     heads = q.shape[1]
     if (slopes := features.alibi_slopes) is not None:
         per_sequence = isinstance(slopes, Tensor) and slopes.ndim == 2
-        expect("alibi_slopes", slopes, (seqs, heads) if per_sequence else (heads,), FLOATS, q)
+        shape = (seqs, heads) if per_sequence else (heads,)
+        expect("alibi_slopes", slopes, shape, FLOATS, q)
     if features.sinks is not None:
         expect("sinks", features.sinks, (heads,), FLOATS, q)
 
 
 def _check_table_contents(
-    block_table: Tensor, kv_lens: Tensor, num_blocks: int, block_size: int
+    block_table: Tensor,
+    kv_lens: Tensor,
+    num_blocks: int,
+    block_size: int,
 ) -> None:
     width = block_table.shape[1]
-    if ((kv_lens < 0) | (kv_lens > width * block_size)).any():
+    capacity = width * block_size
+    if ((kv_lens < 0) | (kv_lens > capacity)).any():
         raise ValueError(
-            f"kv_lens must be from 0 to {width * block_size}, the keys that the table can address"
+            f"kv_lens must be from 0 to {capacity}, the keys that the table can address"
         )
-    in_use = block_table[torch.arange(width, device=kv_lens.device) * block_size < kv_lens[:, None]]
+    first_keys = torch.arange(width, device=kv_lens.device) * block_size
+    in_use = block_table[first_keys < kv_lens[:, None]]
     if ((in_use < 0) | (in_use >= num_blocks)).any():
         raise ValueError(f"block_table holds a block id outside 0 to {num_blocks - 1}")

@@ -1,4 +1,7 @@
-"""A layer's small float32 operations, each as one pass. In PyTorch their dispatch costs more than their work."""
+"""A layer's small float32 operations, each as one pass.
+
+In PyTorch their dispatch costs more than their work.
+"""
 
 import math
 
@@ -22,32 +25,33 @@ def rms_norm(out, x, weight, eps):
 
 @njit(cache=True, nogil=True)
 def rotate_in_place(x, heads, cos, sin):
-    """Rotates the first `heads` heads of contiguous (tokens, heads, dim). `sin` is negative in its first half."""
+    """Rotates the first `heads` heads of contiguous (tokens, heads, dim).
+
+    `cos` and `sin` are (tokens, 1, dim), and `sin` is negative in its first half.
+    """
     half = x.shape[2] // 2
     for token in range(len(x)):
         for head in range(heads):
             for i in range(half):
-                low, high, c, s = (
-                    x[token, head, i],
-                    x[token, head, half + i],
-                    cos[token, 0, i],
-                    sin[token, 0, i],
-                )
-                x[token, head, i], x[token, head, half + i] = low * c + high * s, high * c - low * s
+                low = x[token, head, i]
+                high = x[token, head, half + i]
+                cosine = cos[token, 0, i]
+                minus_sine = sin[token, 0, i]
+                x[token, head, i] = low * cosine + high * minus_sine
+                x[token, head, half + i] = high * cosine - low * minus_sine
 
 
 @njit(cache=True, nogil=True)
 def silu_and_multiply(out, gate_up):
-    """Each row of `gate_up` is the gate and then the other factor; their width is a multiple of LANES."""
+    """A row of `gate_up` is the gate and then the other factor, each a multiple of LANES wide."""
     rows, width = out.shape
-    zero, one = splat(0.0, LANES), splat(1.0, LANES)
+    zero = splat(0.0, LANES)
+    one = splat(1.0, LANES)
     for row in range(rows):
         for i in range(0, width, LANES):
-            gate, up = (
-                load(gate_up, 2 * row * width + i, LANES),
-                load(gate_up, (2 * row + 1) * width + i, LANES),
-            )
-            decay = exp2(maximum(gate, zero - gate) * splat(-1 / math.log(2), LANES))
-            store(
-                out, row * width + i, gate * where_less(gate, zero, decay, one) / (one + decay) * up
-            )
+            gate = load(gate_up, 2 * row * width + i, LANES)
+            up = load(gate_up, (2 * row + 1) * width + i, LANES)
+            size = maximum(gate, zero - gate)
+            decay = exp2(size * splat(-1 / math.log(2), LANES))  # exp(-|gate|) cannot overflow
+            silu = gate * where_less(gate, zero, decay, one) / (one + decay)
+            store(out, row * width + i, silu * up)

@@ -1,6 +1,7 @@
-"""Casts and products that are one plain operation on a GPU, and still right in Triton's interpreter.
+"""Casts and products that are one plain operation on a GPU, and still right in the interpreter.
 
-The interpreter multiplies bfloat16 bit patterns as integers and rounds its narrowing casts wrongly.
+Triton's interpreter multiplies bfloat16 bit patterns as integers, and rounds its narrowing casts
+wrongly.
 """
 
 import triton
@@ -13,30 +14,38 @@ def _interpreted():
 
 
 @triton.jit
-def round_to_integer(x):
-    """Nearest, ties to even, for |x| < 2^22: adding 1.5 * 2^23 pushes the fraction out of a float32."""
+def _round_to_integer(x):
+    """Nearest, ties to even, for |x| < 2^22: adding 1.5 * 2^23 pushes out a float32's fraction."""
     return (x + 12582912.0) - 12582912.0
 
 
 @triton.jit
 def _drop_bits(x, COUNT: tl.constexpr):
+    """A float32's bits without the last COUNT, rounded to nearest, ties to even."""
     bits = x.to(tl.uint32, bitcast=True)
-    return (bits + ((1 << (COUNT - 1)) - 1) + ((bits >> COUNT) & 1)) >> COUNT
+    is_odd = (bits >> COUNT) & 1
+    return (bits + ((1 << (COUNT - 1)) - 1) + is_odd) >> COUNT
+
+
+@triton.jit
+def _e4m3_code(x):
+    size = tl.abs(x)
+    normal = _drop_bits(size, 20) - ((127 - 7) << 3)  # the exponent's bias goes from 127 to 7
+    subnormal = _round_to_integer(size * 512.0).to(tl.uint32)
+    code = tl.where(size < 2.0**-6, subnormal, normal)
+    sign = x.to(tl.uint32, bitcast=True) >> 31
+    return (code | (sign << 7)).to(tl.uint8)
 
 
 @triton.jit
 def narrow(x, dtype: tl.constexpr):
     """float32 to `dtype`, rounded to nearest."""
     if dtype == tl.int8:
-        result = round_to_integer(x).to(dtype)
+        result = _round_to_integer(x).to(dtype)
     elif _interpreted() and dtype == tl.bfloat16:
         result = _drop_bits(x, 16).to(tl.uint16).to(dtype, bitcast=True)
     elif _interpreted() and dtype == tl.float8e4nv:
-        size = tl.abs(x)
-        subnormal = round_to_integer(size * 512.0).to(tl.uint32)
-        code = tl.where(size < 2.0**-6, subnormal, _drop_bits(size, 20) - ((127 - 7) << 3))
-        sign = x.to(tl.uint32, bitcast=True) >> 31
-        result = (code | (sign << 7)).to(tl.uint8).to(dtype, bitcast=True)
+        result = _e4m3_code(x).to(dtype, bitcast=True)
     else:
         result = x.to(dtype)
     return result
@@ -46,5 +55,6 @@ def narrow(x, dtype: tl.constexpr):
 def dot(a, b, accumulator):
     """accumulator + a @ b in float32. float32 inputs are multiplied exactly, not as tf32."""
     if _interpreted():
-        a, b = a.to(tl.float32), b.to(tl.float32)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     return tl.dot(a, b, accumulator, input_precision="ieee")

@@ -5,7 +5,7 @@ import sys
 
 
 def use_interpreter() -> None:
-    """Call before a kernel is first named. Triton has one mode per process, so this cannot be undone."""
+    """Call before a kernel is first named. Triton has one mode per process: there is no undoing."""
     os.environ["TRITON_INTERPRET"] = "1"
     if "triton" not in sys.modules:
         return

@@ -12,22 +12,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchline_kernels.gpu.addressing import find_query_tile
-from batchline_kernels.gpu.launch import Launch, indices
-from batchline_kernels.gpu.online_softmax import attend_prefill_tile
+from batchline_kernels.gpu.launch import Launch, as_indices
+from batchline_kernels.gpu.prefill_tile import attend_query_tile, find_query_tile
+from batchline_kernels.gpu.records import Context
 from batchline_kernels.options import Options, Result
 from batchline_kernels.validation import check_ragged
 
 
 @triton.jit(do_not_specialize=["num_seqs", "cu_seqlens_q", "cu_seqlens_k"])
 def ragged_prefill_kernel(
-    out, lse, cu_seqlens_q, cu_seqlens_k, num_seqs, q, k, v, scoring, S: tl.constexpr
+    out,  # (tokens, heads, DIM)
+    lse,  # (tokens, heads), or None
+    cu_seqlens_q,  # (num_seqs + 1,)
+    cu_seqlens_k,  # (num_seqs + 1,)
+    num_seqs,
+    q,  # Heads: (tokens, heads, DIM)
+    k,  # Heads: (keys, KV_HEADS, DIM)
+    v,  # as k
+    scoring,
+    S: tl.constexpr,
 ):
     seq, kv_head, first_row = find_query_tile(cu_seqlens_q, num_seqs, S)
     k_start = tl.load(cu_seqlens_k + seq)
     kv_len = tl.load(cu_seqlens_k + seq + 1) - k_start
-    attend_prefill_tile(
-        q, out, lse, cu_seqlens_q, seq, first_row, (k, v, k_start, kv_head), kv_len, scoring, S
+    attend_query_tile(
+        out=out,
+        lse=lse,
+        q=q,
+        cu_seqlens_q=cu_seqlens_q,
+        seq=seq,
+        first_row=first_row,
+        context=Context(k, v, origin=k_start, kv_head=kv_head),
+        kv_len=kv_len,
+        scoring=scoring,
+        S=S,
     )
 
 
@@ -41,20 +59,36 @@ def ragged_prefill(
 ) -> Result:
     """Attention within each packed sequence.
 
-    q is (tokens, heads, dim); k and v are (tokens, KV heads, dim). Sequence i is rows cu_seqlens[i] to
-    cu_seqlens[i + 1], and `cu_seqlens_k` defaults to `cu_seqlens_q`.
+    q is (tokens, heads, dim); k and v are (tokens, KV heads, dim). Sequence i is rows cu_seqlens[i]
+    to cu_seqlens[i + 1], and `cu_seqlens_k` defaults to `cu_seqlens_q`.
     """
-    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    features = check_ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, options)
-    launch, seqs = Launch("ragged_prefill", q, k, v, features), len(cu_seqlens_q) - 1
-    if len(q):
-        with torch.cuda.device_of(q):
-            ragged_prefill_kernel[launch.prefill_grid(seqs)](
-                launch.out,
-                launch.lse,
-                indices(cu_seqlens_q),
-                indices(cu_seqlens_k),
-                seqs,
-                **launch.arguments,
-            )
+    if cu_seqlens_k is None:
+        cu_seqlens_k = cu_seqlens_q
+    features = check_ragged(
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        options=options,
+    )
+    seqs = len(cu_seqlens_q) - 1
+    launch = Launch("ragged_prefill", q, k, v, features)
+    if len(q) == 0:
+        return launch.result()
+    with torch.cuda.device_of(q):
+        ragged_prefill_kernel[launch.prefill_grid(seqs)](
+            out=launch.out,
+            lse=launch.lse,
+            cu_seqlens_q=as_indices(cu_seqlens_q),
+            cu_seqlens_k=as_indices(cu_seqlens_k),
+            num_seqs=seqs,
+            q=launch.q,
+            k=launch.k,
+            v=launch.v,
+            scoring=launch.scoring,
+            S=launch.shape,
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+        )
     return launch.result()

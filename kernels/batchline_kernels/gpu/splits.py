@@ -1,7 +1,7 @@
 """The host's half of split-KV decode: how finely to cut keys so that every SM has work.
 
-A sequence with n visible keys is cut into min(most, ceil(n / keys)) nearly equal pieces. The device works
-that out from the true length, so a plan made from stale or missing lengths is slower but never wrong.
+A sequence with n visible keys is cut into min(most, ceil(n / keys)) nearly equal pieces. The device
+works that out from the true length, so stale or missing lengths make a plan slower, never wrong.
 """
 
 from math import ceil
@@ -16,25 +16,34 @@ INVARIANT_SPLIT_KEYS = 512
 
 
 class SplitPlan(NamedTuple):
-    keys: int
-    most: int
+    keys: int  # per piece
+    most: int  # pieces per sequence
 
 
 def plan_splits(
-    seqs: int, programs_per_seq: int, capacity: int, sms: int, features: Features
+    seqs: int,
+    programs_per_seq: int,
+    capacity: int,
+    sms: int,
+    features: Features,
 ) -> SplitPlan:
     """`capacity` is the number of keys that a row of the block table can address."""
-    longest = max(1, min(capacity, features.window or capacity))
     if features.num_splits is not None:
-        return SplitPlan(1, min(features.num_splits, MAX_SPLITS))
+        return SplitPlan(keys=1, most=min(features.num_splits, MAX_SPLITS))
+
+    longest = max(1, min(capacity, features.window or capacity))
     if features.batch_invariant:
         # `most` binds only at MAX_SPLITS, so the cuts depend on the sequence's own length alone.
-        return SplitPlan(
-            INVARIANT_SPLIT_KEYS, min(MAX_SPLITS, ceil(longest / INVARIANT_SPLIT_KEYS))
-        )
+        needed = ceil(longest / INVARIANT_SPLIT_KEYS)
+        return SplitPlan(keys=INVARIANT_SPLIT_KEYS, most=min(needed, MAX_SPLITS))
+
+    wanted_programs = PIECES_PER_SM * sms
     if features.host_kv_lens is None:
-        wanted = ceil(PIECES_PER_SM * sms / (seqs * programs_per_seq))
-        return SplitPlan(MIN_SPLIT_KEYS, min(MAX_SPLITS, wanted, ceil(longest / MIN_SPLIT_KEYS)))
+        wanted = ceil(wanted_programs / (seqs * programs_per_seq))
+        possible = ceil(longest / MIN_SPLIT_KEYS)
+        return SplitPlan(keys=MIN_SPLIT_KEYS, most=min(wanted, possible, MAX_SPLITS))
+
     lengths = [min(length, longest) for length in features.host_kv_lens]
-    keys = max(MIN_SPLIT_KEYS, ceil(sum(lengths) * programs_per_seq / (sms * PIECES_PER_SM)))
-    return SplitPlan(keys, max(1, min(MAX_SPLITS, ceil(max(lengths) / keys))))
+    keys = max(MIN_SPLIT_KEYS, ceil(sum(lengths) * programs_per_seq / wanted_programs))
+    needed = max(1, ceil(max(lengths) / keys))
+    return SplitPlan(keys=keys, most=min(needed, MAX_SPLITS))

@@ -1,1 +1,1 @@
-"""Tools that the tests and benchmarks share: inputs, the tolerance rule, a tracer and offline compilation."""
+"""What tests and benchmarks share: inputs, the tolerance rule, a tracer, offline compilation."""

@@ -3,57 +3,112 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from batchline_kernels import reference
+from batchline_kernels.options import KERNELS, DecodeOptions, Result
+from batchline_kernels.verification.caches import poisoned_cache, shuffled_blocks
 
-KERNELS = ("ragged_prefill", "chunked_prefill", "paged_decode")
-INVALID_BLOCK = 2**30  # fills the unused entries of block tables
+__all__ = [
+    "KERNELS",
+    "Case",
+    "CaseOptions",
+    "Pages",
+    "heavy_tailed_lengths",
+    "make_case",
+    "shape_only_case",
+]
+
+
+class CaseOptions(DecodeOptions, total=False):
+    """The keywords of `make_case`."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    block_size: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype | None
+    strided: bool
+    device: str
+    seed: int
+
+
+class Pages(NamedTuple):
+    block_table: Tensor
+    kv_lens: Tensor
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call of one kernel, which any backend can run."""
+
     kernel: str
     q_lens: Sequence[int]
     kv_lens: Sequence[int]
-    arguments: tuple[Tensor, ...]
-    options: dict[str, Any]
+    q: Tensor
+    k: Tensor  # a cache if there are `pages`, and otherwise packed
+    v: Tensor
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    pages: Pages | None
+    options: DecodeOptions
 
-    def run(self, backend: Any, **options: Any) -> Any:
-        """`backend` is a module with the three functions, such as `reference`."""
-        return getattr(backend, self.kernel)(*self.arguments, **(self.options | options))
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """The kernel's positional arguments."""
+        if self.pages is None:
+            return self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k
+        paged = (self.q, self.k, self.v, self.pages.block_table, self.pages.kv_lens)
+        return paged if self.kernel == "paged_decode" else (*paged, self.cu_seqlens_q)
+
+    def run(self, backend: ModuleType, **options: Unpack[DecodeOptions]) -> Tensor:
+        """The output. `backend` is a module with the three functions, such as `reference`."""
+        result = self._call(backend, options)
+        return result if isinstance(result, Tensor) else result[0]
+
+    def run_with_lse(self, backend: ModuleType) -> tuple[Tensor, Tensor]:
+        result = self._call(backend, {"return_lse": True})
+        if isinstance(result, Tensor):
+            raise AssertionError(f"{backend.__name__}.{self.kernel} ignores return_lse")
+        return result
+
+    def _call(self, backend: ModuleType, options: DecodeOptions) -> Result:
+        function = getattr(backend, self.kernel)
+        result: Result = function(*self.arguments, **(self.options | options))
+        return result
 
     def in_float64(self) -> "Case":
-        dtype = self.arguments[0].dtype
-        return replace(
-            self, arguments=tuple(x.double() if x.dtype == dtype else x for x in self.arguments)
-        )
+        if self.k.dtype != self.q.dtype:  # a quantised cache keeps its codes
+            return replace(self, q=self.q.double())
+        return replace(self, q=self.q.double(), k=self.k.double(), v=self.v.double())
 
     def visible_pairs(self) -> int:
         """(query token, key) pairs under a causal mask and the window."""
-        window = self.options.get("window") or max(self.kv_lens)
-        return sum(
-            int(torch.arange(kv_len - q_len + 1, kv_len + 1).clamp(0, window).sum())
-            for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True)
-        )
+        pairs = 0
+        for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
+            keys_so_far = torch.arange(kv_len - q_len + 1, kv_len + 1)
+            pairs += int(keys_so_far.clamp(0, self._window()).sum())
+        return pairs
 
     def useful_flops(self) -> int:
-        _, heads, dim = self.arguments[0].shape
+        _, heads, dim = self.q.shape
         return 4 * self.visible_pairs() * heads * dim
 
     def minimum_bytes(self) -> int:
         """Q and every visible key and value, each read once."""
-        q, k = self.arguments[:2]
-        window = self.options.get("window") or max(self.kv_lens)
-        keys = sum(
-            min(kv, window + q_len - 1) for q_len, kv in zip(self.q_lens, self.kv_lens, strict=True)
-        )
-        return (
-            q.numel() * q.element_size() + 2 * keys * k.shape[-2] * k.shape[-1] * k.element_size()
-        )
+        keys = 0
+        for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
+            keys += min(kv_len, self._window() + q_len - 1)
+        kv_heads, dim = self.k.shape[-2:]
+        return self.q.nbytes + 2 * keys * kv_heads * dim * self.k.element_size()
+
+    def _window(self) -> int:
+        return self.options.get("window") or max(self.kv_lens)
 
 
 def make_case(
@@ -70,12 +125,13 @@ def make_case(
     strided: bool = False,
     device: str = "cpu",
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[DecodeOptions],
 ) -> Case:
     """The values depend on the seed and the lengths, not on the block size or the layout."""
-    q_lens = (
-        [1] * len(kv_lens) if kernel == "paged_decode" else kv_lens if q_lens is None else q_lens
-    )
+    if kernel == "paged_decode":
+        q_lens = [1] * len(kv_lens)
+    elif q_lens is None:
+        q_lens = kv_lens
     generator = torch.Generator(device).manual_seed(seed)
 
     def draw(tokens: int, count: int) -> Tensor:
@@ -86,66 +142,74 @@ def make_case(
         fused[:, 1 : count + 1] = rows
         return fused[:, 1 : count + 1]
 
-    def integers(values: Any) -> Tensor:
-        return torch.tensor(list(values), dtype=torch.int32, device=device)
-
-    q, k, v = draw(sum(q_lens), heads), draw(sum(kv_lens), kv_heads), draw(sum(kv_lens), kv_heads)
-    cu_seqlens_q = integers(accumulate(q_lens, initial=0))
-    if kernel == "ragged_prefill":
-        cu_seqlens_k = integers(accumulate(kv_lens, initial=0))
-        return Case(kernel, q_lens, kv_lens, (q, k, v, cu_seqlens_q, cu_seqlens_k), options)
-
-    table, slots, num_blocks = shuffled_blocks(kv_lens, block_size, seed)
-    caches, scales = poisoned_cache(
-        (num_blocks, block_size, kv_heads, dim), kv_dtype or dtype, device, strided
+    q = draw(sum(q_lens), heads)
+    k = draw(sum(kv_lens), kv_heads)
+    v = draw(sum(kv_lens), kv_heads)
+    packed = Case(
+        kernel=kernel,
+        q_lens=q_lens,
+        kv_lens=kv_lens,
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_q=_offsets(q_lens, device),
+        cu_seqlens_k=_offsets(kv_lens, device),
+        pages=None,
+        options=options,
     )
-    reference.write_kv(k, v, *caches, slots.to(device), **scales)
-    arguments = (q, *caches, table.to(device), integers(kv_lens))
-    offsets = (cu_seqlens_q,) if kernel == "chunked_prefill" else ()
-    return Case(kernel, q_lens, kv_lens, arguments + offsets, options | scales)
+    if kernel == "ragged_prefill":
+        return packed
+
+    placement = shuffled_blocks(kv_lens, block_size, seed)
+    cache = poisoned_cache(
+        shape=(placement.num_blocks, block_size, kv_heads, dim),
+        dtype=kv_dtype or dtype,
+        device=device,
+        interleaved=strided,
+    )
+    cache.write(reference, k, v, placement.slots.to(device))
+    if cache.k_scale is not None:
+        options = options | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+    pages = Pages(
+        block_table=placement.block_table.to(device),
+        kv_lens=torch.tensor(list(kv_lens), dtype=torch.int32, device=device),
+    )
+    return replace(packed, k=cache.k, v=cache.v, pages=pages, options=options)
 
 
-def shuffled_blocks(
-    kv_lens: Sequence[int], block_size: int, seed: int = 0
-) -> tuple[Tensor, Tensor, int]:
-    """A block table, every token's slot, and the pool's size. Block 0 stays unused."""
-    counts = [-(-length // block_size) for length in kv_lens]
-    ids = 1 + torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(seed))
-    table = torch.full((len(kv_lens), max([1, *counts])), INVALID_BLOCK, dtype=torch.int32)
-    slots = [torch.empty(0, dtype=torch.int64)]
-    for row, blocks, length in zip(table, ids[1:].split(counts), kv_lens, strict=True):
-        row[: len(blocks)] = blocks
-        slots.append((blocks[:, None] * block_size + torch.arange(block_size)).flatten()[:length])
-    return table, torch.cat(slots), len(ids) + 1
-
-
-def poisoned_cache(
-    shape: tuple[int, int, int, int], dtype: torch.dtype, device: str, interleaved: bool = False
-) -> tuple[tuple[Tensor, Tensor], dict[str, Any]]:
-    """K and V caches of NaN, and their scales as keyword options."""
-    axis = 1 if interleaved else 0
-    fill = torch.nan if dtype.is_floating_point else -128
-    k_cache, v_cache = torch.full(
-        (*shape[:axis], 2, *shape[axis:]), fill, dtype=dtype, device=device
-    ).unbind(axis)
-    names = ("k_scale", "v_scale") if dtype.itemsize == 1 else ()
-    return (k_cache, v_cache), {
-        name: torch.full(shape[:3], torch.nan, device=device) for name in names
-    }
+def shape_only_case(
+    kernel: str,
+    kv_lens: Sequence[int],
+    q_lens: Sequence[int] | None = None,
+    **keywords: Unpack[CaseOptions],
+) -> Case:
+    """A case on the "meta" device, for offline compilation. Reading any of its tensors raises."""
+    case = make_case(kernel, kv_lens, q_lens, **keywords)
+    options = case.options.copy()
+    for name in ("alibi_slopes", "sinks", "k_scale", "v_scale"):
+        if isinstance(tensor := options.get(name), Tensor):
+            options[name] = tensor.to("meta")
+    pages = case.pages
+    if pages is not None:
+        pages = Pages(pages.block_table.to("meta"), pages.kv_lens.to("meta"))
+    return replace(
+        case,
+        q=case.q.to("meta"),
+        k=case.k.to("meta"),
+        v=case.v.to("meta"),
+        cu_seqlens_q=case.cu_seqlens_q.to("meta"),
+        cu_seqlens_k=case.cu_seqlens_k.to("meta"),
+        pages=pages,
+        options=options,
+    )
 
 
 def heavy_tailed_lengths(count: int, mean: int, seed: int = 0) -> list[int]:
     """Pareto(1.5) lengths with about this mean, clipped at 32 times it."""
-    draws = torch.rand(count, generator=torch.Generator().manual_seed(seed)) ** (-1 / 1.5)
-    return [int(length) for length in (draws * mean / 2.8).clamp(1, 32 * mean)]
+    uniform = torch.rand(count, generator=torch.Generator().manual_seed(seed))
+    lengths = uniform ** (-1 / 1.5) * mean / 2.8
+    return [int(length) for length in lengths.clamp(1, 32 * mean)]
 
 
-def shape_only_case(
-    kernel: str, kv_lens: Sequence[int], q_lens: Sequence[int] | None = None, **shape: Any
-) -> Case:
-    """A case on the "meta" device, for offline compilation. Reading any of its tensors raises."""
-    case = make_case(kernel, kv_lens, q_lens, **shape)
-    options = {
-        name: x.to("meta") if isinstance(x, Tensor) else x for name, x in case.options.items()
-    }
-    return replace(case, arguments=tuple(x.to("meta") for x in case.arguments), options=options)
+def _offsets(lengths: Sequence[int], device: str) -> Tensor:
+    return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)

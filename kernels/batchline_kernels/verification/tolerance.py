@@ -1,4 +1,7 @@
-"""The tolerance rule: against float64, at most twice plain PyTorch's error in the same dtype, plus a floor."""
+"""The tolerance rule: at most twice plain PyTorch's error in the same dtype, plus a floor.
+
+Both errors are taken against the reference in float64.
+"""
 
 from typing import NamedTuple
 
@@ -19,16 +22,13 @@ class Errors(NamedTuple):
 
 
 def assert_matches(case: Case, out: Tensor, lse: Tensor | None = None) -> Errors:
-    exact = case.in_float64().run(reference, return_lse=True)
-    plain = case.run(reference, return_lse=True)
+    """Returns the largest errors of the output."""
+    exact_out, exact_lse = case.in_float64().run_with_lse(reference)
+    plain_out, plain_lse = case.run_with_lse(reference)
     factor = 3 if case.options.get("softcap") else 2
     if lse is not None:
-        _compare(
-            "LSE", lse, plain[1], exact[1], factor, FLOOR_EPSILONS[torch.float32], least_size=1.0
-        )
-    return _compare(
-        "output", out, plain[0], exact[0], factor, FLOOR_EPSILONS[out.dtype], least_size=0.0
-    )
+        _compare("LSE", lse, plain=plain_lse, exact=exact_lse, factor=factor, least_size=1.0)
+    return _compare("output", out, plain=plain_out, exact=exact_out, factor=factor, least_size=0.0)
 
 
 def _compare(
@@ -37,10 +37,9 @@ def _compare(
     plain: Tensor,
     exact: Tensor,
     factor: int,
-    epsilons: float,
     least_size: float,
 ) -> Errors:
-    if (actual.shape, actual.dtype) != (plain.shape, plain.dtype):
+    if actual.shape != plain.shape or actual.dtype != plain.dtype:
         raise AssertionError(
             f"{name} is {actual.dtype} {actual.shape}, not {plain.dtype} {plain.shape}"
         )
@@ -50,14 +49,20 @@ def _compare(
     if not torch.equal(actual[~finite].double(), exact[~finite]):
         raise AssertionError(f"{name} is finite for a row that sees no key")
     if not finite.any():
-        return Errors(0.0, 0.0)
+        return Errors(kernel=0.0, pytorch=0.0)
+
     errors = Errors(
-        *((x[finite].double() - exact[finite]).abs().max().item() for x in (actual, plain))
+        kernel=_largest(actual[finite].double() - exact[finite]),
+        pytorch=_largest(plain[finite].double() - exact[finite]),
     )
-    size = max(least_size, exact[finite].abs().max().item())
-    allowed = factor * errors.pytorch + epsilons * torch.finfo(actual.dtype).eps * size
-    if not errors.kernel <= allowed:
+    size = max(least_size, _largest(exact[finite]))
+    floor = FLOOR_EPSILONS[actual.dtype] * torch.finfo(actual.dtype).eps * size
+    if not errors.kernel <= factor * errors.pytorch + floor:  # written so that NaN fails
         raise AssertionError(
             f"{name} is off by {errors.kernel:.3g}; PyTorch by {errors.pytorch:.3g}"
         )
     return errors
+
+
+def _largest(values: Tensor) -> float:
+    return values.abs().max().item()

@@ -1,0 +1,72 @@
+"""The records that the Triton kernels are handed, and those that their parts pass along.
+
+Triton flattens a NamedTuple into its fields, so a record costs nothing on the device. It also
+specialises on None, so an unused feature leaves no code behind.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+
+class Shape(NamedTuple):
+    """Compile-time sizes, always named `S`. Batch size and lengths are never among them."""
+
+    ROWS: int  # (token, head) pairs in a tile
+    KEYS: int  # keys in a tile
+    DIM: int  # the head size
+    PADDED_DIM: int  # DIM, rounded up to a power of two
+    GROUP: int  # query heads per KV head
+    KV_HEADS: int
+    BLOCK_SIZE: int  # 0 for packed keys
+
+
+class Heads(NamedTuple):
+    """Packed (tokens, heads, dim) rows, or a (blocks, block size, heads, dim) cache."""
+
+    data: Tensor
+    block_stride: int | None  # None for packed rows
+    token_stride: int
+    head_stride: int
+    scales: Tensor | None  # (blocks, block size, heads), for a quantised cache
+
+
+class Scoring(NamedTuple):
+    """How a product of a query and a key becomes a score, and which keys a query sees."""
+
+    scale: float
+    window: int | None
+    lookahead: int | None
+    softcap: float | None
+    slopes: Tensor | None
+    slopes_stride: int | None  # between sequences
+    sinks: Tensor | None
+
+
+class Queries(NamedTuple):
+    """One program's tile of queries. A position counts keys from the start of the sequence."""
+
+    vectors: tl.tensor  # [ROWS, PADDED_DIM]
+    seq: tl.tensor
+    head: tl.tensor  # [ROWS]
+    position: tl.tensor  # [ROWS]
+    first_position: tl.tensor
+    last_position: tl.tensor
+
+
+class Context(NamedTuple):
+    """Where one sequence keeps the keys and values of one KV head."""
+
+    k: Heads
+    v: Heads
+    origin: tl.tensor  # the sequence's row of the block table, or its first packed row
+    kv_head: tl.tensor
+
+
+class Softmax(NamedTuple):
+    """Each row's running softmax, in float32. A key's weight is exp2(score - largest)."""
+
+    weighted: tl.tensor  # [ROWS, PADDED_DIM]: the sum of weight * value
+    largest: tl.tensor  # [ROWS]: the largest score so far, in log2 units
+    total: tl.tensor  # [ROWS]: the sum of the weights

@@ -1,0 +1,89 @@
+"""Tuning tables: JSON files of the tiles that were fastest on one GPU."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from batchline_kernels.options import HEAD_SIZES, KERNELS, Tile
+
+TUNING_VARIABLE = "BATCHLINE_TUNING_TABLE"
+FORMAT_VERSION = 1
+
+Value = TypeVar("Value")
+
+
+class TileKey(NamedTuple):
+    kernel: str
+    arch: str
+    head_size: int
+
+
+def save_tuning_table(path: Path, device: str, tiles: Mapping[TileKey, Tile]) -> None:
+    entries = [key._asdict() | {"tile": tile._asdict()} for key, tile in tiles.items()]
+    table = {"format_version": FORMAT_VERSION, "device": device, "tiles": entries}
+    path.write_text(json.dumps(table, indent=1) + "\n")
+
+
+@cache
+def load_tuning_table(path: str) -> Mapping[TileKey, Tile]:
+    try:
+        table = json.loads(Path(path).read_bytes())
+        version = _field(table, "format_version", int)
+        if version != FORMAT_VERSION:
+            raise ValueError(f"format_version {version} needs a newer Batchline")
+        return {_read_key(entry): _read_tile(entry) for entry in _field(table, "tiles", list)}
+    except (OSError, ValueError) as error:
+        message = f"{TUNING_VARIABLE}={path} is not a usable tuning table: {error}"
+        raise ValueError(message) from None
+
+
+def _read_key(entry: object) -> TileKey:
+    key = TileKey(
+        kernel=_field(entry, "kernel", str),
+        arch=_field(entry, "arch", str),
+        head_size=_field(entry, "head_size", int),
+    )
+    if key.kernel not in KERNELS or key.head_size not in HEAD_SIZES:
+        warnings.warn(
+            f"no launch uses the tuning table's {key}: "
+            f"the kernels are {KERNELS} and the head sizes {HEAD_SIZES}",
+            stacklevel=1,
+        )
+    return key
+
+
+def _read_tile(entry: object) -> Tile:
+    sizes = _field(entry, "tile", dict)
+    if unknown := sizes.keys() - set(Tile._fields):
+        raise ValueError(f"a tile has {Tile._fields}, but not {min(unknown)!r}")
+    tile = Tile(
+        rows=_field(sizes, "rows", int),
+        keys=_field(sizes, "keys", int),
+        warps=_field(sizes, "warps", int),
+        stages=_field(sizes, "stages", int),
+    )
+    if not (_is_power_of_two(tile.rows, least=16) and _is_power_of_two(tile.keys, least=16)):
+        raise ValueError(f"{tile}: rows and keys must be powers of two from 16")
+    if not _is_power_of_two(tile.warps, least=1):
+        raise ValueError(f"{tile}: warps must be a power of two")
+    if tile.stages < 1:
+        raise ValueError(f"{tile}: stages must be at least 1")
+    return tile
+
+
+def _field(record: object, name: str, kind: type[Value]) -> Value:
+    if not isinstance(record, dict) or name not in record:
+        raise ValueError(f"{name!r} is missing from {record!r:.200}")
+    value = record[name]
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)  # JSON does not tell 128.0 from 128
+    if not isinstance(value, kind):
+        raise ValueError(f"{name!r} must be of type {kind.__name__}, got {value!r:.200}")
+    return value
+
+
+def _is_power_of_two(size: int, least: int) -> bool:
+    return size >= least and size.bit_count() == 1

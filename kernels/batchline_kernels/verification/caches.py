@@ -1,0 +1,69 @@
+"""Paged caches that show a stray read: shuffled blocks, and NaN in every slot not yet written."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+INVALID_BLOCK = 2**30  # fills the unused entries of block tables
+
+
+class Cache(NamedTuple):
+    k: Tensor  # (blocks, block size, KV heads, dim)
+    v: Tensor
+    k_scale: Tensor | None  # (blocks, block size, KV heads), if quantised
+    v_scale: Tensor | None
+
+    def write(self, backend: ModuleType, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        backend.write_kv(k, v, self.k, self.v, slots, k_scale=self.k_scale, v_scale=self.v_scale)
+
+    def has_the_bits_of(self, other: "Cache") -> bool:
+        """Compares bytes, so that NaN equals NaN."""
+        for mine, theirs in zip(self, other, strict=True):
+            if mine is None or theirs is None:
+                if mine is not theirs:
+                    return False
+            elif not torch.equal(mine.view(torch.uint8), theirs.view(torch.uint8)):
+                return False
+        return True
+
+
+class Placement(NamedTuple):
+    block_table: Tensor  # (seqs, blocks per sequence)
+    slots: Tensor  # every token's, one sequence after another
+    num_blocks: int  # in the pool
+
+
+def shuffled_blocks(kv_lens: Sequence[int], block_size: int, seed: int = 0) -> Placement:
+    """Block 0 stays unused, and so does one other."""
+    counts = [math.ceil(length / block_size) for length in kv_lens]
+    generator = torch.Generator().manual_seed(seed)
+    ids = 1 + torch.randperm(sum(counts) + 1, generator=generator)
+    width = max([1, *counts])
+    table = torch.full((len(kv_lens), width), INVALID_BLOCK, dtype=torch.int32)
+    slots = [torch.empty(0, dtype=torch.int64)]
+    for row, blocks, length in zip(table, ids[1:].split(counts), kv_lens, strict=True):
+        row[: len(blocks)] = blocks
+        block_slots = blocks[:, None] * block_size + torch.arange(block_size)
+        slots.append(block_slots.flatten()[:length])
+    return Placement(table, torch.cat(slots), num_blocks=len(ids) + 1)
+
+
+def poisoned_cache(
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    device: str,
+    interleaved: bool = False,
+) -> Cache:
+    """If `interleaved`, blocks of K and V alternate in memory, so neither is contiguous."""
+    axis = 1 if interleaved else 0
+    fill = torch.nan if dtype.is_floating_point else -128
+    both = torch.full((*shape[:axis], 2, *shape[axis:]), fill, dtype=dtype, device=device)
+    k, v = both.unbind(axis)
+    if dtype.itemsize > 1:
+        return Cache(k, v, k_scale=None, v_scale=None)
+    k_scale = torch.full(shape[:3], torch.nan, device=device)
+    return Cache(k, v, k_scale, v_scale=k_scale.clone())

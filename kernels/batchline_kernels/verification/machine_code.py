@@ -1,0 +1,84 @@
+"""Reads a compiled kernel's resources and instructions from its machine code."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+from triton.compiler import CompiledKernel
+
+
+class Evidence(NamedTuple):
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    matrix_instruction: str
+    async_load_bits: int  # the widest asynchronous copy from global memory; 0 if there is none
+    load_bits: int  # the widest ordinary load from global memory
+    kv_async: bool  # every 16-bit tile that a loop reads comes by an asynchronous copy
+    instructions: int
+
+
+def read_evidence(kernel: CompiledKernel) -> Evidence:
+    return _read_amd(kernel) if "amdgcn" in kernel.asm else _read_nvidia(kernel)
+
+
+def _read_nvidia(kernel: CompiledKernel) -> Evidence:
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = _output_of(tools.cuobjdump.path, "-res-usage", file.name)
+        code = _output_of(tools.nvdisasm.path, "-c", file.name)
+
+    # Q is read once, before the loops. Any other synchronous load of a 16-bit tile is K or V.
+    gpu_ir = kernel.asm["ttgir"]
+    synchronous_tiles = re.findall(r"tt\.load .*tensor<\d+x\d+x!tt\.ptr<b?f16>", gpu_ir)
+    return Evidence(
+        registers=_number(r"REG:(\d+)", usage),
+        spill_bytes=_number(r"STACK:(\d+)", usage),
+        shared_bytes=kernel.metadata.shared,
+        matrix_instruction=_first_found(("UTCHMMA", "HGMMA", "HMMA"), code),
+        async_load_bits=_widest("LDGSTS", code),
+        load_bits=_widest("LDG", code),
+        kv_async=len(synchronous_tiles) <= 1 and "async_copy_global_to_local" in gpu_ir,
+        instructions=len(re.findall(r"^\s+/\*[0-9a-f]+\*/", code, re.MULTILINE)),
+    )
+
+
+def _read_amd(kernel: CompiledKernel) -> Evidence:
+    code = kernel.asm["amdgcn"]
+    loads = re.findall(r"(?:global|buffer)_load_dword(?:x(\d))?", code)
+    widths = [32 * int(words or 1) for words in loads]
+    return Evidence(
+        registers=_number(r"\.vgpr_count:\s+(\d+)", code),
+        spill_bytes=4 * _number(r"\.vgpr_spill_count:\s+(\d+)", code),
+        shared_bytes=kernel.metadata.shared,
+        matrix_instruction=_first_found(("v_mfma",), code),
+        async_load_bits=0,
+        load_bits=max(widths, default=0),
+        kv_async=False,
+        instructions=len(re.findall(r"^\t[sv]_", code, re.MULTILINE)),
+    )
+
+
+def _output_of(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def _first_found(names: tuple[str, ...], code: str) -> str:
+    return next((name for name in names if name in code), "none")
+
+
+def _widest(instruction: str, code: str) -> int:
+    """In bits. A suffix names the width, as in LDG.E.128, and without one it is 32."""
+    widest = 0
+    for use in re.findall(rf"\b{instruction}\.\S*", code):
+        suffix = re.search(r"\.U?(128|64|16)\b", use)
+        widest = max(widest, int(suffix[1]) if suffix else 32)
+    return widest
