@@ -2,12 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 os.environ.pop("TRITON_INTERPRET", None)  # the interpreter is never timed
 
 import pytest
 import torch
+from _pytest.terminal import TerminalReporter
 
 from batchline_lab.results.provenance import processor_name, provenance
 from batchline_lab.results.tracking import log_run
@@ -24,7 +24,9 @@ def _device_name() -> str:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
-        "--wandb", action="store_true", help="log the rates to W&B: online with a key, else offline"
+        "--wandb",
+        action="store_true",
+        help="log the rates to W&B: online with a key, else offline",
     )
 
 
@@ -34,51 +36,63 @@ def harness(pytestconfig: pytest.Config) -> Harness:
     return pytestconfig.stash[HARNESS]
 
 
-def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, Any]) -> None:
-    if harness := config.stash.get(HARNESS, None):
-        output_json["batchline"] = {
-            "format_version": 1,
-            "device": _device_name(),
-            "ceilings": harness.ceilings._asdict(),
-        } | provenance()
+def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, object]) -> None:
+    if (harness := config.stash.get(HARNESS, None)) is None:
+        return
+    output_json["batchline"] = {
+        "format_version": 1,
+        "device": _device_name(),
+        "ceilings": harness.ceilings._asdict(),
+        **provenance(),
+    }
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     if (harness := session.config.stash.get(HARNESS, None)) is None:
         return
-    if any(verdict.missed() for verdict in judge(harness.rows, ON_GPU)):
+    if any(verdict.missed() for verdict in judge(harness.measurements, ON_GPU)):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
     if session.config.getoption("--wandb"):
-        summary = {
-            "{kernel}/{problem}/{contestant}/".format(**row) + figure: row[figure]
-            for row in harness.rows
-            for figure in ("ms", "tflop_per_s", "gb_per_s")
-        }
-        Path("outputs").mkdir(exist_ok=True)
-        log_run(
-            Tracking(),
-            Path("outputs"),
-            "microbenchmarks",
-            _device_name(),
-            provenance(),
-            summary | harness.ceilings._asdict(),
-            {},
-        )
+        _log_to_wandb(harness)
+
+
+def _log_to_wandb(harness: Harness) -> None:
+    summary: dict[str, float] = {}
+    for entry, rates, _ in harness.measurements:
+        prefix = "/".join(entry)
+        summary[f"{prefix}/ms"] = rates.ms
+        summary[f"{prefix}/tflop_per_s"] = rates.tflop_per_s
+        summary[f"{prefix}/gb_per_s"] = rates.gb_per_s
+    summary |= harness.ceilings._asdict()
+    folder = Path("outputs")
+    folder.mkdir(exist_ok=True)
+    log_run(
+        settings=Tracking(),
+        folder=folder,
+        group="microbenchmarks",
+        name=_device_name(),
+        config=provenance(),
+        summary=summary,
+        steps={},
+    )
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.Config) -> None:
     if (harness := config.stash.get(HARNESS, None)) is None:
         return
-    read, copy, flops = harness.ceilings
+    ceilings = harness.ceilings
     terminalreporter.section(f"measured on {_device_name()}")
     terminalreporter.line(
-        f"ceilings: read {read / 1e9:.1f} GB/s, copy {copy / 1e9:.1f} GB/s, matmul {flops / 1e12:.3f} TFLOP/s"
+        f"ceilings: read {ceilings.read_bytes_per_s / 1e9:.1f} GB/s, "
+        f"copy {ceilings.copy_bytes_per_s / 1e9:.1f} GB/s, "
+        f"matmul {ceilings.flops_per_s / 1e12:.3f} TFLOP/s"
     )
-    for row in harness.rows:
+    for entry, rates, _ in harness.measurements:
         terminalreporter.line(
-            "{kernel:16}{problem:26}{contestant:18}{ms:9.3f} ms {tflop_per_s:8.3f} TFLOP/s {of_matmul_ceiling:4.0%}"
-            "{gb_per_s:8.1f} GB/s {of_read_ceiling:4.0%}".format(**row)
+            f"{entry.kernel:16}{entry.problem:26}{entry.contestant:18}{rates.ms:9.3f} ms "
+            f"{rates.tflop_per_s:8.3f} TFLOP/s {rates.of_matmul_ceiling:4.0%}"
+            f"{rates.gb_per_s:8.1f} GB/s {rates.of_read_ceiling:4.0%}"
         )
-    for verdict in judge(harness.rows, ON_GPU):
+    for verdict in judge(harness.measurements, ON_GPU):
         terminalreporter.line(str(verdict))

@@ -1,8 +1,10 @@
 """Our kernels and their peers, each prepared for one case. Only `run` is timed."""
 
 import importlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +14,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 import batchline_kernels
 from batchline_kernels.verification.cases import Case
-from helpers.microbench import contexts
+from helpers.measurements import OURS
+from helpers.microbench import Call
+from helpers.spot_check import Operands, blocks_in_use, sequences
 
 CPU_BASELINES = ("sdpa_padded", "sdpa_per_sequence")
 # Those two read the paged cache, as we do. The others are handed contiguous keys for free.
 CPU_PEERS = (*CPU_BASELINES, "sdpa_contiguous")
 GPU_PEERS = ("flash_attn", "sdpa_flash", "sdpa_cudnn", "flex_attention")
+
+Raw = TypeVar("Raw")
 
 
 class Unavailable(Exception):
@@ -25,48 +31,52 @@ class Unavailable(Exception):
 
 
 class Contestant(NamedTuple):
-    run: Callable[[], Any]
-    packed: Callable[[Any], Tensor] = lambda out: out  # its result as (tokens, heads, dim)
+    run: Call
+    output: Callable[[], Tensor]  # runs, and gives the result as (tokens, heads, dim)
 
 
-def our_backend(device: torch.device) -> Any:
+def our_backend(device: torch.device) -> ModuleType:
     """Never the interpreter: its time says nothing about a kernel."""
-    return (
-        batchline_kernels
-        if device.type == "cuda"
-        else importlib.import_module("batchline_kernels.cpu")
-    )
+    if device.type == "cuda":
+        return batchline_kernels
+    return importlib.import_module("batchline_kernels.cpu")
+
+
+def ours(case: Case, backend: ModuleType) -> Contestant:
+    run = partial(case.run, backend)
+    return Contestant(run, output=run)
 
 
 def prepare(name: str, case: Case) -> Contestant:
-    if name == "batchline":
-        backend = our_backend(case.arguments[0].device)
-        return Contestant(lambda: case.run(backend))
+    if name == OURS:
+        return ours(case, our_backend(case.q.device))
     if "k_scale" in case.options:
         raise Unavailable("it does not read this quantised cache")
-    if name in ("sdpa_contiguous", "sdpa_flash", "sdpa_cudnn"):
-        kernels = {
-            "sdpa_flash": SDPBackend.FLASH_ATTENTION,
-            "sdpa_cudnn": SDPBackend.CUDNN_ATTENTION,
-        }
-        return _contiguous(case, kernels.get(name))
-    peers = {
+    peers: dict[str, Callable[[Case], Contestant]] = {
         "sdpa_padded": _padded,
         "sdpa_per_sequence": _per_sequence,
+        "sdpa_contiguous": partial(_contiguous, [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
+        "sdpa_flash": partial(_contiguous, [SDPBackend.FLASH_ATTENTION]),
+        "sdpa_cudnn": partial(_contiguous, [SDPBackend.CUDNN_ATTENTION]),
         "flash_attn": _flash_attn,
         "flex_attention": _flex,
     }
     return peers[name](case)
 
 
+def _contestant(run: Callable[[], Raw], pack: Callable[[Raw], Tensor]) -> Contestant:
+    return Contestant(run, output=lambda: pack(run()))
+
+
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Causal, bottom-right, on (batch, tokens, heads, dim), by SDPA's fastest route for the shape."""
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
-    if q.shape[1] == 1 and q.is_cpu:  # a group's heads as rows, so that K and V are read once
-        return F.scaled_dot_product_attention(
-            q.view(len(q), k.shape[1], -1, q.shape[3]), k, v, mask
-        ).reshape(q.shape)
-    queries, keys = q.shape[1], k.shape[2]
+    """Causal, bottom-right, on (batch, tokens, heads, dim), by SDPA's fastest route for a shape."""
+    batch, queries, _, dim = q.shape
+    _, keys, kv_heads, _ = k.shape
+    k = k.transpose(1, 2)
+    v = v.transpose(1, 2)
+    if queries == 1 and q.is_cpu:  # a group's heads as rows, so that K and V are read once
+        grouped = q.view(batch, kv_heads, -1, dim)
+        return F.scaled_dot_product_attention(grouped, k, v, mask).reshape(q.shape)
     if mask is None and 1 < queries < keys:
         if q.is_cuda:
             from torch.nn.attention.bias import causal_lower_right
@@ -74,10 +84,15 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor
             mask = causal_lower_right(queries, keys)
         else:
             mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    causal = mask is None and queries > 1
-    return F.scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, mask, is_causal=causal, enable_gqa=True
-    ).transpose(1, 2)
+    out = F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k,
+        v,
+        attn_mask=mask,
+        is_causal=mask is None and queries > 1,
+        enable_gqa=True,
+    )
+    return out.transpose(1, 2)
 
 
 def _concatenated(outs: list[Tensor]) -> Tensor:
@@ -85,78 +100,73 @@ def _concatenated(outs: list[Tensor]) -> Tensor:
 
 
 def _is_uniform(case: Case) -> bool:
-    return len(set(zip(case.q_lens, case.kv_lens, strict=True))) == 1
+    return len(set(case.q_lens)) == len(set(case.kv_lens)) == 1
 
 
-def _dense(case: Case) -> list[tuple[Tensor, ...]]:
-    """One (batch, tokens, heads, dim) call if the lengths are equal, and otherwise one per sequence."""
-    sequences = [
-        (q, *kv)
-        for q, kv in zip(case.arguments[0].split(list(case.q_lens)), contexts(case), strict=True)
-    ]
-    if _is_uniform(case):
-        return [tuple(torch.stack(xs) for xs in zip(*sequences, strict=True))]
-    return [tuple(x[None] for x in sequence) for sequence in sequences]
+def _batches_of_one(case: Case) -> list[Operands]:
+    return [Operands(q[None], k[None], v[None]) for q, k, v in sequences(case)]
 
 
-def _contiguous(case: Case, kernel: SDPBackend | None) -> Contestant:
-    calls = _dense(case)
+def _one_batch(case: Case) -> Operands:
+    """For equal lengths."""
+    queries, keys, values = zip(*sequences(case), strict=True)
+    return Operands(torch.stack(queries), torch.stack(keys), torch.stack(values))
+
+
+def _pad(packed: Tensor, lengths: Sequence[int]) -> Tensor:
+    return pad_sequence(list(packed.split(list(lengths))), batch_first=True)
+
+
+def _contiguous(kernels: list[SDPBackend], case: Case) -> Contestant:
+    batches = [_one_batch(case)] if _is_uniform(case) else _batches_of_one(case)
 
     def run() -> list[Tensor]:
-        with sdpa_kernel([kernel] if kernel else [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            return [_sdpa(*call) for call in calls]
+        with sdpa_kernel(kernels):
+            return [_sdpa(q, k, v) for q, k, v in batches]
 
-    return Contestant(run, _concatenated)
+    return _contestant(run, _concatenated)
 
 
 def _per_sequence(case: Case) -> Contestant:
-    q, k, v = case.arguments[:3]
-    queries = q.split(list(case.q_lens))
-    if case.kernel == "ragged_prefill":
-        calls = [
-            (q[None], k[None], v[None]) for q, (k, v) in zip(queries, contexts(case), strict=True)
-        ]
-        return Contestant(lambda: [_sdpa(*call) for call in calls], _concatenated)
-    tables = [
-        row[: -(-length // k.shape[1])]
-        for row, length in zip(case.arguments[3], case.kv_lens, strict=True)
-    ]
+    if case.pages is None:
+        batches = _batches_of_one(case)
+        return _contestant(lambda: [_sdpa(q, k, v) for q, k, v in batches], _concatenated)
+    queries = case.q.split(list(case.q_lens))
+    tables = blocks_in_use(case, case.pages.block_table)
 
-    def run() -> list[Tensor]:
-        return [
-            _sdpa(
-                query[None],
-                *(x.index_select(0, blocks).flatten(0, 1)[None, :length] for x in (k, v)),
-            )
-            for query, blocks, length in zip(queries, tables, case.kv_lens, strict=True)
-        ]
+    def attend(q: Tensor, blocks: Tensor, length: int) -> Tensor:
+        k = case.k.index_select(0, blocks).flatten(0, 1)
+        v = case.v.index_select(0, blocks).flatten(0, 1)
+        return _sdpa(q[None], k[None, :length], v[None, :length])
 
-    return Contestant(run, _concatenated)
+    return _contestant(lambda: list(map(attend, queries, tables, case.kv_lens)), _concatenated)
 
 
 def _padded(case: Case) -> Contestant:
-    q, k, v = (x.nan_to_num() for x in case.arguments[:3])  # SDPA reads the slots that it masks
-    q = pad_sequence(list(q.split(list(case.q_lens))), batch_first=True)
+    q = _pad(case.q, case.q_lens)
+    k = case.k.nan_to_num()  # SDPA reads the slots that it masks
+    v = case.v.nan_to_num()
 
     def unpadded(out: Tensor) -> Tensor:
         return torch.cat([rows[:length] for rows, length in zip(out, case.q_lens, strict=True)])
 
-    if case.kernel == "ragged_prefill":
-        k, v = (pad_sequence(list(x.split(list(case.kv_lens))), batch_first=True) for x in (k, v))
-        return Contestant(lambda: _sdpa(q, k, v), unpadded)
-    table = case.arguments[3].clamp(max=len(k) - 1)
-    position = (torch.tensor(case.kv_lens) - torch.tensor(case.q_lens))[:, None] + torch.arange(
-        q.shape[1]
-    )
-    mask = torch.arange(table.shape[1] * k.shape[1]) <= position[:, None, :, None]
+    if case.pages is None:
+        k = _pad(k, case.kv_lens)
+        v = _pad(v, case.kv_lens)
+        return _contestant(lambda: _sdpa(q, k, v), unpadded)
+
+    num_blocks, block_size, kv_heads, dim = k.shape
+    table = case.pages.block_table.clamp(max=num_blocks - 1)
+    earlier_keys = torch.tensor(case.kv_lens) - torch.tensor(case.q_lens)
+    position = earlier_keys[:, None] + torch.arange(q.shape[1])  # (batch, queries)
+    mask = torch.arange(table.shape[1] * block_size) <= position[:, None, :, None]
 
     def run() -> Tensor:
-        keys, values = (
-            x.index_select(0, table.flatten()).view(len(q), -1, *x.shape[2:]) for x in (k, v)
-        )
+        keys = k.index_select(0, table.flatten()).view(len(q), -1, kv_heads, dim)
+        values = v.index_select(0, table.flatten()).view(len(q), -1, kv_heads, dim)
         return _sdpa(q, keys, values, mask)
 
-    return Contestant(run, unpadded)
+    return _contestant(run, unpadded)
 
 
 def _flash_attn(case: Case) -> Contestant:
@@ -164,25 +174,29 @@ def _flash_attn(case: Case) -> Contestant:
         flash = importlib.import_module("flash_attn")
     except ImportError as error:
         raise Unavailable(str(error)) from None
-    q, (k, v) = case.arguments[0], (torch.cat(xs) for xs in zip(*contexts(case), strict=True))
-    if (
-        case.kernel == "paged_decode"
-    ):  # its paged cache needs blocks of 256, so it gets a contiguous one
-        k, v = (pad_sequence(list(x.split(list(case.kv_lens))), batch_first=True) for x in (k, v))
-        return Contestant(
-            lambda: flash.flash_attn_with_kvcache(
-                q[:, None], k, v, cache_seqlens=case.arguments[4]
-            )[:, 0]
+    _, keys, values = zip(*sequences(case), strict=True)
+    if case.kernel == "paged_decode":
+        # Its paged cache needs blocks of 256, so it gets a contiguous one.
+        decode = partial(
+            flash.flash_attn_with_kvcache,
+            q=case.q[:, None],
+            k_cache=pad_sequence(list(keys), batch_first=True),
+            v_cache=pad_sequence(list(values), batch_first=True),
+            cache_seqlens=case.cu_seqlens_k.diff(),
         )
-    offsets = [
-        torch.tensor([0, *lens], device=q.device).cumsum(0, dtype=torch.int32)
-        for lens in (case.q_lens, case.kv_lens)
-    ]
-    return Contestant(
-        lambda: flash.flash_attn_varlen_func(
-            q, k, v, *offsets, max(case.q_lens), max(case.kv_lens), causal=True
-        )
+        return _contestant(decode, lambda out: out[:, 0])
+    prefill = partial(
+        flash.flash_attn_varlen_func,
+        q=case.q,
+        k=torch.cat(keys),
+        v=torch.cat(values),
+        cu_seqlens_q=case.cu_seqlens_q,
+        cu_seqlens_k=case.cu_seqlens_k,
+        max_seqlen_q=max(case.q_lens),
+        max_seqlen_k=max(case.kv_lens),
+        causal=True,
     )
+    return Contestant(prefill, output=prefill)
 
 
 def _flex(case: Case) -> Contestant:
@@ -190,14 +204,19 @@ def _flex(case: Case) -> Contestant:
 
     if not _is_uniform(case):
         raise Unavailable("it is run on equal lengths only")
-    q, k, v = (x.transpose(1, 2) for x in _dense(case)[0])
-    cached = k.shape[2] - q.shape[2]
+    q, k, v = (operand.transpose(1, 2) for operand in _one_batch(case))
+    earlier_keys = case.kv_lens[0] - case.q_lens[0]
     mask = create_block_mask(
-        lambda _b, _h, row, key: key <= row + cached, None, None, q.shape[2], k.shape[2], q.device
+        lambda _batch, _head, row, key: key <= row + earlier_keys,
+        B=None,
+        H=None,
+        Q_LEN=case.q_lens[0],
+        KV_LEN=case.kv_lens[0],
+        device=q.device,
     )
     torch.compiler.reset()  # past its limit on recompilations it would silently run unfused
     attend = torch.compile(flex_attention, dynamic=False) if q.is_cuda else flex_attention
-    return Contestant(
+    return _contestant(
         lambda: attend(q, k, v, block_mask=mask, enable_gqa=True),
         lambda out: out.transpose(1, 2).flatten(0, 1),
     )

@@ -1,4 +1,4 @@
-"""Prints how many distinct kernels 1,000 steps of a mixed workload compile for sm_90. Compiler evidence."""
+"""Prints how many distinct kernels 1,000 steps of a mixed workload compile for sm_90."""
 
 import os
 import random
@@ -16,22 +16,25 @@ from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.config import SchedulerConfig
 from batchline_kernels.verification.offline import compiling_for
 
+ARRIVALS_PER_STEP = [0] * 20 + [1, 1, 8]  # drawn from at random
+
 
 def count_compilations(steps: int = 1000) -> int:
-    config, draw, device = (
-        SchedulerConfig(chunk_size=512, max_num_seqs=64),
-        random.Random(0),
-        torch.device("meta"),
-    )
-    scheduler, attention = make_scheduler(config, 8192, 8192), Attention(batchline_kernels, None)
+    config = SchedulerConfig(chunk_size=512, max_num_seqs=64)
+    draw = random.Random(0)
+    device = torch.device("meta")
+    scheduler = make_scheduler(config, 8192, 8192)
+    attention = Attention(batchline_kernels, None)
     pool = torch.empty(8192, config.block_size, 8, 128, dtype=torch.bfloat16, device=device)
     with compiling_for("sm_90") as compiled:
         for step in range(steps):
-            for _ in range(draw.choice([0] * 20 + [1, 1, 8]) or not scheduler.has_work()):
+            arrivals = draw.choice(ARRIVALS_PER_STEP)
+            if arrivals == 0 and not scheduler.has_work():
+                arrivals = 1
+            for _ in range(arrivals):
                 prompt = [0] * int(2 ** draw.uniform(0, 12))
-                scheduler.add(
-                    Request(step, prompt, SamplingParams(max_tokens=draw.randint(1, 100)))
-                )
+                params = SamplingParams(max_tokens=draw.randint(1, 100))
+                scheduler.add(Request(step, prompt, params))
             plan = scheduler.plan(step)
             batch = build_batch(plan.spans, config.block_size, device)
             q, k, v = pool.new_empty(len(batch.tokens), 48, 128).split([32, 8, 8], 1)

@@ -1,92 +1,123 @@
 """Runs the microbenchmarks under pytest-benchmark."""
 
 import statistics
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 
-from helpers.contestants import CPU_PEERS, GPU_PEERS, Unavailable, prepare
-from helpers.microbench import Stopwatch, check, measure_ceilings, rates, stream_source
-from helpers.problems import Problem, problems
+from batchline_kernels import reference
+from batchline_kernels.verification.cases import Case
+from helpers.contestants import CPU_PEERS, GPU_PEERS, Unavailable, our_backend, prepare
+from helpers.measurements import OURS, Entry, Measurement, rates
+from helpers.microbench import Call, Stopwatch, measure_ceilings, stream_source
+from helpers.problems import Problem, Write, checked_write, problems
+from helpers.spot_check import check
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 ROUNDS = 20 if ON_GPU else 7
-Call = Callable[[], object]
-Names = tuple[str, str, str]  # kernel, problem and contestant
+
+
+class Rounds(NamedTuple):
+    """Seconds."""
+
+    median: float
+    fastest: float
+    slowest: float
+    median_in_turns: float  # of the call that ran before each round
 
 
 def every_problem_and_contestant(kernel: str) -> pytest.MarkDecorator:
-    names = ("batchline", *(GPU_PEERS if ON_GPU else CPU_PEERS))
-    pairs = [
-        pytest.param(p, name, id=f"{p.name}-{name}")
-        for p in problems(kernel, "gpu" if ON_GPU else "cpu")
-        for name in names
-    ]
+    peers = GPU_PEERS if ON_GPU else CPU_PEERS
+    pairs = []
+    for problem in problems(kernel, "gpu" if ON_GPU else "cpu"):
+        for name in (OURS, *peers):
+            pairs.append(pytest.param(problem, name, id=f"{problem.name}-{name}"))
     return pytest.mark.parametrize(("problem", "contestant"), pairs)
 
 
 class Harness:
-    """A shared machine's speed drifts by the minute, so the two sides of each ratio are timed in turns."""
+    """A shared machine's speed drifts by the minute, so a ratio's two sides are timed in turns."""
 
     def __init__(self) -> None:
         self.ceilings = measure_ceilings(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
-        self.rows: list[dict[str, Any]] = []
+        self.measurements: list[Measurement] = []
         self._stopwatch = Stopwatch(DEVICE)
         self._stream = stream_source(DEVICE)
-        self._build = lru_cache(1)(lambda problem: problem.build(device=str(DEVICE)))
+        self._case = lru_cache(maxsize=1)(_build)
 
-    def attention(self, benchmark: Any, problem: Problem, name: str) -> None:
-        case = self._build(problem)
+    def attention(self, benchmark: BenchmarkFixture, problem: Problem, name: str) -> None:
+        """Our kernel takes turns with a plain read of memory, and a peer with our kernel."""
+        case = self._case(problem)
         try:
             contestant = prepare(name, case)
-            out = contestant.packed(contestant.run())
+            out = contestant.output()
         except (Unavailable, RuntimeError) as error:
-            if name == "batchline":
+            if name == OURS:
                 raise
             pytest.skip(f"{name}: {error}")
         check(case, out)
-        names, work = (case.kernel, problem.name, name), (case.useful_flops(), case.minimum_bytes())
-        if name == "batchline":
-            read_seconds = self.time(
-                benchmark, names, contestant.run, *work, in_turns=self._stream.sum
-            )
-            row = benchmark.extra_info
-            row["of_read_ceiling"] = 1e9 * row["gb_per_s"] * read_seconds / self._stream.nbytes
-        else:
-            ours = prepare("batchline", case).run
-            benchmark.extra_info["batchline_ms"] = 1000 * self.time(
-                benchmark, names, contestant.run, *work, ours
-            )
 
-    def time(
+        entry = Entry(case.kernel, problem.name, name)
+        in_turns = self._stream.sum if name == OURS else prepare(OURS, case).run
+        rounds = self._time(benchmark, entry, contestant.run, in_turns)
+        found = rates(case.useful_flops(), case.minimum_bytes(), rounds.median, self.ceilings)
+        if name == OURS:
+            read_gb_per_s = self._stream.nbytes / rounds.median_in_turns / 1e9
+            found = found._replace(of_read_ceiling=found.gb_per_s / read_gb_per_s)
+            measurement = Measurement(entry, found)
+        else:
+            measurement = Measurement(entry, found, batchline_ms=1000 * rounds.median_in_turns)
+        self._keep(benchmark, measurement, rounds)
+
+    def cache_write(self, benchmark: BenchmarkFixture, write: Write, name: str) -> None:
+        backend = our_backend(DEVICE) if name == OURS else reference
+        checked = checked_write(backend, write, DEVICE)
+        problem = f"{write.tokens}-int8" if write.kv_dtype else str(write.tokens)
+        entry = Entry("write_kv", problem, name)
+        rounds = self._time(benchmark, entry, checked.run, in_turns=lambda: None)
+        found = rates(0, checked.moved_bytes, rounds.median, self.ceilings)
+        self._keep(benchmark, Measurement(entry, found), rounds)
+
+    def _time(
         self,
-        benchmark: Any,
-        names: Names,
+        benchmark: BenchmarkFixture,
+        entry: Entry,
         call: Call,
-        flops: int,
-        moved: int,
-        in_turns: Call = lambda: None,
-    ) -> float:
-        """Adds a row for `call`. Returns the median seconds of `in_turns`, which runs before each round."""
+        in_turns: Call,
+    ) -> Rounds:
         turns: list[float] = []
-        benchmark.group = " ".join(names[:2])
-        benchmark._timer = lambda: (
-            self._stopwatch.total
-        )  # pytest-benchmark has no public way to take device time
-        benchmark.pedantic(
+        benchmark.group = f"{entry.kernel} {entry.problem}"
+        # pytest-benchmark has no public way to take device time.
+        benchmark._timer = lambda: self._stopwatch.total
+        benchmark.pedantic(  # type: ignore[no-untyped-call]
             lambda: self._stopwatch.time(call),
             setup=lambda: turns.append(self._stopwatch.time(in_turns)),
             rounds=ROUNDS,
             warmup_rounds=1,
         )
-        row = dict(zip(("kernel", "problem", "contestant"), names, strict=True))
-        spread = {"min_ms": 1000 * benchmark.stats["min"], "max_ms": 1000 * benchmark.stats["max"]}
-        benchmark.extra_info.update(
-            row | rates(flops, moved, benchmark.stats["median"], self.ceilings) | spread
+        stats = benchmark.stats
+        assert stats is not None, "the benchmarks cannot run under --benchmark-disable"
+        return Rounds(
+            median=stats["median"],
+            fastest=stats["min"],
+            slowest=stats["max"],
+            median_in_turns=statistics.median(turns[1:]),
         )
-        self.rows.append(benchmark.extra_info)
-        return statistics.median(turns[1:])
+
+    def _keep(self, benchmark: BenchmarkFixture, measurement: Measurement, rounds: Rounds) -> None:
+        self.measurements.append(measurement)
+        saved = benchmark.extra_info
+        saved.update(measurement.entry._asdict())
+        saved.update(measurement.rates._asdict())
+        saved["min_ms"] = 1000 * rounds.fastest
+        saved["max_ms"] = 1000 * rounds.slowest
+        if measurement.batchline_ms is not None:
+            saved["batchline_ms"] = measurement.batchline_ms
+
+
+def _build(problem: Problem) -> Case:
+    return problem.build(device=str(DEVICE))

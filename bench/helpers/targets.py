@@ -1,78 +1,87 @@
-"""The speed targets, judged from microbenchmark rows: kernel, problem, contestant and `microbench.rates`."""
+"""The speed targets, judged from the microbenchmarks' measurements."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from helpers.contestants import CPU_BASELINES
 from helpers.findings import Finding
+from helpers.measurements import OURS, Entry, Measurement
 
-Row = dict[str, Any]
-
-
-def judge(rows: Sequence[Row], on_gpu: bool) -> list[Finding]:
-    """A target whose rows were not measured is left out."""
-    return [
-        Finding(name, value, least)
-        for name, value, least in _figures(rows, on_gpu)
-        if value is not None
-    ]
+Measured = dict[Entry, Measurement]
 
 
-def speed_over(peer: Row, own_ms: float) -> float:
-    """Prefers our time as taken in turns with this peer."""
-    return float(peer["ms"] / peer.get("batchline_ms", own_ms))
+def judge(measurements: Iterable[Measurement], on_gpu: bool) -> list[Finding]:
+    """A target that was not measured is left out."""
+    measured = {measurement.entry: measurement for measurement in measurements}
+    return list(_gpu_targets(measured) if on_gpu else _cpu_targets(measured))
 
 
-def _figures(rows: Sequence[Row], on_gpu: bool) -> Iterator[tuple[str, float | None, float]]:
-    timed = {(row["kernel"], row["problem"], row["contestant"]): row for row in rows if "ms" in row}
+def _gpu_targets(measured: Measured) -> Iterator[Finding]:
+    decode = Entry("paged_decode", "64x8192", OURS)
+    if decode in measured:
+        share = measured[decode].rates.of_copy_ceiling
+        yield Finding("decode 64x8192, share of copy bandwidth", share, least=0.9)
 
-    def ours(kernel: str, problem: str, figure: str) -> float | None:
-        return timed.get((kernel, problem, "batchline"), {}).get(figure)
-
-    def speedup(kernel: str, problem: str, *rivals: tuple[str, str]) -> float | None:
-        theirs = [timed[key] for rival in rivals if (key := (kernel, *rival)) in timed]
-        own = ours(kernel, problem, "ms")
-        return min(speed_over(row, own) for row in theirs) if theirs and own else None
-
-    if on_gpu:
-        yield (
-            "decode 64x8192, share of copy bandwidth",
-            ours("paged_decode", "64x8192", "of_copy_ceiling"),
-            0.9,
+    for problem in ("4x4096", "1x16384"):
+        prefill = Entry("ragged_prefill", problem, OURS)
+        yield from _speedup(
+            f"prefill {problem} over flash SDPA",
+            measured=measured,
+            ours=prefill,
+            rivals=[prefill._replace(contestant="sdpa_flash")],
+            least=1.25,
         )
-        for problem in ("4x4096", "1x16384"):
-            yield (
-                f"prefill {problem} over flash SDPA",
-                speedup("ragged_prefill", problem, (problem, "sdpa_flash")),
-                1.25,
-            )
-            yield (
-                f"prefill {problem}, TFLOP/s",
-                ours("ragged_prefill", problem, "tflop_per_s"),
-                450,
-            )
-        for kernel, problem in (("paged_decode", "64x8192"), ("chunked_prefill", "2048-over-8192")):
-            yield (
-                f"{kernel}, block size 16 over 256",
-                speedup(kernel, problem, (f"{problem}-block256", "batchline")),
-                1 / 1.1,
-            )
-        return
-    baselines = (("64x1024", name) for name in CPU_BASELINES)
-    yield (
+        if prefill in measured:
+            speed = measured[prefill].rates.tflop_per_s
+            yield Finding(f"prefill {problem}, TFLOP/s", speed, least=450)
+
+    for paged in (decode, Entry("chunked_prefill", "2048-over-8192", OURS)):
+        yield from _speedup(
+            f"{paged.kernel}, block size 16 over 256",
+            measured=measured,
+            ours=paged,
+            rivals=[paged._replace(problem=f"{paged.problem}-block256")],
+            least=1 / 1.1,
+        )
+
+
+def _cpu_targets(measured: Measured) -> Iterator[Finding]:
+    decode = Entry("paged_decode", "64x1024", OURS)
+    yield from _speedup(
         "decode 64x1024 over the better SDPA baseline",
-        speedup("paged_decode", "64x1024", *baselines),
-        4,
+        measured=measured,
+        ours=decode,
+        rivals=[decode._replace(contestant=name) for name in CPU_BASELINES],
+        least=4,
     )
-    yield (
-        "decode 64x1024, share of read bandwidth",
-        ours("paged_decode", "64x1024", "of_read_ceiling"),
-        0.5,
-    )
-    for kernel, problem, contestant in timed:
-        if kernel.endswith("prefill") and contestant == "batchline":
-            yield (
-                f"{kernel} {problem} over per-sequence SDPA",
-                speedup(kernel, problem, (problem, "sdpa_per_sequence")),
-                1,
+    if decode in measured:
+        share = measured[decode].rates.of_read_ceiling
+        yield Finding("decode 64x1024, share of read bandwidth", share, least=0.5)
+
+    for entry in measured:
+        if entry.kernel.endswith("prefill") and entry.contestant == OURS:
+            yield from _speedup(
+                f"{entry.kernel} {entry.problem} over per-sequence SDPA",
+                measured=measured,
+                ours=entry,
+                rivals=[entry._replace(contestant="sdpa_per_sequence")],
+                least=1,
             )
+
+
+def _speedup(
+    name: str,
+    measured: Measured,
+    ours: Entry,
+    rivals: list[Entry],
+    least: float,
+) -> Iterator[Finding]:
+    """Our speed over the fastest rival's, if both sides were measured."""
+    if ours not in measured:
+        return
+    ratios = []
+    for entry in rivals:
+        if rival := measured.get(entry):
+            own_ms = rival.batchline_ms or measured[ours].rates.ms
+            ratios.append(rival.rates.ms / own_ms)
+    if ratios:
+        yield Finding(name, min(ratios), least=least)

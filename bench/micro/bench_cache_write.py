@@ -1,26 +1,17 @@
-from typing import Any
-
 import pytest
-import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 
-from batchline_kernels import reference
-from helpers.contestants import our_backend
-from helpers.harness import DEVICE, Harness
-from helpers.problems import WRITES, checked_write
+from helpers.harness import Harness
+from helpers.measurements import OURS
+from helpers.problems import WRITES, Write
 
 
-@pytest.mark.parametrize("contestant", ["batchline", "reference"])
-@pytest.mark.parametrize(("tokens", "kv_dtype"), WRITES, ids=str)
+@pytest.mark.parametrize("contestant", [OURS, "reference"])
+@pytest.mark.parametrize("write", WRITES, ids=lambda write: f"{write.tokens}-{write.kv_dtype}")
 def test_cache_write(
-    benchmark: Any, harness: Harness, tokens: int, kv_dtype: torch.dtype | None, contestant: str
+    benchmark: BenchmarkFixture,
+    harness: Harness,
+    write: Write,
+    contestant: str,
 ) -> None:
-    write, moved = checked_write(
-        reference if contestant == "reference" else our_backend(DEVICE), tokens, kv_dtype, DEVICE
-    )
-    harness.time(
-        benchmark,
-        ("write_kv", f"{tokens}{'-int8' if kv_dtype else ''}", contestant),
-        write,
-        0,
-        moved,
-    )
+    harness.cache_write(benchmark, write, contestant)

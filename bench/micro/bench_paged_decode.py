@@ -1,9 +1,14 @@
-from typing import Any
+from pytest_benchmark.fixture import BenchmarkFixture
 
 from helpers.harness import Harness, every_problem_and_contestant
 from helpers.problems import Problem
 
 
 @every_problem_and_contestant("paged_decode")
-def test_paged_decode(benchmark: Any, harness: Harness, problem: Problem, contestant: str) -> None:
+def test_paged_decode(
+    benchmark: BenchmarkFixture,
+    harness: Harness,
+    problem: Problem,
+    contestant: str,
+) -> None:
     harness.attention(benchmark, problem, contestant)
