@@ -1,4 +1,4 @@
-"""Seeded random cases. BATCHLINE_CASES sets how many run for Triton; `make fuzz` runs 2,000."""
+"""Seeded random cases. BATCHLINE_CASES sets how many each backend runs; `make fuzz` runs 2,000."""
 
 import os
 
@@ -13,13 +13,18 @@ CASES = int(os.environ.get("BATCHLINE_CASES", "100"))
 
 
 @st.composite
-def problems(draw, fast_path_only=False):
+def fast_path_problems(draw):
+    """Keywords of `make_case`, within the CPU backend's fast path."""
     kernel = draw(st.sampled_from(KERNELS))
     longest = 1200 if kernel == "paged_decode" else 200
     kv_lens = draw(st.lists(st.integers(0, 20) | st.integers(0, longest), max_size=4))
     q_lens = [draw(st.integers(0, min(length + 3, 70))) for length in kv_lens]
-    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 5, 7, 8, 17]))
-    options = {
+    kv_heads = draw(st.integers(1, 3))
+    group = draw(st.sampled_from([1, 2, 3, 4, 5, 7, 8, 17]))
+    problem = {
+        "kernel": kernel,
+        "kv_lens": kv_lens,
+        "q_lens": q_lens,
         "heads": kv_heads * group,
         "kv_heads": kv_heads,
         "dim": draw(st.sampled_from([16, 32, 48, 64, 80, 96, 128, 256])),
@@ -29,53 +34,46 @@ def problems(draw, fast_path_only=False):
         "seed": draw(st.integers(0, 2**16)),
     }
     if kernel != "ragged_prefill":
-        options["kv_dtype"] = draw(st.none() | st.sampled_from(QUANTISED))
-    if fast_path_only:
-        return kernel, kv_lens, q_lens, options
+        problem["kv_dtype"] = draw(st.none() | st.sampled_from(QUANTISED))
+    return problem
 
-    generator, heads = torch.Generator().manual_seed(options["seed"]), options["heads"]
-    options["dim"] = draw(st.just(options["dim"]) | st.integers(16, 256))
-    options["dtype"], options["strided"] = draw(st.sampled_from(DTYPES)), draw(st.booleans())
-    options["softcap"] = draw(st.none() | st.sampled_from([1.0, 50.0]))
+
+@st.composite
+def any_problems(draw):
+    problem = draw(fast_path_problems())
+    generator = torch.Generator().manual_seed(problem["seed"])
+    heads = problem["heads"]
+    seqs = len(problem["kv_lens"])
+    problem["dim"] = draw(st.just(problem["dim"]) | st.integers(16, 256))
+    problem["dtype"] = draw(st.sampled_from(DTYPES))
+    problem["strided"] = draw(st.booleans())
+    problem["softcap"] = draw(st.none() | st.sampled_from([1.0, 50.0]))
     if draw(st.booleans()):
-        options |= {"causal": False, "lookahead": draw(st.none() | st.integers(0, 80))}
-    if slopes := draw(st.sampled_from([None, (heads,), (len(kv_lens), heads)])):
-        options["alibi_slopes"] = torch.rand(slopes, generator=generator) * 0.3
+        problem["causal"] = False
+        problem["lookahead"] = draw(st.none() | st.integers(0, 80))
+    if slopes_shape := draw(st.sampled_from([None, (heads,), (seqs, heads)])):
+        problem["alibi_slopes"] = torch.rand(slopes_shape, generator=generator) * 0.3
     if draw(st.booleans()):
-        options["sinks"] = torch.randn(heads, generator=generator) * 2
-    if kernel == "paged_decode":
+        problem["sinks"] = torch.randn(heads, generator=generator) * 2
+    if problem["kernel"] == "paged_decode":
         splits = [
             {},
             {"num_splits": 1},
             {"num_splits": 9},
             {"batch_invariant": True},
-            {"host_kv_lens": kv_lens},
+            {"host_kv_lens": problem["kv_lens"]},
         ]
-        options |= draw(st.sampled_from(splits))
-    return kernel, kv_lens, q_lens, options
+        problem |= draw(st.sampled_from(splits))
+    return problem
 
 
 @settings(max_examples=CASES)
-@given(problems())
+@given(any_problems())
 def test_triton_on_random_cases(problem):
-    verify(case_for("triton", *problem[:3], check=True, **problem[3]))
+    verify(case_for("triton", check=True, **problem), "triton")
 
 
 @settings(max_examples=CASES)
-@given(problems(fast_path_only=True))
+@given(fast_path_problems())
 def test_cpu_backend_on_random_cases(problem):
-    verify(case_for("cpu", *problem[:3], check=True, **problem[3]), "cpu")
-
-
-def test_cpu_prefill_rounds_little_on_wide_heads_with_large_scores():
-    shape = {
-        "heads": 4,
-        "kv_heads": 2,
-        "dim": 256,
-        "block_size": 256,
-        "kv_dtype": torch.float8_e4m3fn,
-    }
-    verify(
-        case_for("cpu", "chunked_prefill", [10, 98, 0], [3, 55, 2], scale=0.3, seed=113, **shape),
-        "cpu",
-    )
+    verify(case_for("cpu", check=True, **problem), "cpu")

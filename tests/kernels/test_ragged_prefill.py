@@ -1,21 +1,15 @@
-import pytest
 import torch
 
-from support.kernel_checks import BACKENDS, case_for, every_backend, every_dtype, run, verify
+from support.kernel_checks import case_for, every_backend, every_fast_dtype, module_of, run, verify
 
 
-@every_dtype
-@pytest.mark.parametrize("backend", ["triton", "cpu"])
+@every_fast_dtype
 def test_prompts_of_mixed_lengths(backend, dtype):
     verify(case_for(backend, "ragged_prefill", [1, 200, 0, 64, 17], dtype=dtype), backend)
-
-
-@pytest.mark.parametrize("causal", [True, False])
-def test_query_and_key_lengths_may_differ(causal):
-    verify(case_for("triton", "ragged_prefill", [5, 90, 0], [40, 7, 3], causal=causal))
 
 
 @every_backend
 def test_key_offsets_default_to_query_offsets(backend):
     case = case_for(backend, "ragged_prefill", [9, 30])
-    assert torch.equal(BACKENDS[backend].ragged_prefill(*case.arguments[:4]), run(case, backend))
+    out = module_of(backend).ragged_prefill(case.q, case.k, case.v, case.cu_seqlens_q)
+    assert torch.equal(out, run(case, backend))

@@ -1,69 +1,113 @@
-"""Runs a kernel case on a backend and holds it to the tolerance rule."""
+"""Runs a kernel case on a backend, and holds it to an oracle that is not the code under test."""
 
-import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
 
-import batchline_kernels
 from batchline_kernels import reference
-from batchline_kernels.verification.cases import make_case
+from batchline_kernels.verification.cases import KERNELS, make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
+from support.textbook_attention import textbook_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 HAS_FP8 = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
 QUANTISED = (torch.int8, torch.float8_e4m3fn) if HAS_FP8 else (torch.int8,)
-BACKENDS = {"triton": batchline_kernels, "reference": reference}
-if find_spec("numba"):  # the GPU suite runs without it, and deselects the CPU backend's tests
-    BACKENDS["cpu"] = import_module("batchline_kernels.cpu")
+# Imported on demand: the GPU suite runs without Numba, and deselects the CPU backend's tests.
+BACKENDS = {
+    "triton": "batchline_kernels",
+    "reference": "batchline_kernels.reference",
+    "cpu": "batchline_kernels.cpu",
+}
+
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+triton_and_cpu = pytest.mark.parametrize("backend", ["triton", "cpu"])
+every_fast_dtype = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("triton", torch.float32),
+        ("triton", torch.float16),
+        ("triton", torch.bfloat16),
+        ("cpu", torch.float32),
+    ],
+    ids=str,
+)
+
+
+def module_of(backend):
+    return import_module(BACKENDS[backend])
 
 
 def device_of(backend):
     return "cpu" if backend == "cpu" else DEVICE
 
 
-def case_for(backend, *arguments, **options):
+def case_for(backend, kernel, kv_lens, q_lens=None, **options):
     device = device_of(backend)
-    options = {
-        name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in options.items()
-    }
-    return make_case(*arguments, device=device, **options)
+    for name, value in options.items():
+        if isinstance(value, torch.Tensor):
+            options[name] = value.to(device)
+    return make_case(kernel, kv_lens, q_lens, device=device, **options)
 
 
 @contextmanager
-def fallback_allowed():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the CPU backend has no fast path")
+def without_the_reference():
+    """A backend that falls back would be compared with itself, so within the block that fails."""
+    failure = AssertionError("the backend fell back to the reference")
+    with ExitStack() as stack:
+        for name in (*KERNELS, "write_kv"):
+            stack.enter_context(patch.object(reference, name, side_effect=failure))
         yield
 
 
-def run(case, backend="triton", **options):
-    """In the interpreter, every address is checked and every output element must be written."""
-    with trace_launches() as trace, fallback_allowed():
-        result = case.run(BACKENDS[backend], **options)
-    if backend == "triton" and DEVICE == "cpu":
-        trace.assert_written(result[0] if isinstance(result, tuple) else result)
-    return result
+def run(case, backend, **options):
+    """The output of the backend's own code."""
+    if backend == "reference":
+        return case.run(reference, **options)
+    with without_the_reference(), trace_launches() as trace:
+        out = case.run(module_of(backend), **options)
+    if backend == "triton":
+        _assert_written(trace, out)
+    return out
 
 
-def verify(case, backend="triton"):
-    """Returns the output. The CPU backend's fast path has no LSE, so none is asked of it."""
-    result = (run(case, backend),) if backend == "cpu" else run(case, backend, return_lse=True)
-    assert_matches(case, *result)
-    return result[0]
+def verify(case, backend):
+    """Checks the output, and the LSE where the backend's own code has one. Returns the output."""
+    if backend == "reference":
+        out, lse = case.run_with_lse(reference)
+        assert_is_textbook(case, out, lse)
+    elif backend == "cpu":
+        out = run(case, backend)
+        assert_matches(case, out)
+    else:
+        with without_the_reference(), trace_launches() as trace:
+            out, lse = case.run_with_lse(module_of(backend))
+        _assert_written(trace, out)
+        assert_matches(case, out, lse)
+    return out
 
 
-def keys_of(case, seq=0):
-    """Index of a sequence's keys, in order, into the case's K and V tensors."""
-    if case.kernel == "ragged_prefill":
-        start = sum(case.kv_lens[:seq])
-        return (torch.arange(start, start + case.kv_lens[seq]),)
-    position, block_size = torch.arange(case.kv_lens[seq]), case.arguments[1].shape[1]
-    return case.arguments[3][seq].cpu()[position // block_size].long(), position % block_size
+def assert_is_textbook(case, out, lse=None):
+    """For the reference, which the tolerance rule cannot judge. The case's values are near 1."""
+    expected_out, expected_lse = textbook_attention(case)
+    tolerance = 8 * torch.finfo(case.q.dtype).eps
+    assert out.dtype == case.q.dtype
+    torch.testing.assert_close(out.cpu().double(), expected_out, atol=tolerance, rtol=tolerance)
+    if lse is not None:
+        torch.testing.assert_close(lse.cpu().double(), expected_lse, atol=tolerance, rtol=tolerance)
+
+
+def fp8_values():
+    """Every finite e4m3 value from zero up, as float32."""
+    return torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+
+
+def _assert_written(trace, out):
+    if DEVICE == "cpu":  # only the interpreter can be traced
+        trace.assert_written(out)

@@ -1,6 +1,6 @@
 """Checks on compiled code. test_compilation.py runs them in a process without the interpreter.
 
-Their tensors are on the "meta" device, so a launcher that read one, and thus waited for a GPU, would fail.
+Their tensors are on the "meta" device, so a launcher that read one, and so waited for a GPU, fails.
 """
 
 import sys
@@ -12,46 +12,47 @@ import batchline_kernels
 from batchline_kernels.verification.cases import KERNELS, shape_only_case
 from batchline_kernels.verification.offline import compiling_for
 
+AWKWARD_SHAPES = [
+    {"heads": 32, "block_size": 1, "dim": 64},
+    {"heads": 5, "block_size": 24, "dim": 80},
+    {"heads": 7, "block_size": 48, "dim": 96},
+    {"heads": 3, "block_size": 16, "dim": 16},
+]
 
-def compile_case(kernel, lengths=(70,), arch="sm_90", **shape):
+
+def compile_case(kernel, lengths=(70,), arch="sm_90", **options):
+    case = shape_only_case(kernel, lengths, dtype=torch.bfloat16, **options)
     with compiling_for(arch) as compiled:
-        shape_only_case(kernel, lengths, **{"dtype": torch.bfloat16} | shape).run(batchline_kernels)
+        case.run(batchline_kernels)
     return compiled
 
 
 def awkward_shapes_compile():
     for kernel in KERNELS:
-        for ratio, block_size, dim in ((32, 1, 64), (5, 24, 80), (7, 48, 96), (3, 16, 16)):
-            binary = compile_case(kernel, heads=ratio, kv_heads=1, block_size=block_size, dim=dim)[
-                0
-            ]
+        for shape in AWKWARD_SHAPES:
+            (binary,) = compile_case(kernel, kv_heads=1, **shape)
             assert binary.asm["cubin"]
 
 
 def batch_size_and_lengths_do_not_recompile():
     for kernel in KERNELS:
-        batches = [
-            [1 + 16 * batch * (seq % 3) for seq in range(batch)] for batch in (1, 2, 3, 16, 17)
-        ]
-        distinct = {binary.hash for lengths in batches for binary in compile_case(kernel, lengths)}
-        assert len(distinct) <= (3 if kernel == "paged_decode" else 1)  # unsplit, split and merge
+        distinct = set()
+        for batch in (1, 2, 3, 16, 17):
+            lengths = [1 + 16 * batch * (seq % 3) for seq in range(batch)]
+            distinct |= {binary.hash for binary in compile_case(kernel, lengths)}
+        expected = 3 if kernel == "paged_decode" else 1  # unsplit, split and merge
+        assert len(distinct) == expected, kernel
 
 
 def unused_features_leave_no_code():
-    def operations(**options):
-        code = compile_case("chunked_prefill", **options)[0].asm["ttir"]
-        return {
-            name: code.count(name)
-            for name in ("scf.for", "math.exp2", "math.absi", "tt.load", "tt.store")
-        }
+    def count(operation, **options):
+        (binary,) = compile_case("chunked_prefill", **options)
+        return binary.asm["ttir"].count(operation)
 
-    plain = operations()
-    assert (plain["scf.for"], plain["math.exp2"], plain["math.absi"], plain["tt.store"]) == (
-        2,
-        4,
-        0,
-        1,
-    )
+    assert count("scf.for") == 2
+    assert count("math.exp2") == 4
+    assert count("math.absi") == 0
+    assert count("tt.store") == 1
     for options, operation in (
         ({"window": 9}, "scf.for"),
         ({"softcap": 5.0}, "math.exp2"),
@@ -60,7 +61,7 @@ def unused_features_leave_no_code():
         ({"kv_dtype": torch.float8_e4m3fn}, "tt.load"),
         ({"return_lse": True}, "tt.store"),
     ):
-        assert operations(**options)[operation] > plain[operation], options
+        assert count(operation, **options) > count(operation), options
 
 
 def a_gpu_without_fp8_points_to_int8():

@@ -7,13 +7,20 @@ from pathlib import Path
 
 import pytest
 
+from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, save_tuning_table
+from batchline_kernels.options import Tile
+
 ROOT = Path(__file__).parents[3]
 
 
 def run_script(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -26,11 +33,8 @@ def test_every_kernel_compiles_and_meets_its_targets(arch):
 
 
 def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
-    from batchline_kernels.gpu.tiles import TUNING_VARIABLE, Tile, save_tuning_table
-
-    save_tuning_table(
-        tmp_path / "bad.json", "", {("ragged_prefill", "sm_90", 128): Tile(16, 32, 4, 1)}
-    )
+    tiles = {TileKey("ragged_prefill", "sm_90", 128): Tile(rows=16, keys=32, warps=4, stages=1)}
+    save_tuning_table(tmp_path / "bad.json", "a card", tiles)
     monkeypatch.setenv(TUNING_VARIABLE, str(tmp_path / "bad.json"))
     with pytest.raises(AssertionError, match="does not use HGMMA MISS: does not load K and V"):
         run_script("bench/compile_report.py", "--check", "--subset", "--arch", "sm_90")
