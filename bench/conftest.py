@@ -10,8 +10,7 @@ import torch
 from _pytest.terminal import TerminalReporter
 
 from batchline_lab.results.provenance import processor_name, provenance
-from batchline_lab.results.tracking import log_run
-from batchline_lab.sweep.settings import Tracking
+from batchline_lab.results.tracking import Tracking, log_run
 from helpers.harness import ON_GPU, Harness
 from helpers.targets import judge
 

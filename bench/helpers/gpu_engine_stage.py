@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from batchline import LLM, SamplingParams
 from batchline.runtime.decode_graphs import DecodeGraphs
-from batchline.spec.shape import built_in_config
+from batchline.spec.loading import load_config
 from helpers.gpu_stage_file import Stage
 
 LLAMA = "meta-llama/Llama-3.1-8B"
@@ -47,7 +47,11 @@ def time_engine(stage: Stage) -> None:
     largest_batch = max(load.batches)
     llm = _random_llama(largest_batch, toy=stage.rehearse)
     graphs = llm.executor.graphs or DecodeGraphs(
-        llm.executor.decoder, largest_batch, 8, lambda forward: forward
+        forward=llm.executor.model.forward,
+        device=llm.executor.backend.device,
+        max_batch=largest_batch,
+        table_width=8,
+        capture=lambda forward: forward,
     )
     for use_graphs in (False, True):
         llm.executor.graphs = graphs if use_graphs else None
@@ -61,7 +65,7 @@ def time_engine(stage: Stage) -> None:
 
 
 def _random_llama(max_num_seqs: int, toy: bool) -> LLM:
-    config = built_in_config(LLAMA) or {}
+    config = dict(load_config(LLAMA, prefer_built_in=True).fields)
     if toy:
         config = config | TOY_SHAPE
     with tempfile.TemporaryDirectory() as folder:

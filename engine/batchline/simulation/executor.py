@@ -28,8 +28,7 @@ class SimulatedStep:
 
     def result(self) -> Executed:
         self.clock.wait_until(self.end)
-        spans = self.plan.spans
-        return Executed([NO_TOKEN if span.sample_at is None else TOKEN_ZERO for span in spans])
+        return Executed(zero_tokens(self.plan))
 
 
 class SimulatedExecutor:
@@ -54,6 +53,10 @@ class SimulatedExecutor:
             flops=self._useful_flops / (seconds * self.costs.peak_flops),
             bandwidth=self._bytes_read / (seconds * self.costs.hardware.peak_bandwidth),
         )
+
+
+def zero_tokens(plan: Plan) -> list[SpanResult]:
+    return [NO_TOKEN if span.sample_at is None else TOKEN_ZERO for span in plan.spans]
 
 
 def simulated_engine(config: EngineConfig, costs: CostModel) -> Engine:

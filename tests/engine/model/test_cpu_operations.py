@@ -59,11 +59,13 @@ def test_row_operations_equal_pytorchs():
 @pytest.mark.skipif(WIDE != 64, reason="the other tests already run the narrow vectors")
 def test_the_kernels_as_built_for_avx2():
     script = """
+import warnings
 import torch
 from batchline.model.cpu_operations import CpuOperations
 from batchline_kernels import cpu
 from batchline_kernels.verification import cases, tolerance
 assert cpu.simd.WIDE == 16
+warnings.filterwarnings("error", ".*reference")  # which would be compared with itself
 x = torch.randn(7, 40)
 weight = torch.randn(50, 40).bfloat16().float()
 torch.testing.assert_close(CpuOperations().linear(weight, None)(x), x @ weight.T, atol=1e-4, rtol=0)
