@@ -96,7 +96,9 @@ def _best_row_tile(gemms: Sequence[GemmTiming]) -> int:
     return min(ROW_TILES, key=error)
 
 
-def _fit_card(card: str, source: str, published: CardTimings) -> Hardware:
+def _fit_card(
+    card: str, source: str, published: CardTimings, borrowed: dict[str, Roofline]
+) -> Hardware:
     row_tile = _best_row_tile(published.gemms)
     by_operator = {"gemm": _with_work(published.gemms, weight_bytes=2, row_tile=row_tile)}
     if published.fp8_gemms:
@@ -116,14 +118,14 @@ def _fit_card(card: str, source: str, published: CardTimings) -> Hardware:
         peak_bandwidth=sheet.peak_bandwidth,
         element_bytes=2,
         gemm_row_tile=row_tile,
-        operators=curves,
+        operators=curves | borrowed,
         overheads={},
     )
 
 
 def _fit_rtx4090(data: Path) -> Hardware:
     source = "vLLM 0.19's kernels on an RTX 4090, as timed by casys-kaist/LLMServingSim (MIT)"
-    fitted = _fit_card("rtx4090", source, rtx4090_timings(data))
+    fitted = _fit_card("rtx4090", source, rtx4090_timings(data), borrowed={})
     # That vLLM plans the next step while the GPU runs this one, so none of its overhead shows.
     return fitted.model_copy(update={"overheads": {"vllm": Overhead()}})
 
@@ -133,12 +135,11 @@ def _fit_aic_card(data: Path, card: str, rtx4090: Hardware) -> Hardware:
         f"vLLM {AIC_VERSIONS[card]}'s kernels on an {card.upper()}, "
         "as timed by ai-dynamo/aiconfigurator (Apache-2.0)"
     )
-    fitted = _fit_card(card, source, aic_timings(data, card))
     # Those tables have no norms or activations: borrow the RTX 4090's, scaled by bandwidth.
-    borrowed = rtx4090.operators["elementwise"]
-    per_byte = borrowed.per_byte * rtx4090.peak_bandwidth / fitted.peak_bandwidth
-    curves = fitted.operators | {"elementwise": borrowed._replace(per_byte=per_byte)}
-    return fitted.model_copy(update={"operators": curves})
+    elementwise = rtx4090.operators["elementwise"]
+    per_byte = elementwise.per_byte * rtx4090.peak_bandwidth / CARDS[card].peak_bandwidth
+    borrowed = {"elementwise": elementwise._replace(per_byte=per_byte)}
+    return _fit_card(card, source, aic_timings(data, card), borrowed)
 
 
 def fit_cards(data: Path) -> list[Hardware]:
