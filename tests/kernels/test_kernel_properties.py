@@ -16,7 +16,7 @@ CASES = int(os.environ.get("BATCHLINE_CASES", "100"))
 def fast_path_problems(draw):
     """Keywords of `make_case`, within the CPU backend's fast path."""
     kernel = draw(st.sampled_from(KERNELS))
-    longest = 1200 if kernel == "paged_decode" else 200
+    longest = 200 if kernel == "ragged_prefill" else 1200  # long enough to be split
     kv_lens = draw(st.lists(st.integers(0, 20) | st.integers(0, longest), max_size=4))
     q_lens = [draw(st.integers(0, min(length + 3, 70))) for length in kv_lens]
     kv_heads = draw(st.integers(1, 3))
@@ -68,9 +68,10 @@ def any_problems(draw):
 
 
 @settings(max_examples=CASES)
-@given(any_problems())
-def test_triton_on_random_cases(problem):
-    verify(case_for("triton", check=True, **problem), "triton")
+@given(any_problems(), st.booleans())
+def test_triton_on_random_cases(problem, one_launch):
+    backend = "mixed" if one_launch and problem["kernel"] == "chunked_prefill" else "triton"
+    verify(case_for(backend, check=True, **problem), backend)
 
 
 @settings(max_examples=CASES)

@@ -41,7 +41,7 @@ every_fast_dtype = pytest.mark.parametrize(
 
 
 def module_of(backend):
-    return import_module(BACKENDS[backend])
+    return import_module("support.mixed_backend" if backend == "mixed" else BACKENDS[backend])
 
 
 def device_of(backend):

@@ -38,9 +38,9 @@ def batch_size_and_lengths_do_not_recompile():
     for kernel in KERNELS:
         distinct = set()
         for batch in (1, 2, 3, 16, 17):
-            lengths = [1 + 16 * batch * (seq % 3) for seq in range(batch)]
+            lengths = [1 + 48 * batch * (seq % 3) for seq in range(batch)]
             distinct |= {binary.hash for binary in compile_case(kernel, lengths)}
-        expected = 3 if kernel == "paged_decode" else 1  # unsplit, split and merge
+        expected = 1 if kernel == "ragged_prefill" else 4  # unsplit; plan, split and merge
         assert len(distinct) == expected, kernel
 
 

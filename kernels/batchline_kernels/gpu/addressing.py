@@ -1,4 +1,4 @@
-"""Where things are: the addresses of queries, keys and outputs.
+"""Where things are: the addresses of queries and outputs, and of a cache's slots.
 
 Every index is widened to int64 before it meets a stride. `x` is a `Heads` and `S` a `Shape`.
 A `live` mask of None means that every row is live, and leaves the load without a mask.
@@ -11,9 +11,8 @@ from batchline_kernels.gpu.casts import narrow
 
 
 @triton.jit
-def unpack_rows(first_row, kv_head, S: tl.constexpr):
+def unpack_rows(row, kv_head, S: tl.constexpr):
     """Each row's token and query head. A token's heads are adjacent, and share K and V tiles."""
-    row = first_row + tl.arange(0, S.ROWS)  # [ROWS]
     token = row // S.GROUP
     head = kv_head * S.GROUP + row % S.GROUP
     return token, head
@@ -36,9 +35,13 @@ def locate_scale(x, block, token, head, S: tl.constexpr):
 
 @triton.jit
 def load_vectors(starts, live, S: tl.constexpr):
-    """[len(starts), PADDED_DIM]. Dead rows and the padding read as zero."""
+    return load_rows(starts[:, None] + tl.arange(0, S.PADDED_DIM)[None, :], live, S)
+
+
+@triton.jit
+def load_rows(addresses, live, S: tl.constexpr):
+    """[rows, PADDED_DIM]. Dead rows and the padding read as zero."""
     dim = tl.arange(0, S.PADDED_DIM)[None, :]
-    addresses = starts[:, None] + dim
     if live is None and S.DIM == S.PADDED_DIM:
         tile = tl.load(addresses)
     elif live is None:
@@ -52,33 +55,6 @@ def load_vectors(starts, live, S: tl.constexpr):
 def store_vectors(starts, tile, live, S: tl.constexpr):
     dim = tl.arange(0, S.PADDED_DIM)[None, :]
     tl.store(starts[:, None] + dim, tile, mask=live[:, None] & (dim < S.DIM))
-
-
-@triton.jit
-def find_keys(origin, key, live, S: tl.constexpr):
-    """Each key's block, and its place there. `origin` is that of a `Context`.
-
-    A block id is looked up per key, so the key tile is independent of the block size.
-    """
-    if S.BLOCK_SIZE == 0:
-        block = key  # packed keys have no blocks, and nothing reads this
-        token = origin + key
-    else:
-        entry = origin + key // S.BLOCK_SIZE
-        token = key % S.BLOCK_SIZE
-        block = tl.load(entry) if live is None else tl.load(entry, mask=live, other=0)
-    return block, token
-
-
-@triton.jit
-def load_keys(x, block, token, kv_head, live, dtype: tl.constexpr, S: tl.constexpr):
-    """[KEYS, PADDED_DIM] of K or V, dequantised to `dtype` if it has scales."""
-    tile = load_vectors(locate(x, block, token, kv_head), live, S)
-    if x.scales is not None:
-        place = locate_scale(x, block, token, kv_head, S)
-        scale = tl.load(place) if live is None else tl.load(place, mask=live, other=0.0)  # [KEYS]
-        tile = narrow(tile.to(tl.float32) * scale[:, None], dtype)
-    return tile
 
 
 @triton.jit

@@ -52,6 +52,16 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def widen(codes, dtype: tl.constexpr):
+    """A cache's elements as `dtype`. Every FP8 and INT8 code is exact in 16 bits."""
+    if _interpreted() and codes.dtype != dtype:
+        result = narrow(codes.to(tl.float32), dtype)
+    else:
+        result = codes.to(dtype)
+    return result
+
+
+@triton.jit
 def dot(a, b, accumulator):
     """accumulator + a @ b in float32. float32 inputs are multiplied exactly, not as tf32."""
     if _interpreted():

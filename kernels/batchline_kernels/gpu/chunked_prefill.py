@@ -1,8 +1,9 @@
 """Chunked prefill: a chunk of queries over the paged context so far, the chunk's own keys included.
 
-Grid: one flat axis of (query tiles of all sequences) x (KV heads).
-Tile: ROWS (token, query head) pairs of one KV head, against KEYS keys at a time, each found through
-      the block table; 128 x 64 on an H100 at head size 128.
+Grid: one flat axis of pieces x KV heads. A piece is a query tile with all its keys, or with a part
+      of them where a short chunk on a long context would leave SMs idle.
+Tile: ROWS (token, query head) pairs of one KV head, against KEYS keys at a time, found through the
+      block table; 128 x 128 on an H100 at head size 128.
 """
 
 from typing import Unpack
@@ -12,14 +13,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchline_kernels.gpu.launch import Launch, as_indices
-from batchline_kernels.gpu.prefill_tile import attend_query_tile, find_query_tile
+from batchline_kernels.gpu.launch import Launch
+from batchline_kernels.gpu.pieces import find_piece
+from batchline_kernels.gpu.query_tiles import attend_tile, find_prefill_tile, live_rows
 from batchline_kernels.gpu.records import Context
+from batchline_kernels.gpu.splits import PagedWork
 from batchline_kernels.options import PagedOptions, Result
 from batchline_kernels.validation import check_paged
 
 
-@triton.jit(do_not_specialize=["num_seqs", "table_width", "block_table", "kv_lens", "cu_seqlens_q"])
+@triton.jit(
+    do_not_specialize=[
+        "block_table",
+        "table_width",
+        "kv_lens",
+        "cu_seqlens_q",
+        "num_seqs",
+        "num_tiles",
+    ]
+)
 def chunked_prefill_kernel(
     out,  # (tokens, heads, DIM)
     lse,  # (tokens, heads), or None
@@ -28,27 +40,31 @@ def chunked_prefill_kernel(
     kv_lens,  # (num_seqs,)
     cu_seqlens_q,  # (num_seqs + 1,)
     num_seqs,
+    num_tiles,
     q,  # Heads: (tokens, heads, DIM)
     k,  # Heads: (blocks, BLOCK_SIZE, KV_HEADS, DIM)
     v,  # as k
     scoring,
+    splits,  # None if no tile can be split
     S: tl.constexpr,
 ):
-    seq, kv_head, first_row = find_query_tile(cu_seqlens_q, num_seqs, S)
-    blocks = block_table + seq.to(tl.int64) * table_width
-    kv_len = tl.load(kv_lens + seq)
-    attend_query_tile(
-        out=out,
-        lse=lse,
-        q=q,
-        cu_seqlens_q=cu_seqlens_q,
-        seq=seq,
-        first_row=first_row,
-        context=Context(k, v, origin=blocks, kv_head=kv_head),
-        kv_len=kv_len,
-        scoring=scoring,
-        S=S,
-    )
+    kv_head = tl.program_id(0) % S.KV_HEADS
+    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits, num_tiles)
+    tile = find_prefill_tile(piece.tile, num_tiles, cu_seqlens_q, num_seqs, S)
+    if (piece.split < piece.splits) & (live_rows(tile, S) > 0):  # otherwise it is surplus
+        blocks = block_table + tile.seq.to(tl.int64) * table_width
+        attend_tile(
+            out=out,
+            lse=lse,
+            q=q,
+            tile=tile,
+            context=Context(k, v, origin=blocks, kv_head=kv_head),
+            kv_len=tl.load(kv_lens + tile.seq),
+            scoring=scoring,
+            piece=piece,
+            splits=splits,
+            S=S,
+        )
 
 
 def chunked_prefill(
@@ -74,25 +90,29 @@ def chunked_prefill(
         cu_seqlens_q=cu_seqlens_q,
         options=options,
     )
-    seqs, table_width = block_table.shape
-    launch = Launch("chunked_prefill", q, k_cache, v_cache, features, table_width=table_width)
+    launch = Launch("chunked_prefill", q, k_cache, v_cache, features, block_table.shape[1])
     if len(q) == 0:
         return launch.result()
+    work = PagedWork(launch, block_table, kv_lens, cu_seqlens_q)
     with torch.cuda.device_of(q):
-        chunked_prefill_kernel[launch.prefill_grid(seqs)](
+        splits = work.plan()
+        chunked_prefill_kernel[work.grid](
             out=launch.out,
             lse=launch.lse,
-            block_table=as_indices(block_table),
-            table_width=table_width,
-            kv_lens=as_indices(kv_lens),
-            cu_seqlens_q=as_indices(cu_seqlens_q),
-            num_seqs=seqs,
+            block_table=work.block_table,
+            table_width=work.table_width,
+            kv_lens=work.kv_lens,
+            cu_seqlens_q=work.cu_seqlens_q,
+            num_seqs=work.num_seqs,
+            num_tiles=work.num_tiles,
             q=launch.q,
             k=launch.k,
             v=launch.v,
             scoring=launch.scoring,
+            splits=splits,
             S=launch.shape,
             num_warps=launch.warps,
             num_stages=launch.stages,
         )
+        work.merge(splits)
     return launch.result()

@@ -1,8 +1,7 @@
 """Turns an attention call's tensors and options into the records that the kernels take."""
 
-import math
-
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from batchline_kernels.gpu.records import Heads, Scoring, Shape
@@ -30,7 +29,15 @@ class Launch:
         check_supported("q", q, k, self.target)
         tokens, heads, dim = q.shape
         kv_heads = k.shape[-2]
-        tile = features.tile or choose_tile(kernel, self.target.arch, dim, q.element_size())
+        self.features = features
+        self.block_size = k.shape[1] if k.ndim == 4 else 0
+        tile = features.tile or choose_tile(
+            kernel,
+            arch=self.target.arch,
+            head_dim=dim,
+            element_bytes=q.element_size(),
+            lean=_is_lean(dim, self.block_size, features),
+        )
         self.shape = Shape(
             ROWS=tile.rows,
             KEYS=tile.keys,
@@ -46,8 +53,8 @@ class Launch:
         self.stages = 2 * tile.stages - 1 if self.shape.BLOCK_SIZE else tile.stages
 
         self.q = as_heads(q)
-        self.k = as_heads(k, features.k_scale)
-        self.v = as_heads(v, features.v_scale)
+        self.k = _as_keys(k, features.k_scale, self.shape)
+        self.v = _as_keys(v, features.v_scale, self.shape)
         self.scoring = _scoring(features)
 
         self.out = q.new_empty(q.shape)
@@ -55,14 +62,9 @@ class Launch:
         if features.return_lse:
             self.lse = q.new_empty((tokens, heads), dtype=torch.float32)
 
-    def prefill_grid(self, seqs: int) -> tuple[int]:
-        """Enough programs for any lengths with this total: a sequence wastes at most one tile."""
-        tiles = len(self.out) * self.shape.GROUP // self.shape.ROWS + seqs
-        return (tiles * self.shape.KV_HEADS,)
-
-    def programs_per_token(self) -> int:
-        """The programs that cover all the heads of a lone query token."""
-        return self.shape.KV_HEADS * math.ceil(self.shape.GROUP / self.shape.ROWS)
+    def prefill_tiles(self, seqs: int) -> int:
+        """Enough for any lengths with this total: a sequence wastes at most one tile."""
+        return len(self.out) * self.shape.GROUP // self.shape.ROWS + seqs
 
     def result(self) -> Result:
         if self.lse is None:
@@ -90,6 +92,22 @@ def as_indices(tensor: Tensor) -> Tensor:
 def padded_dim(dim: int) -> int:
     """The next power of two, and at least the 16 that tl.dot needs."""
     return max(16, 1 << (dim - 1).bit_length())
+
+
+def _as_keys(tensor: Tensor, scales: Tensor | None, shape: Shape) -> Heads:
+    """Constant strides make addresses cheap. A model has one layout, so it compiles once."""
+    heads = as_heads(tensor, scales)
+    heads = heads._replace(token_stride=tl.constexpr(heads.token_stride))
+    if shape.BLOCK_SIZE in (0, UNBOUNDED):  # a contiguous cache's stride follows its length
+        return heads
+    return heads._replace(block_stride=tl.constexpr(heads.block_stride))
+
+
+def _is_lean(dim: int, block_size: int, features: Features) -> bool:
+    """Whether the loop needs no registers beyond those of plain attention."""
+    extras = (features.softcap, features.alibi_slopes, features.k_scale)
+    has_cheap_addresses = block_size & (block_size - 1) == 0 and dim == padded_dim(dim)
+    return has_cheap_addresses and all(extra is None for extra in extras)
 
 
 def _block_size(k: Tensor, table_width: int, features: Features) -> int:

@@ -1,21 +1,29 @@
 """The loop that all three kernels run: one tile of queries over a range of keys.
 
 `attend` cuts the range into a middle that every row sees, and edges that need a mask. `_fold` adds
-each part to a running `Softmax`. There is one divide, at the end.
+each part to a running `Softmax`. There is one divide, at the end. Every tile of keys begins on a
+multiple of its width, which keeps its addresses cheap.
 """
 
 import triton
 import triton.language as tl
 
-from batchline_kernels.gpu.addressing import find_keys, load_keys
-from batchline_kernels.gpu.casts import dot, narrow
+from batchline_kernels.gpu.casts import dot, narrow, widen
+from batchline_kernels.gpu.key_tiles import find_keys, load_keys, load_scales
 from batchline_kernels.gpu.records import Softmax
 from batchline_kernels.gpu.scores import LOG2_E, cap_and_bias, hide_unseen, visible_keys
+
+# A quantised V's scale goes into the weights. This lifts them clear of float16's subnormals, and
+# cannot overflow, since a scale is at most 1/127 of a float16.
+WEIGHT_LIFT = tl.constexpr(64.0)
 
 
 @triton.jit
 def attend(queries, context, scoring, start, end, has_sink, S: tl.constexpr):
-    """`Queries` over keys [start, end) of a `Context`: output [ROWS, PADDED_DIM] and LSE [ROWS]."""
+    """`Queries` over keys [start, end) of a `Context`: output [ROWS, PADDED_DIM] and LSE [ROWS].
+
+    Without a window, `start` must be a multiple of KEYS.
+    """
     largest = tl.full((S.ROWS,), float("-inf"), tl.float32)
     if scoring.sinks is not None:  # a sink is a first key of weight exp2(0) = 1 and value zero
         sink = tl.load(scoring.sinks + queries.head) * LOG2_E
@@ -30,24 +38,22 @@ def attend(queries, context, scoring, start, end, has_sink, S: tl.constexpr):
         total=tl.full((S.ROWS,), 1.0, tl.float32),  # without a sink, the first key rescales it to 0
     )
 
-    # Some row sees each key in [any_start, any_end); every row sees those in [all_start, all_end).
-    any_start, all_end = visible_keys(queries.first_position, start, end, scoring)
-    all_start, any_end = visible_keys(queries.last_position, start, end, scoring)
+    # Every row sees the keys in [all_start, all_end).
+    all_start, _ = visible_keys(queries.last_position, start, end, scoring)
+    _, all_end = visible_keys(queries.first_position, start, end, scoring)
 
     # The window's edge.
-    clear_start = any_start
+    clear_start = start
     if scoring.window is not None:
-        edge_tiles = tl.cdiv(all_start - any_start, S.KEYS)
-        clear_start = tl.minimum(any_start + edge_tiles * S.KEYS, any_end)
+        clear_start = tl.cdiv(all_start, S.KEYS) * S.KEYS
         state = _fold(
             state,
             queries=queries,
             context=context,
             scoring=scoring,
             slope=slope,
-            start=any_start,
-            stop=clear_start,
-            end=any_end,
+            start=start,
+            stop=tl.minimum(clear_start, end),
             MASKED=True,
             S=S,
         )
@@ -63,7 +69,6 @@ def attend(queries, context, scoring, start, end, has_sink, S: tl.constexpr):
         slope=slope,
         start=clear_start,
         stop=clear_end,
-        end=any_end,
         MASKED=False,
         S=S,
     )
@@ -76,8 +81,7 @@ def attend(queries, context, scoring, start, end, has_sink, S: tl.constexpr):
         scoring=scoring,
         slope=slope,
         start=clear_end,
-        stop=any_end,
-        end=any_end,
+        stop=end,
         MASKED=True,
         S=S,
     )
@@ -85,57 +89,45 @@ def attend(queries, context, scoring, start, end, has_sink, S: tl.constexpr):
     # A row that saw nothing gives zeros and an LSE of -inf.
     total = tl.where(state.total == 0, 1.0, state.total)
     attended = state.weighted / total[:, None]
+    if context.v.scales is not None:
+        attended *= 1 / WEIGHT_LIFT
     log_sum = (state.largest + tl.log2(total)) / LOG2_E
     return attended, log_sum
 
 
 @triton.jit
 def _fold(
-    state,
-    queries,
-    context,
-    scoring,
-    slope,
-    start,
-    stop,
-    end,
-    MASKED: tl.constexpr,
-    S: tl.constexpr,
+    state, queries, context, scoring, slope, start, stop, MASKED: tl.constexpr, S: tl.constexpr
 ):
-    """Add the key tiles that begin in [start, stop) to the state. No key from `end` on is read."""
-    # Much of a prefill's diagonal tile is masked, and narrower tiles there waste less of it.
-    HALVED: tl.constexpr = MASKED and S.ROWS > 16 and S.KEYS > 32
-    KEYS: tl.constexpr = S.KEYS // 2 if HALVED else S.KEYS
+    """Add keys [start, stop) to the state. No other key is read."""
+    # Much of a prefill's diagonal tile is masked, and narrow tiles there waste less of it.
+    KEYS: tl.constexpr = min(S.KEYS, 32) if MASKED and S.ROWS > 16 else S.KEYS
     DTYPE: tl.constexpr = queries.vectors.dtype
+    HAS_LEFT_EDGE: tl.constexpr = MASKED and scoring.window is not None
+    # This takes scores to log2 units. It is applied last, where it fuses with the subtraction.
+    unit = scoring.scale * LOG2_E
+
+    # A decode's warps each have some of a row's keys, and must wait for each other to sum them. So
+    # it keeps a sum for each column, and adds those up once, after the loop.
+    BY_COLUMN: tl.constexpr = S.ROWS == 16
 
     weighted, largest, total = state
-    for first_key in range(start, stop, KEYS):
+    if BY_COLUMN:
+        total = tl.where(tl.arange(0, KEYS) == 0, total[:, None], 0.0)  # [ROWS, KEYS]
+    for first_key in range(start // KEYS * KEYS if HAS_LEFT_EDGE else start, stop, KEYS):
         key = first_key + tl.arange(0, KEYS)  # [KEYS]
-        live = key < end if MASKED else None
-        block, token = find_keys(context.origin, key, live, S)
-        keys = load_keys(  # [KEYS, PADDED_DIM]
-            context.k,
-            block=block,
-            token=token,
-            kv_head=context.kv_head,
-            live=live,
-            dtype=DTYPE,
-            S=S,
-        )
-        scores = dot(queries.vectors, tl.trans(keys), accumulator=None)  # [ROWS, KEYS]
+        live = key < stop if MASKED else None
+        if HAS_LEFT_EDGE:
+            live &= key >= start
+        place = find_keys(context.origin, first_key, live, KEYS, S)
 
-        # This takes scores to log2 units. It is applied last, where it fuses with the subtraction.
-        unit = scoring.scale * LOG2_E
+        keys = load_keys(context.k, place, context.kv_head, live, S)  # [KEYS, PADDED_DIM]
+        scores = dot(queries.vectors, tl.trans(widen(keys, DTYPE)), None)  # [ROWS, KEYS]
+        if context.k.scales is not None:  # one product for each score, not for each element of K
+            scores *= load_scales(context.k, place, context.kv_head, live, S)[None, :]
         scores = cap_and_bias(scores, queries.position, key, slope, scoring)
         if MASKED:
-            scores = hide_unseen(
-                scores,
-                position=queries.position,
-                key=key,
-                start=start,
-                end=end,
-                scoring=scoring,
-            )
+            scores = hide_unseen(scores, queries.position, key, start, stop, scoring)
 
         new_largest = tl.maximum(largest, tl.max(scores, axis=1) * unit)  # [ROWS]
         shift = new_largest
@@ -143,17 +135,15 @@ def _fold(
             shift = tl.where(new_largest == float("-inf"), 0.0, new_largest)
         weights = tl.exp2(scores * unit - shift[:, None])  # [ROWS, KEYS]
         rescale = tl.exp2(largest - shift)  # [ROWS]
-
-        values = load_keys(  # [KEYS, PADDED_DIM]
-            context.v,
-            block=block,
-            token=token,
-            kv_head=context.kv_head,
-            live=live,
-            dtype=DTYPE,
-            S=S,
-        )
-        weighted = dot(narrow(weights, DTYPE), values, accumulator=weighted * rescale[:, None])
-        total = total * rescale + tl.sum(weights, axis=1)
+        if BY_COLUMN:
+            total = total * rescale[:, None] + weights
+        else:
+            total = total * rescale + tl.sum(weights, axis=1)
         largest = new_largest
-    return Softmax(weighted, largest, total)
+
+        values = load_keys(context.v, place, context.kv_head, live, S)  # [KEYS, PADDED_DIM]
+        if context.v.scales is not None:
+            scales = load_scales(context.v, place, context.kv_head, live, S)
+            weights *= scales[None, :] * WEIGHT_LIFT
+        weighted = dot(narrow(weights, DTYPE), widen(values, DTYPE), weighted * rescale[:, None])
+    return Softmax(weighted, largest, tl.sum(total, axis=1) if BY_COLUMN else total)

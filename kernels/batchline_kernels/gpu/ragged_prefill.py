@@ -2,7 +2,7 @@
 
 Grid: one flat axis of (query tiles of all sequences) x (KV heads).
 Tile: ROWS (token, query head) pairs of one KV head, against KEYS packed keys at a time;
-      128 x 64 on an H100 at head size 128.
+      128 x 128 on an H100 at head size 128.
 """
 
 from typing import Unpack
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchline_kernels.gpu.launch import Launch, as_indices
-from batchline_kernels.gpu.prefill_tile import attend_query_tile, find_query_tile
+from batchline_kernels.gpu.query_tiles import attend_tile, find_prefill_tile, live_rows
 from batchline_kernels.gpu.records import Context
 from batchline_kernels.options import Options, Result
 from batchline_kernels.validation import check_ragged
@@ -32,21 +32,23 @@ def ragged_prefill_kernel(
     scoring,
     S: tl.constexpr,
 ):
-    seq, kv_head, first_row = find_query_tile(cu_seqlens_q, num_seqs, S)
-    k_start = tl.load(cu_seqlens_k + seq)
-    kv_len = tl.load(cu_seqlens_k + seq + 1) - k_start
-    attend_query_tile(
-        out=out,
-        lse=lse,
-        q=q,
-        cu_seqlens_q=cu_seqlens_q,
-        seq=seq,
-        first_row=first_row,
-        context=Context(k, v, origin=k_start, kv_head=kv_head),
-        kv_len=kv_len,
-        scoring=scoring,
-        S=S,
-    )
+    kv_head = tl.program_id(0) % S.KV_HEADS
+    num_tiles = tl.num_programs(0) // S.KV_HEADS
+    tile = find_prefill_tile(tl.program_id(0) // S.KV_HEADS, num_tiles, cu_seqlens_q, num_seqs, S)
+    if live_rows(tile, S) > 0:  # otherwise this is one of the grid's surplus programs
+        k_start = tl.load(cu_seqlens_k + tile.seq)
+        attend_tile(
+            out=out,
+            lse=lse,
+            q=q,
+            tile=tile,
+            context=Context(k, v, origin=k_start, kv_head=kv_head),
+            kv_len=tl.load(cu_seqlens_k + tile.seq + 1) - k_start,
+            scoring=scoring,
+            piece=None,
+            splits=None,
+            S=S,
+        )
 
 
 def ragged_prefill(
@@ -76,8 +78,9 @@ def ragged_prefill(
     launch = Launch("ragged_prefill", q, k, v, features)
     if len(q) == 0:
         return launch.result()
+    programs = launch.prefill_tiles(seqs) * launch.shape.KV_HEADS
     with torch.cuda.device_of(q):
-        ragged_prefill_kernel[launch.prefill_grid(seqs)](
+        ragged_prefill_kernel[(programs,)](
             out=launch.out,
             lse=launch.lse,
             cu_seqlens_q=as_indices(cu_seqlens_q),

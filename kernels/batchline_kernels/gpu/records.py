@@ -44,6 +44,36 @@ class Scoring(NamedTuple):
     sinks: Tensor | None
 
 
+class Splits(NamedTuple):
+    """Which pieces each query tile has, and where those of a split tile leave their results."""
+
+    first_pieces: Tensor  # (tiles + 1,)
+    partials: Tensor  # (pieces, KV_HEADS, ROWS, DIM)
+    log_sums: Tensor  # (pieces, KV_HEADS, ROWS)
+    ROWS: int  # a tl.constexpr
+
+
+class Lengths(NamedTuple):
+    kv_lens: tl.tensor
+    cu_seqlens_q: tl.tensor  # None for decode
+    num_seqs: tl.tensor
+    num_tiles: tl.tensor
+
+
+class QueryTile(NamedTuple):
+    seq: tl.tensor
+    q_start: tl.tensor  # the sequence's first token in q
+    q_len: tl.tensor
+    first_row: tl.tensor  # among the sequence's (token, query head) pairs of one KV head
+
+
+class Piece(NamedTuple):
+    number: tl.tensor
+    tile: tl.tensor  # its query tile's number
+    split: tl.tensor  # which of that tile's pieces it is
+    splits: tl.tensor
+
+
 class Queries(NamedTuple):
     """One program's tile of queries. A position counts keys from the start of the sequence."""
 
@@ -62,6 +92,14 @@ class Context(NamedTuple):
     v: Heads
     origin: tl.tensor  # the sequence's row of the block table, or its first packed row
     kv_head: tl.tensor
+
+
+class Place(NamedTuple):
+    """Key i of a tile is token base + step[i] of block[i]."""
+
+    block: tl.tensor  # [KEYS]
+    base: tl.tensor
+    step: tl.tensor  # [KEYS]
 
 
 class Softmax(NamedTuple):

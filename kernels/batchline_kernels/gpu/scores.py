@@ -18,7 +18,7 @@ def visible_keys(position, start, end, scoring):
 
 @triton.jit
 def hide_unseen(scores, position, key, start, end, scoring):
-    """scores: [ROWS, KEYS]; position: [ROWS]; key: [KEYS], none of them before `start`."""
+    """scores: [ROWS, KEYS]; position: [ROWS]; key: [KEYS], before `start` only under a window."""
     first_seen, past_seen = visible_keys(position[:, None], start, end, scoring)
     seen = key[None, :] < past_seen
     if scoring.window is not None:

@@ -1,49 +1,147 @@
-"""The host's half of split-KV decode: how finely to cut keys so that every SM has work.
+"""The host's half of split-KV: room for the pieces, and the launches before and after attention.
 
-A sequence with n visible keys is cut into min(most, ceil(n / keys)) nearly equal pieces. The device
-works that out from the true length, so stale or missing lengths make a plan slower, never wrong.
+The host knows upper bounds alone. It sizes the grid from them, and surplus programs exit at once.
 """
 
 from math import ceil
 from typing import NamedTuple
 
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from batchline_kernels.gpu.launch import Launch, as_indices
+from batchline_kernels.gpu.merge import merge_splits_kernel
+from batchline_kernels.gpu.records import Splits
+from batchline_kernels.gpu.split_plan import plan_splits_kernel
 from batchline_kernels.options import Features
 
-MAX_SPLITS = 64
-MIN_SPLIT_KEYS = 256  # below this the scratch traffic passes 5% of the KV traffic at 4:1 GQA
-PIECES_PER_SM = 8  # the last piece to finish then idles the other SMs for at most 1/8 of the time
-INVARIANT_SPLIT_KEYS = 512
+MAX_SPLITS = 64  # of `num_splits` and `batch_invariant`
+INVARIANT_PIECE_KEYS = 512
+# A piece has at least this many keys, so that its own traffic is at most an eighth of theirs.
+LEAST_PIECE_KEYS = 256
+LEAST_KEYS_PER_ROW = 8
 
 
-class SplitPlan(NamedTuple):
-    keys: int  # per piece
-    most: int  # pieces per sequence
+class SplitKind(NamedTuple):
+    pieces_per_sm: int  # the most that splitting may add
+    partial_dtype: torch.dtype | None  # None for the queries'
+    merge_splits: int
+    merge_rows: int
 
 
-def plan_splits(
-    seqs: int,
-    programs_per_seq: int,
-    capacity: int,
-    sms: int,
-    features: Features,
-) -> SplitPlan:
-    """`capacity` is the number of keys that a row of the block table can address."""
-    if features.num_splits is not None:
-        return SplitPlan(keys=1, most=min(features.num_splits, MAX_SPLITS))
+# A decode's partial results are few. A prefill's are a whole tile each, and in float32 they alone
+# would be an eighth of the traffic.
+DECODE = SplitKind(pieces_per_sm=8, partial_dtype=torch.float32, merge_splits=32, merge_rows=1)
+PREFILL = SplitKind(pieces_per_sm=4, partial_dtype=None, merge_splits=4, merge_rows=16)
 
-    longest = max(1, min(capacity, features.window or capacity))
-    if features.batch_invariant:
-        # `most` binds only at MAX_SPLITS, so the cuts depend on the sequence's own length alone.
-        needed = ceil(longest / INVARIANT_SPLIT_KEYS)
-        return SplitPlan(keys=INVARIANT_SPLIT_KEYS, most=min(needed, MAX_SPLITS))
 
-    wanted_programs = PIECES_PER_SM * sms
-    if features.host_kv_lens is None:
-        wanted = ceil(wanted_programs / (seqs * programs_per_seq))
-        possible = ceil(longest / MIN_SPLIT_KEYS)
-        return SplitPlan(keys=MIN_SPLIT_KEYS, most=min(wanted, possible, MAX_SPLITS))
+class SplitRule(NamedTuple):
+    least_keys: int  # of a piece
+    most_splits: int  # of a tile
+    most_pieces: int
+    by_work: bool  # otherwise each tile is cut by its own length alone
 
-    lengths = [min(length, longest) for length in features.host_kv_lens]
-    keys = max(MIN_SPLIT_KEYS, ceil(sum(lengths) * programs_per_seq / wanted_programs))
-    needed = max(1, ceil(max(lengths) / keys))
-    return SplitPlan(keys=keys, most=min(needed, MAX_SPLITS))
+
+class PagedWork:
+    """A paged call's tiles, and their pieces. `cu_seqlens_q` is None for decode."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        block_table: Tensor,
+        kv_lens: Tensor,
+        cu_seqlens_q: Tensor | None,
+    ) -> None:
+        self._launch = launch
+        self.block_table = as_indices(block_table)
+        self.kv_lens = as_indices(kv_lens)
+        self.num_seqs, self.table_width = block_table.shape
+        shape = launch.shape
+        if cu_seqlens_q is None:
+            self._kind = DECODE
+            self._rows = min(shape.ROWS, shape.GROUP)
+            self.cu_seqlens_q = None
+            self.num_tiles = self.num_seqs * ceil(shape.GROUP / shape.ROWS)
+        else:
+            self._kind = PREFILL
+            self._rows = shape.ROWS
+            self.cu_seqlens_q = as_indices(cu_seqlens_q)
+            self.num_tiles = launch.prefill_tiles(self.num_seqs)
+        self._rule = self._choose_rule(launch.features)
+        self.grid = (self._rule.most_pieces * shape.KV_HEADS,)
+
+    def plan(self) -> Splits | None:
+        """None, and no launch, if no tile can be split."""
+        launch = self._launch
+        rule = self._rule
+        if rule.most_splits == 1 and not launch.features.batch_invariant:
+            return None
+        out = launch.out
+        rows = (rule.most_pieces, launch.shape.KV_HEADS, self._rows)
+        splits = Splits(
+            first_pieces=out.new_empty(self.num_tiles + 1, dtype=torch.int32),
+            partials=out.new_empty((*rows, launch.shape.DIM), dtype=self._kind.partial_dtype),
+            log_sums=out.new_empty(rows, dtype=torch.float32),
+            ROWS=tl.constexpr(self._rows),
+        )
+        plan_splits_kernel[(1,)](
+            first_pieces=splits.first_pieces,
+            kv_lens=self.kv_lens,
+            cu_seqlens_q=self.cu_seqlens_q,
+            num_seqs=self.num_seqs,
+            num_tiles=self.num_tiles,
+            least_size=ceil(rule.least_keys / launch.shape.KEYS),
+            most_splits=rule.most_splits,
+            most_pieces=rule.most_pieces,
+            scoring=launch.scoring,
+            SMS=launch.target.sms if rule.by_work else None,
+            S=launch.shape,
+            num_warps=8,
+        )
+        return splits
+
+    def merge(self, splits: Splits | None) -> None:
+        if splits is None:
+            return
+        merge_splits_kernel[self.grid](
+            out=self._launch.out,
+            lse=self._launch.lse,
+            cu_seqlens_q=self.cu_seqlens_q,
+            num_seqs=self.num_seqs,
+            num_tiles=self.num_tiles,
+            splits=splits,
+            MERGE_SPLITS=self._kind.merge_splits,
+            MERGE_ROWS=self._kind.merge_rows,
+            S=self._launch.shape,
+        )
+
+    def _choose_rule(self, features: Features) -> SplitRule:
+        if features.num_splits is not None:
+            return self._fixed_rule(least_keys=1, most_splits=features.num_splits)
+
+        shape = self._launch.shape
+        longest = self.table_width * self._launch.block_size
+        if features.window is not None:  # it may begin inside a tile of keys
+            longest = min(longest, features.window + shape.KEYS)
+        if features.batch_invariant:
+            # The most binds only at MAX_SPLITS, so the cuts follow the sequence's length alone.
+            needed = ceil(longest / INVARIANT_PIECE_KEYS)
+            return self._fixed_rule(least_keys=INVARIANT_PIECE_KEYS, most_splits=max(1, needed))
+
+        if features.host_kv_lens is not None:
+            longest = min(longest, max(features.host_kv_lens, default=0))
+        fullest_tile = min(self._rows, len(self._launch.out) * shape.GROUP)
+        least_keys = max(LEAST_PIECE_KEYS, LEAST_KEYS_PER_ROW * fullest_tile)
+        most_splits = max(1, ceil(longest / least_keys))
+        added = ceil(self._kind.pieces_per_sm * self._launch.target.sms / shape.KV_HEADS)
+        return SplitRule(
+            least_keys=least_keys,
+            most_splits=most_splits,
+            most_pieces=min(self.num_tiles + added, self.num_tiles * most_splits),
+            by_work=True,
+        )
+
+    def _fixed_rule(self, least_keys: int, most_splits: int) -> SplitRule:
+        most_splits = min(most_splits, MAX_SPLITS)
+        return SplitRule(least_keys, most_splits, self.num_tiles * most_splits, by_work=False)

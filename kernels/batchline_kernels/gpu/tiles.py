@@ -14,6 +14,9 @@ PREFILL_TILES = {
     "sm_100": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 3)),
     "gfx942": (Tile(128, 64, 4, 1), Tile(128, 32, 4, 1), Tile(64, 32, 4, 1)),
 }
+# Twice the keys halve what is done once a pass, such as rescaling the sums. These take nearly
+# every register, so they are only for a `lean` loop.
+LEAN_PREFILL_TILES = {("sm_90", 128): Tile(128, 128, 8, 3)}
 DECODE_TILES = {
     "sm_80": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
     "sm_89": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
@@ -21,12 +24,28 @@ DECODE_TILES = {
     "sm_100": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
     "gfx942": (Tile(16, 64, 4, 1), Tile(16, 64, 4, 1), Tile(16, 32, 4, 1)),
 }
+# The rows are those of its prefill branch. Hopper's matrix instruction needs 64.
+MIXED_TILES = {
+    "sm_80": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
+    "sm_89": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
+    "sm_90": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
+    "sm_100": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
+    "gfx942": (Tile(64, 64, 4, 1), Tile(64, 32, 4, 1), Tile(32, 32, 4, 1)),
+}
+TILES = {
+    "ragged_prefill": PREFILL_TILES,
+    "chunked_prefill": PREFILL_TILES,
+    "paged_decode": DECODE_TILES,
+    "mixed_attention": MIXED_TILES,
+}
 # Exact float32 products do not use the matrix units, so one small tile serves every GPU.
 FLOAT32_PREFILL_TILES = (Tile(64, 32, 8, 1), Tile(32, 32, 8, 1), Tile(16, 16, 8, 1))
 FLOAT32_DECODE_TILES = (Tile(16, 64, 8, 1), Tile(16, 32, 8, 1), Tile(16, 16, 8, 1))
 
 
-def choose_tile(kernel: str, arch: str, head_dim: int, element_bytes: int) -> Tile:
+def choose_tile(
+    kernel: str, arch: str, head_dim: int, element_bytes: int, lean: bool = True
+) -> Tile:
     """The tile for the smallest of HEAD_SIZES that holds `head_dim`. A tuning table comes first."""
     column = next(index for index, size in enumerate(HEAD_SIZES) if head_dim <= size)
     is_decode = kernel == "paged_decode"
@@ -39,7 +58,9 @@ def choose_tile(kernel: str, arch: str, head_dim: int, element_bytes: int) -> Ti
         if tuned is not None:
             return tuned
 
-    table = DECODE_TILES if is_decode else PREFILL_TILES
+    table = TILES[kernel]
+    if lean and table is PREFILL_TILES and (arch, HEAD_SIZES[column]) in LEAN_PREFILL_TILES:
+        return LEAN_PREFILL_TILES[arch, HEAD_SIZES[column]]
     if arch not in table:  # it gets its vendor's tiles that need the least shared memory
         arch = "gfx942" if arch.startswith("gfx") else "sm_89"
     return table[arch][column]

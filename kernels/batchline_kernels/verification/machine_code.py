@@ -24,13 +24,13 @@ def read_evidence(kernel: CompiledKernel) -> Evidence:
     return _read_amd(kernel) if "amdgcn" in kernel.asm else _read_nvidia(kernel)
 
 
+def disassemble(kernel: CompiledKernel) -> str:
+    return _inspect(kernel, triton.knobs.nvidia.nvdisasm.path, "-c")
+
+
 def _read_nvidia(kernel: CompiledKernel) -> Evidence:
-    tools = triton.knobs.nvidia
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = _output_of(tools.cuobjdump.path, "-res-usage", file.name)
-        code = _output_of(tools.nvdisasm.path, "-c", file.name)
+    usage = _inspect(kernel, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
+    code = disassemble(kernel)
 
     # Q is read once, before the loops. Any other synchronous load of a 16-bit tile is K or V.
     gpu_ir = kernel.asm["ttgir"]
@@ -63,8 +63,11 @@ def _read_amd(kernel: CompiledKernel) -> Evidence:
     )
 
 
-def _output_of(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def _inspect(kernel: CompiledKernel, *command: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([*command, file.name], text=True, stderr=subprocess.DEVNULL)
 
 
 def _number(pattern: str, text: str) -> int:

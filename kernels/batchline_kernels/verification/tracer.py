@@ -187,7 +187,8 @@ class _Watcher:
         return [tensor for tensor in self.tensors if tensor.data_ptr() == address]
 
     def _access(self, verb: str, pointer: TensorHandle, mask: TensorHandle) -> Addresses:
-        live = np.broadcast_to(mask.data, pointer.data.shape)
+        # The interpreter holds a mask as integers once a scalar comparison has gone into it.
+        live = np.broadcast_to(mask.data.astype(bool), pointer.data.shape)
         addresses: Addresses = pointer.data[live].astype(np.int64)
         if not self.trace.checks:
             return addresses

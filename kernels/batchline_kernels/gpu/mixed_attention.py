@@ -1,0 +1,116 @@
+"""A mixed step in one launch, so that compute-bound and memory-bound programs share the SMs.
+
+Grid: that of chunked prefill, but taken from both ends in turn. A batch has its decodes at one end
+      and its chunks at the other, so neighbouring programs are of different kinds.
+Tile: 64 x 64 for a chunk, and 16 x 64 for a decode, on an H100 at head size 128. Both are small
+      enough for two programs to fit an SM.
+"""
+
+from typing import Unpack
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchline_kernels.gpu.launch import Launch
+from batchline_kernels.gpu.pieces import find_piece
+from batchline_kernels.gpu.query_tiles import attend_tile, find_prefill_tile, live_rows
+from batchline_kernels.gpu.records import Context
+from batchline_kernels.gpu.splits import PagedWork
+from batchline_kernels.options import PagedOptions, Result
+from batchline_kernels.validation import check_paged
+
+DECODE_ROWS = 16  # the fewest that tl.dot takes
+
+
+@triton.jit(
+    do_not_specialize=[
+        "block_table",
+        "table_width",
+        "kv_lens",
+        "cu_seqlens_q",
+        "num_seqs",
+        "num_tiles",
+    ]
+)
+def mixed_attention_kernel(
+    out,  # (tokens, heads, DIM)
+    lse,  # (tokens, heads), or None
+    block_table,  # (num_seqs, table_width)
+    table_width,
+    kv_lens,  # (num_seqs,)
+    cu_seqlens_q,  # (num_seqs + 1,)
+    num_seqs,
+    num_tiles,
+    q,  # Heads: (tokens, heads, DIM)
+    k,  # Heads: (blocks, BLOCK_SIZE, KV_HEADS, DIM)
+    v,  # as k
+    scoring,
+    splits,  # None if no tile can be split
+    S: tl.constexpr,
+    DECODE: tl.constexpr,  # S, with fewer rows
+):
+    kv_head = tl.program_id(0) % S.KV_HEADS
+    pieces = num_tiles if splits is None else tl.load(splits.first_pieces + num_tiles)
+    turn = tl.program_id(0) // S.KV_HEADS
+    if turn < pieces:  # otherwise it is surplus
+        number = tl.where(turn % 2 == 0, turn // 2, pieces - 1 - turn // 2)
+        piece = find_piece(number, splits, num_tiles)
+        tile = find_prefill_tile(piece.tile, num_tiles, cu_seqlens_q, num_seqs, S)
+        blocks = block_table + tile.seq.to(tl.int64) * table_width
+        context = Context(k, v, origin=blocks, kv_head=kv_head)
+        kv_len = tl.load(kv_lens + tile.seq)
+        rows = live_rows(tile, S)
+        if rows > DECODE.ROWS:
+            attend_tile(out, lse, q, tile, context, kv_len, scoring, piece, splits, S)
+        elif rows > 0:
+            attend_tile(out, lse, q, tile, context, kv_len, scoring, piece, splits, DECODE)
+
+
+def mixed_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    cu_seqlens_q: Tensor,
+    **options: Unpack[PagedOptions],
+) -> Result:
+    """The arguments and the result of `chunked_prefill`. A decode is a chunk of one token."""
+    features = check_paged(
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        options=options,
+    )
+    launch = Launch("mixed_attention", q, k_cache, v_cache, features, block_table.shape[1])
+    if len(q) == 0:
+        return launch.result()
+    work = PagedWork(launch, block_table, kv_lens, cu_seqlens_q)
+    with torch.cuda.device_of(q):
+        splits = work.plan()
+        mixed_attention_kernel[work.grid](
+            out=launch.out,
+            lse=launch.lse,
+            block_table=work.block_table,
+            table_width=work.table_width,
+            kv_lens=work.kv_lens,
+            cu_seqlens_q=work.cu_seqlens_q,
+            num_seqs=work.num_seqs,
+            num_tiles=work.num_tiles,
+            q=launch.q,
+            k=launch.k,
+            v=launch.v,
+            scoring=launch.scoring,
+            splits=splits,
+            S=launch.shape,
+            DECODE=launch.shape._replace(ROWS=DECODE_ROWS),
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+        )
+        work.merge(splits)
+    return launch.result()

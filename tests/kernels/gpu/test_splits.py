@@ -1,0 +1,91 @@
+"""Keys are split by work, on the device. No case here gives the kernels a host copy of lengths."""
+
+import pytest
+import torch
+
+from batchline_kernels.gpu.launch import Launch
+from batchline_kernels.gpu.splits import PagedWork
+from batchline_kernels.options import Features
+from batchline_kernels.verification.tracer import trace_launches
+from support.kernel_checks import DEVICE, case_for, every_dtype, module_of, verify
+
+in_the_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="counts an H100's programs")
+
+
+def pieces_of(kv_lens, q_lens=None, **features):
+    """How many pieces each query tile gets, at 32:8 heads and with a table as wide as 32k keys."""
+    seqs = len(kv_lens)
+    kernel = "chunked_prefill" if q_lens else "paged_decode"
+    q = torch.empty(sum(q_lens) if q_lens else seqs, 32, 128, dtype=torch.float16)
+    cache = torch.empty(1, 16, 8, 128, dtype=torch.float16)
+    table = torch.empty(seqs, 2048, dtype=torch.int32)
+    launch = Launch(kernel, q, cache, cache, Features(scale=1.0, lookahead=0, **features), 2048)
+    offsets = torch.tensor([0, *q_lens]).cumsum(0) if q_lens else None
+    splits = PagedWork(launch, table, torch.tensor(kv_lens), offsets).plan()
+    return splits.first_pieces.diff().tolist()
+
+
+@in_the_interpreter
+def test_a_long_sequence_among_short_ones_is_split_and_they_are_not():
+    long, *short = pieces_of([32768] + [100] * 31)
+    assert long * 8 >= 132
+    assert set(short) == {1}
+
+
+@in_the_interpreter
+def test_a_full_batch_is_not_split():
+    assert set(pieces_of([2048] * 256)) == {1}
+    assert max(pieces_of([4096], q_lens=[4096])) == 1
+
+
+@in_the_interpreter
+def test_a_short_chunk_on_a_long_context_gets_a_program_for_most_sms():
+    assert sum(pieces_of([16384], q_lens=[64])) * 8 >= 0.85 * 132
+
+
+@in_the_interpreter
+def test_an_invariant_split_follows_the_sequence_alone():
+    alone = pieces_of([5000], batch_invariant=True)
+    assert alone == [10]
+    assert pieces_of([30000, 5000, 7] * 40, batch_invariant=True)[1::3] == alone * 40
+
+
+@every_dtype
+@pytest.mark.parametrize("backend", ["triton", "mixed"])
+@pytest.mark.parametrize("window", [None, 1500])
+def test_split_chunks_are_merged(backend, dtype, window):
+    sinks = torch.tensor([0.0, 3.0, -2.0, -torch.inf])
+    case = case_for(
+        backend,
+        "chunked_prefill",
+        kv_lens=[2500, 0, 40, 1100],
+        q_lens=[37, 0, 1, 1],
+        kv_heads=1,
+        dtype=dtype,
+        window=window,
+        sinks=sinks,
+    )
+    verify(case, backend)
+    if DEVICE == "cpu":
+        with trace_launches(checks=False) as trace:
+            case.run(module_of(backend))
+        merge = trace.launches[-1]
+        assert merge.kernel == "merge_splits_kernel"
+        assert any(work.stored for work in merge.programs.values())
+
+
+@pytest.mark.parametrize("num_splits", [1, 2, 11, 128])
+def test_any_number_of_splits(num_splits):
+    sinks = torch.tensor([0.0, 3.0, -2.0, -torch.inf])
+    case = case_for("triton", "paged_decode", [900, 0, 3], num_splits=num_splits, sinks=sinks)
+    verify(case, "triton")
+
+
+@pytest.mark.parametrize("host_kv_lens", [[1, 1], [10**6, 5]], ids=str)
+def test_wrong_host_lengths_cost_speed_and_not_correctness(host_kv_lens):
+    verify(case_for("triton", "paged_decode", [30, 700], host_kv_lens=host_kv_lens), "triton")
+
+
+def test_more_sequences_than_the_planner_reads_at_once():
+    lengths = [3] * 70 + [1500] + [2] * 60
+    verify(case_for("triton", "paged_decode", lengths, heads=1, kv_heads=1, dim=16), "triton")
