@@ -1,12 +1,38 @@
 """flash-attn 2.8's two inference functions, forward only, on Batchline's kernels."""
 
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple, SupportsIndex
+
 import torch
 from einops import rearrange
 from torch import Tensor
 
 import batchline_kernels as kernels
+from batchline_kernels.flash_cache import PagedCache, as_paged, without_left_pad
+from batchline_kernels.flash_rotary import check_rotary
 from batchline_kernels.options import Options, Result
 from batchline_kernels.validation import FLOATS, INDICES, expect
+
+WindowSize = Iterable[SupportsIndex]  # (left, right): a tuple, a list, an array or a tensor
+
+
+class Window(NamedTuple):
+    """The keys that a query sees on each side of its own position. None stands for all."""
+
+    left: int | None
+    right: int | None
+
+    def within(self, keys: int) -> "Window":
+        """flash-attn forgets a limit of `keys` or more before it chooses its kernel."""
+        return Window(
+            left=None if self.left is None or self.left >= keys else self.left,
+            right=None if self.right is None or self.right >= keys else self.right,
+        )
+
+
+UNMASKED = Window(left=None, right=None)
+CAUSAL = Window(left=None, right=0)
 
 
 def flash_attn_varlen_func(
@@ -20,7 +46,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -29,17 +55,17 @@ def flash_attn_varlen_func(
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Packed attention; with `block_table`, k and v are paged caches.
 
-    The grid follows the total token count, so the two maximum lengths are not needed, and the
-    result is always deterministic. `return_attn_probs` gives (out, LSE, an empty tensor), as
-    flash-attn does without dropout.
+    The grid follows the total token count, not the two maximum lengths, and the result is always
+    deterministic. `return_attn_probs` gives (out, LSE, an empty tensor), as flash-attn does
+    without dropout.
     """
     if dropout_p:
         raise ValueError(f"dropout_p={dropout_p} is not supported: these kernels are for inference")
     _refuse_gradients(q=q, k=k, v=v)
+    window = _window(window_size, causal)
     options = _options(
         softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
+        window=window,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         return_lse=return_attn_probs,
@@ -60,6 +86,8 @@ def flash_attn_varlen_func(
     if isinstance(result, Tensor):
         return result
     out, lse = result
+    if alibi_slopes is not None and window.within(max_seqlen_k) == CAUSAL:
+        lse = lse + _causal_alibi_offset(lse, alibi_slopes, cu_seqlens_q, cu_seqlens_k.diff())
     return out, _flash_lse(lse), q.new_empty(0)
 
 
@@ -77,7 +105,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -85,96 +113,85 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Result:
     """Append k and v to the cache in place, then attend. q is (batch, queries, heads, dim)."""
-    unsupported = {
-        "rotary_cos": rotary_cos,
-        "rotary_sin": rotary_sin,
-        "cache_leftpad": cache_leftpad,
-    }
-    for name, value in unsupported.items():
-        if value is not None:
-            raise ValueError(f"{name} is not supported")
     if num_splits < 0:
         raise ValueError(f"num_splits must be 0 (automatic) or more, got {num_splits}")
     expect("q", q, ("batch", "queries", "heads", "head size"), FLOATS, q)
-    expect("k_cache", k_cache, ("blocks", "block size", "KV heads", q.shape[3]), (q.dtype,), q)
-    batch, queries = q.shape[:2]
-    _, block_size, kv_heads, dim = k_cache.shape
-    table = _block_table(q, k_cache, block_table, cache_batch_idx)
-    capacity = table.shape[1] * block_size
+    batch, queries, _, dim = q.shape
+    window = _window(window_size, causal)
+    cache = as_paged(q, k_cache, v_cache, block_table, cache_batch_idx)
+    rotary = check_rotary(rotary_cos, rotary_sin, rotary_interleaved, q, cache.capacity)
+    attended = cache
+    if cache_leftpad is not None:
+        if block_table is not None:
+            raise ValueError("cache_leftpad cannot be used with block_table")
+        expect("cache_leftpad", cache_leftpad, (batch,), INDICES, q)
+        attended = without_left_pad(cache, cache_leftpad)
 
+    # Lengths and positions count from the cache's first slot, so they include a left pad.
     if k is None and v is None:
-        lengths = _lengths(cache_seqlens, q, capacity, new_tokens=0)
+        if rotary is not None:
+            raise ValueError("rotary_cos and rotary_sin need k and v to append")
+        lengths = _lengths(cache_seqlens, q, cache.capacity, new_tokens=0)
     else:
-        k = expect("k", k, (batch, "new tokens", kv_heads, dim), (q.dtype,), q)
+        k = expect("k", k, (batch, "new tokens", k_cache.shape[2], dim), (q.dtype,), q)
         v = expect("v", v, k.shape, (q.dtype,), q)
         if cache_seqlens is None:
             raise ValueError("cache_seqlens is needed to append k and v")
         new_tokens = k.shape[1]
-        lengths = _lengths(cache_seqlens, q, capacity, new_tokens)
-        slots = _next_slots(table, block_size, lengths, new_tokens)
-        kernels.write_kv(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+        lengths = _lengths(cache_seqlens, q, cache.capacity, new_tokens)
+        positions = _positions(lengths, new_tokens)
+        if rotary is not None:
+            # Without a mask, flash-attn puts every query at the first new position.
+            query_steps = 1 if window.within(cache.capacity) == UNMASKED else queries
+            q = rotary.rotate(q, _positions(lengths, query_steps))
+            k = rotary.rotate(k, positions)
+        kernels.write_kv(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, cache.slots(positions))
         lengths = lengths + new_tokens
+    if cache_leftpad is not None:
+        lengths = (lengths - cache_leftpad).clamp(min=0)
 
     options = _options(
         softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
+        window=window,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         return_lse=return_softmax_lse,
     )
-    if queries == 1:
-        result = kernels.paged_decode(
-            q[:, 0],
-            k_cache=k_cache,
-            v_cache=v_cache,
-            block_table=table,
-            kv_lens=lengths,
-            num_splits=num_splits or None,
-            **options,
-        )
-    elif num_splits > 1:
-        result = _decode_each_query(
-            q,
-            k_cache=k_cache,
-            v_cache=v_cache,
-            table=table,
-            lengths=lengths,
-            num_splits=num_splits,
-            options=options,
-        )
-    else:
-        offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * queries
-        result = kernels.chunked_prefill(
-            q.flatten(0, 1),
-            k_cache=k_cache,
-            v_cache=v_cache,
-            block_table=table,
-            kv_lens=lengths,
-            cu_seqlens_q=offsets,
-            **options,
-        )
+    result = _attend(q, attended, lengths, num_splits, options)
     if isinstance(result, Tensor):
         return result.view(q.shape)
     out, lse = result
+    if alibi_slopes is not None and window.within(cache.capacity) == CAUSAL:
+        lse = lse + _causal_alibi_offset(lse, alibi_slopes, _query_offsets(q), lengths)
     lse = rearrange(lse, "head (batch query) -> batch head query", batch=batch, query=queries)
     return out.view(q.shape), _flash_lse(lse).contiguous()
 
 
+def _window(window_size: WindowSize, causal: bool) -> Window:
+    try:
+        left, right = map(operator.index, window_size)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"window_size must be two integers, got {window_size!r}") from error
+    if causal:
+        right = 0
+    return Window(
+        left=left if left >= 0 else None,
+        right=right if right >= 0 else None,
+    )
+
+
 def _options(
     softmax_scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
+    window: Window,
     softcap: float,
     alibi_slopes: Tensor | None,
     return_lse: bool,
 ) -> Options:
-    left, right = window_size
     return Options(
         scale=softmax_scale,
-        causal=causal,
-        window=left + 1 if left >= 0 else None,
-        lookahead=right if right >= 0 and not causal else None,
+        causal=window.right == 0,
+        window=None if window.left is None else window.left + 1,
+        lookahead=window.right or None,
         softcap=softcap or None,
         alibi_slopes=alibi_slopes,
         return_lse=return_lse,
@@ -194,24 +211,23 @@ def _flash_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
-def _block_table(
-    q: Tensor,
-    k_cache: Tensor,
-    block_table: Tensor | None,
-    cache_batch_idx: Tensor | None,
+def _causal_alibi_offset(
+    lse: Tensor,
+    slopes: Tensor,
+    cu_seqlens_q: Tensor,
+    kv_lens: Tensor,
 ) -> Tensor:
-    """A contiguous cache is a paged one with a single long block per sequence."""
-    if block_table is not None:
-        if cache_batch_idx is not None:
-            raise ValueError("cache_batch_idx cannot be used with block_table")
-        expect("block_table", block_table, (len(q), "blocks per sequence"), INDICES, q)
-        return block_table
-    if cache_batch_idx is not None:
-        expect("cache_batch_idx", cache_batch_idx, (len(q),), INDICES, q)
-        return cache_batch_idx[:, None]
-    if len(k_cache) < len(q):
-        raise ValueError(f"k_cache holds {len(k_cache)} sequences, but q has {len(q)}")
-    return torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
+    """What flash-attn's causal kernel has in its LSE on top of ours, (heads, tokens).
+
+    Its bias is slope * key, and ours is slope * (key - the query's position).
+    """
+    heads, tokens = lse.shape
+    token = torch.arange(tokens, device=lse.device)
+    seq = torch.searchsorted(cu_seqlens_q[1:-1].contiguous(), token, right=True)
+    from_end = cu_seqlens_q[seq + 1] - token
+    position = kv_lens[seq] - from_end
+    token_slopes = slopes.float().expand(len(kv_lens), heads)[seq]  # (tokens, heads)
+    return token_slopes.T * position
 
 
 def _lengths(
@@ -231,22 +247,55 @@ def _lengths(
     return torch.full((len(q),), length, dtype=torch.int32, device=q.device)
 
 
-def _next_slots(table: Tensor, block_size: int, lengths: Tensor, new_tokens: int) -> Tensor:
-    position = lengths.long()[:, None] + torch.arange(new_tokens, device=table.device)
-    block = table.gather(1, position // block_size).long()  # (batch, new tokens)
-    return (block * block_size + position % block_size).flatten()
+def _positions(first: Tensor, count: int) -> Tensor:
+    """`count` positions from each sequence's `first`: int64 (batch, count)."""
+    return first[:, None] + torch.arange(count, device=first.device)
 
 
-def _decode_each_query(
+def _query_offsets(q: Tensor) -> Tensor:
+    batch, queries = q.shape[:2]
+    return torch.arange(batch + 1, dtype=torch.int32, device=q.device) * queries
+
+
+def _attend(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    table: Tensor,
+    cache: PagedCache,
     lengths: Tensor,
     num_splits: int,
     options: Options,
 ) -> Result:
-    """Only decode splits keys, so each query becomes a sequence that ends at its last key."""
+    """q is (batch, queries, heads, dim), and the result is packed."""
+    if q.shape[1] == 1:
+        return kernels.paged_decode(
+            q[:, 0],
+            k_cache=cache.k,
+            v_cache=cache.v,
+            block_table=cache.table,
+            kv_lens=lengths,
+            num_splits=num_splits or None,
+            **options,
+        )
+    if num_splits > 1:
+        return _decode_each_query(q, cache, lengths, num_splits, options)
+    return kernels.chunked_prefill(
+        q.flatten(0, 1),
+        k_cache=cache.k,
+        v_cache=cache.v,
+        block_table=cache.table,
+        kv_lens=lengths,
+        cu_seqlens_q=_query_offsets(q),
+        **options,
+    )
+
+
+def _decode_each_query(
+    q: Tensor,
+    cache: PagedCache,
+    lengths: Tensor,
+    num_splits: int,
+    options: Options,
+) -> Result:
+    """Only decode takes `num_splits`, so each query becomes a sequence ending at its last key."""
     batch, queries = q.shape[:2]
     slopes = options["alibi_slopes"]
     lengths = lengths.repeat_interleave(queries)
@@ -261,9 +310,9 @@ def _decode_each_query(
         options = options | {"alibi_slopes": slopes.repeat_interleave(queries, 0)}
     return kernels.paged_decode(
         q.flatten(0, 1),
-        k_cache=k_cache,
-        v_cache=v_cache,
-        block_table=table.repeat_interleave(queries, 0),
+        k_cache=cache.k,
+        v_cache=cache.v,
+        block_table=cache.table.repeat_interleave(queries, 0),
         kv_lens=lengths,
         num_splits=num_splits,
         **options,
