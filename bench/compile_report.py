@@ -5,6 +5,7 @@ import csv
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -15,15 +16,23 @@ import torch
 import triton
 
 import batchline_kernels
-from batchline_kernels.gpu.tiles import choose_tile
-from batchline_kernels.options import HEAD_SIZES, KERNELS
+from batchline_kernels.gpu import mixed_attention
+from batchline_kernels.gpu.launch import Launch
+from batchline_kernels.options import HEAD_SIZES, KERNELS, PagedOptions, Tile, resolve
 from batchline_kernels.verification.caches import Cache
 from batchline_kernels.verification.cases import Case, CaseOptions, shape_only_case
+from batchline_kernels.verification.hot_loops import Loop
 from batchline_kernels.verification.machine_code import Evidence, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiling_for
+from helpers.loop_report import LoopReport, report_loops
 
 HEADS = 32
 KV_HEADS = 8
+ATTENTION_KERNELS = (*KERNELS, "mixed_attention")
+ARCHS_WITH_LOOPS = ("sm_80", "sm_90", "sm_100")
+# The most that a loop of the three kernels may cost on sm_90 at head size 128, by variant.
+LOOP_TARGETS = {"bf16": 280, "fp16": 280}
+DECODE_LOOP_TARGETS = LOOP_TARGETS | {"fp16+fp8": 600, "bf16+fp8": 750}
 # These are held to every target. The rest must compile and fit.
 ARCHS_HELD_TO_SPEED = ("sm_80", "sm_90")
 VARIANTS_HELD_TO_SPEED = ("bf16", "fp16")
@@ -46,9 +55,10 @@ class Build(NamedTuple):
 class Compiled(NamedTuple):
     build: Build
     evidence: Evidence
+    loops: list[LoopReport]
 
     def __str__(self) -> str:
-        build, evidence = self
+        build, evidence, _ = self
         return (
             f"{build.arch:7} {build.kernel:16} {build.head_size:4} {build.variant:14} "
             f"{build.tile:14} {evidence.registers:4} {evidence.spill_bytes:6} "
@@ -57,7 +67,25 @@ class Compiled(NamedTuple):
         )
 
     def misses(self) -> Iterator[str]:
-        build, evidence = self
+        yield from self._kernel_misses()
+        for report in self.loops:
+            yield from self._loop_misses(report)
+
+    def _loop_misses(self, report: LoopReport) -> Iterator[str]:
+        build = self.build
+        if build.variant in VARIANTS_HELD_TO_SPEED and report.loop.counts.spill:
+            yield "spills in its loop"
+        if build.arch != "sm_90" or build.head_size != 128:
+            return
+        if build.variant in VARIANTS_HELD_TO_SPEED and not report.loop.pipelined:
+            yield "has a loop that is not pipelined"
+        targets = DECODE_LOOP_TARGETS if build.kernel == "paged_decode" else LOOP_TARGETS
+        most = targets.get(build.variant)
+        if build.kernel in KERNELS and most is not None and report.cost > most:
+            yield f"its loop costs {report.cost:g} instructions, over {most}"
+
+    def _kernel_misses(self) -> Iterator[str]:
+        build, evidence, _ = self
         if evidence.shared_bytes > GPUS[build.arch].shared_bytes:
             yield "does not fit in shared memory"
         if build.variant not in VARIANTS_HELD_TO_SPEED or build.arch not in ARCHS_HELD_TO_SPEED:
@@ -74,6 +102,8 @@ class Compiled(NamedTuple):
 
 def variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, CaseOptions]:
     found = {"bf16": CaseOptions()}
+    if kernel == "paged_decode" and dim == 128 and arch != "sm_80":
+        found["fp16+fp8"] = CaseOptions(dtype=torch.float16, kv_dtype=torch.float8_e4m3fn)
     if subset:
         return found
     found["fp16"] = CaseOptions(dtype=torch.float16)
@@ -97,12 +127,8 @@ def variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, CaseOp
 def compile_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[Compiled]:
     shape = CaseOptions(heads=HEADS, kv_heads=KV_HEADS, dim=dim, dtype=torch.bfloat16)
     for variant, options in variants(arch, kernel, dim, subset).items():
-        case = shape_only_case(kernel, [600, 70], **(shape | options))
         with compiling_for(arch) as binaries:
-            case.run(batchline_kernels)
-            if kernel == "paged_decode":
-                write_to_cache(case)
-        tile = choose_tile(kernel, arch, dim, case.q.element_size())
+            tile = launch_once(kernel, shape | options)
         described = f"{tile.rows}x{tile.keys}/{tile.warps}w/{tile.stages}s"
         for binary in binaries:
             name = binary.name.removesuffix("_kernel")
@@ -113,7 +139,32 @@ def compile_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator
                 variant=variant,
                 tile=described if name == kernel else "-",
             )
-            yield Compiled(build, read_evidence(binary))
+            loops = []
+            if name == kernel and arch in ARCHS_WITH_LOOPS and variant != "fp32":
+                loops = list(report_loops(binary, branch_tiles(kernel, tile)))
+            yield Compiled(build, read_evidence(binary), loops)
+
+
+def launch_once(kernel: str, options: CaseOptions) -> Tile:
+    """With a context long enough to be split. Returns the tile that the launcher chose."""
+    is_mixed = kernel == "mixed_attention"
+    case = shape_only_case(
+        "chunked_prefill" if is_mixed else kernel, [1100, 70], [40, 70], **options
+    )
+    if is_mixed:
+        replace(case, kernel=kernel).run(mixed_attention)
+    else:
+        case.run(batchline_kernels)
+    if kernel == "paged_decode":
+        write_to_cache(case)
+    features = resolve(case.options, frozenset(PagedOptions.__annotations__), case.q.shape[-1])
+    return Launch(kernel, case.q, case.k, case.v, features).tile
+
+
+def branch_tiles(kernel: str, tile: Tile) -> list[Tile]:
+    if kernel == "mixed_attention":
+        return [tile, tile._replace(rows=mixed_attention.DECODE_ROWS)]
+    return [tile]
 
 
 def write_to_cache(case: Case) -> None:
@@ -129,15 +180,28 @@ def write_csv(path: Path, kernels: list[Compiled]) -> None:
     with path.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(Build._fields + Evidence._fields)
-        writer.writerows(build + evidence for build, evidence in kernels)
+        writer.writerows(build + evidence for build, evidence, _ in kernels)
+
+
+def write_loops_csv(path: Path, kernels: list[Compiled]) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow((*Build._fields, "rows", *Loop._fields, "cost", "pipelined"))
+        for build, _, loops in kernels:
+            for report in loops:
+                loop = report.loop
+                writer.writerow(
+                    (*build, report.tile.rows, *loop.counts, report.cost, loop.pipelined)
+                )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="exit non-zero if a target is missed")
-    parser.add_argument("--subset", action="store_true", help="bfloat16 at head size 128 only")
+    parser.add_argument("--subset", action="store_true", help="head size 128, and few variants")
     parser.add_argument("--arch", nargs="+", choices=list(GPUS), default=list(GPUS))
     parser.add_argument("--csv", type=Path, help="also write the rows here")
+    parser.add_argument("--loops-csv", type=Path, help="also write the loops here")
     arguments = parser.parse_args()
 
     print(
@@ -148,14 +212,18 @@ def main() -> int:
     head_sizes = (128,) if arguments.subset else HEAD_SIZES
     kernels = []
     missed = 0
-    for arch, kernel, dim in product(arguments.arch, KERNELS, head_sizes):
+    for arch, kernel, dim in product(arguments.arch, ATTENTION_KERNELS, head_sizes):
         for compiled in compile_variants(arch, kernel, dim, arguments.subset):
             notes = [f"MISS: {miss}" for miss in compiled.misses()]
             print(compiled, *notes, flush=True)
+            for report in compiled.loops:
+                print(report)
             kernels.append(compiled)
             missed += len(notes)
     if arguments.csv:
         write_csv(arguments.csv, kernels)
+    if arguments.loops_csv:
+        write_loops_csv(arguments.loops_csv, kernels)
     print(f"{len(kernels)} kernels compiled, {missed} targets missed")
     return int(arguments.check and missed > 0)
 

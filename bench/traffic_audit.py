@@ -1,14 +1,14 @@
 """Bytes and FLOPs per program, counted in Triton's interpreter with an H100's tiles.
 
-Not a timing.
+Not a timing. The kernels get lengths on the device alone, as they do under a CUDA graph.
 """
 
 import argparse
-import heapq
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
 
@@ -17,17 +17,20 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch
 
 import batchline_kernels
+from batchline_kernels.gpu.tiles import choose_tile
+from batchline_kernels.verification.balance import H100_SMS, balance, bytes_moved
 from batchline_kernels.verification.cases import KERNELS, Case, heavy_tailed_lengths, make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import Trace, trace_launches
 from helpers.findings import Finding, report
 
-SMS = 132
+GROUP = 4
+HEAD_SIZE = 128
+CHUNKS = ((64, 8192), (64, 32768), (256, 8192), (256, 32768))  # tokens, on a context
 
 
 class KernelOptions(TypedDict, total=False):
     num_splits: int
-    host_kv_lens: list[int]
     window: int
 
 
@@ -49,9 +52,9 @@ def audit(
         kernel,
         kv_lens=kv_lens,
         q_lens=q_lens,
-        heads=4 * kv_heads,
+        heads=GROUP * kv_heads,
         kv_heads=kv_heads,
-        dim=128,
+        dim=HEAD_SIZE,
         dtype=torch.float16,
         **options,
     )
@@ -61,22 +64,13 @@ def audit(
     return case, trace
 
 
-def bytes_moved(trace: Trace) -> int:
-    return trace.total("loaded") + trace.total("stored")
-
-
-def balance(trace: Trace) -> float:
-    """Perfect time over the time taken when each program, in launch order, takes the first free SM.
-
-    A program costs the bytes it moves, and the merge starts when the last split ends.
-    """
-    makespan = 0
-    for launch in trace.launches:
-        free_at = [0] * SMS
-        for _, work in sorted(launch.programs.items()):
-            heapq.heapreplace(free_at, free_at[0] + work.loaded + work.stored)
-        makespan += max(free_at)
-    return bytes_moved(trace) / SMS / makespan
+def balance_finding(name: str, key: str, trace: Trace) -> Finding:
+    return Finding(
+        name=f"{name}: balance on {H100_SMS} SMs",
+        value=balance(trace),
+        least=0.85,
+        key=f"{key}.balance",
+    )
 
 
 def decode_findings(quick: bool) -> Iterator[Finding]:
@@ -92,18 +86,15 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
         batches = [DecodeBatch("decode_4k", "one 4k sequence", [4096])]
     else:
         kv_heads = 8
-        heavy_tailed = heavy_tailed_lengths(64, 1024)
+        heavy_tailed = heavy_tailed_lengths(256, 1024)
         batches = [
             DecodeBatch("decode_32k", "one 32k sequence", [32768]),
-            DecodeBatch("decode_heavy_tailed", "64 heavy-tailed sequences", heavy_tailed),
+            DecodeBatch("decode_heavy_tailed", "256 heavy-tailed sequences", heavy_tailed),
+            DecodeBatch("decode_63_and_1", "63 x 512 + 1 x 32k", [512] * 63 + [32768]),
+            DecodeBatch("decode_143_and_1", "143 x 512 + 1 x 32k", [512] * 143 + [32768]),
         ]
     for batch in batches:
-        case, trace = audit(
-            "paged_decode",
-            kv_lens=batch.kv_lens,
-            kv_heads=kv_heads,
-            host_kv_lens=batch.kv_lens,
-        )
+        case, trace = audit("paged_decode", kv_lens=batch.kv_lens, kv_heads=kv_heads)
         yield Finding(
             name=f"decode, split, {batch.name}: bytes moved / minimum",
             value=bytes_moved(trace) / case.minimum_bytes(),
@@ -111,12 +102,25 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
             key=f"{batch.key}.bytes",
         )
         if not quick:
-            yield Finding(
-                name=f"decode, split, {batch.name}: balance on {SMS} SMs",
-                value=balance(trace),
-                least=0.85,
-                key=f"{batch.key}.balance",
-            )
+            yield balance_finding(f"decode, split, {batch.name}", batch.key, trace)
+
+
+def chunk_findings() -> Iterator[Finding]:
+    """Each tile of queries needs the whole context, so the minimum is one reading for each."""
+    rows = choose_tile("chunked_prefill", "sm_90", HEAD_SIZE, element_bytes=2).rows
+    for tokens, context in CHUNKS:
+        name = f"{tokens}-token chunk on {context // 1024}k"
+        key = f"chunk_{tokens}_on_{context // 1024}k"
+        case, trace = audit("chunked_prefill", kv_lens=[context], q_lens=[tokens], kv_heads=8)
+        readings = ceil(tokens * GROUP / rows)
+        minimum = case.q.nbytes + readings * (case.minimum_bytes() - case.q.nbytes)
+        yield Finding(
+            name=f"{name}: bytes loaded / minimum for its tiles",
+            value=trace.total("loaded") / minimum,
+            most=1.15,
+            key=f"{key}.bytes",
+        )
+        yield balance_finding(name, key, trace)
 
 
 def prefill_findings(quick: bool) -> Iterator[Finding]:
@@ -159,6 +163,8 @@ def count_compilations() -> int:
 
 def all_findings(quick: bool) -> Iterator[Finding]:
     yield from decode_findings(quick)
+    if not quick:
+        yield from chunk_findings()
     yield from prefill_findings(quick)
     yield from window_findings()
     yield Finding(

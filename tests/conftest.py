@@ -28,6 +28,14 @@ settings.load_profile("seeded")
 providers.is_local_module_file = lambda path: False
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    from batchline_kernels.verification.quick_interpreter import quick_launches
+
+    with quick_launches():
+        yield
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(os.environ.get("BATCHLINE_DATA", Path(__file__).parents[2] / "shared" / "data"))

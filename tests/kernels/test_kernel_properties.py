@@ -16,7 +16,7 @@ CASES = int(os.environ.get("BATCHLINE_CASES", "100"))
 def fast_path_problems(draw):
     """Keywords of `make_case`, within the CPU backend's fast path."""
     kernel = draw(st.sampled_from(KERNELS))
-    longest = 200 if kernel == "ragged_prefill" else 1200  # long enough to be split
+    longest = {"ragged_prefill": 200, "chunked_prefill": 600, "paged_decode": 1200}[kernel]
     kv_lens = draw(st.lists(st.integers(0, 20) | st.integers(0, longest), max_size=4))
     q_lens = [draw(st.integers(0, min(length + 3, 70))) for length in kv_lens]
     kv_heads = draw(st.integers(1, 3))

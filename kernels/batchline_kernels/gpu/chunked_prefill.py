@@ -49,7 +49,7 @@ def chunked_prefill_kernel(
     S: tl.constexpr,
 ):
     kv_head = tl.program_id(0) % S.KV_HEADS
-    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits, num_tiles)
+    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits)
     tile = find_prefill_tile(piece.tile, num_tiles, cu_seqlens_q, num_seqs, S)
     if (piece.split < piece.splits) & (live_rows(tile, S) > 0):  # otherwise it is surplus
         blocks = block_table + tile.seq.to(tl.int64) * table_width

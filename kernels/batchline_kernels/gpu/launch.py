@@ -47,6 +47,7 @@ class Launch:
             KV_HEADS=kv_heads,
             BLOCK_SIZE=_block_size(k, table_width, features),
         )
+        self.tile = tile
         self.warps = tile.warps
         # Triton shares its stages between the block-id load and the K and V loads that depend on
         # it. With 3, a paged loop waits for each copy as soon as it is issued.

@@ -25,7 +25,7 @@ def merge_splits_kernel(
     S: tl.constexpr,
 ):
     kv_head = tl.program_id(0) % S.KV_HEADS
-    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits, num_tiles)
+    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits)
     if (piece.splits > 1) & (piece.split < piece.splits):
         tile = find_tile(piece.tile, num_tiles, cu_seqlens_q, num_seqs, S)
         rows = live_rows(tile, S)

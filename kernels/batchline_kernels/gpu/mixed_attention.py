@@ -56,7 +56,7 @@ def mixed_attention_kernel(
     turn = tl.program_id(0) // S.KV_HEADS
     if turn < pieces:  # otherwise it is surplus
         number = tl.where(turn % 2 == 0, turn // 2, pieces - 1 - turn // 2)
-        piece = find_piece(number, splits, num_tiles)
+        piece = find_piece(number, splits)
         tile = find_prefill_tile(piece.tile, num_tiles, cu_seqlens_q, num_seqs, S)
         blocks = block_table + tile.seq.to(tl.int64) * table_width
         context = Context(k, v, origin=blocks, kv_head=kv_head)

@@ -22,14 +22,13 @@ from batchline_kernels.options import DecodeOptions, Result
 from batchline_kernels.validation import check_paged
 
 
-@triton.jit(do_not_specialize=["block_table", "table_width", "kv_lens", "num_tiles"])
+@triton.jit(do_not_specialize=["block_table", "table_width", "kv_lens"])
 def paged_decode_kernel(
     out,  # (seqs, heads, DIM)
     lse,  # (seqs, heads), or None
     block_table,  # (seqs, table_width)
     table_width,
     kv_lens,  # (seqs,)
-    num_tiles,
     q,  # Heads: (seqs, heads, DIM)
     k,  # Heads: (blocks, BLOCK_SIZE, KV_HEADS, DIM)
     v,  # as k
@@ -38,7 +37,7 @@ def paged_decode_kernel(
     S: tl.constexpr,
 ):
     kv_head = tl.program_id(0) % S.KV_HEADS
-    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits, num_tiles)
+    piece = find_piece(tl.program_id(0) // S.KV_HEADS, splits)
     if piece.split < piece.splits:  # otherwise it is surplus
         tile = find_decode_tile(piece.tile, S)
         blocks = block_table + tile.seq.to(tl.int64) * table_width
@@ -89,7 +88,6 @@ def paged_decode(
             block_table=work.block_table,
             table_width=work.table_width,
             kv_lens=work.kv_lens,
-            num_tiles=work.num_tiles,
             q=launch.q,
             k=launch.k,
             v=launch.v,

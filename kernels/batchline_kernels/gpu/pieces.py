@@ -9,17 +9,12 @@ from batchline_kernels.gpu.records import Piece
 
 
 @triton.jit
-def find_piece(number, splits, num_tiles):
+def find_piece(number, splits):
     """Pieces are numbered tile by tile. One past the last has `split >= splits`, and no work."""
     if splits is None:
         piece = Piece(number, tile=number, split=number * 0, splits=number * 0 + 1)
     else:
-        tile = number * 0
-        candidates = num_tiles  # a binary search, among those from `tile` on
-        while candidates > 1:
-            middle = tile + candidates // 2
-            tile = tl.where(tl.load(splits.first_pieces + middle) <= number, middle, tile)
-            candidates -= candidates // 2
+        tile = tl.load(splits.owners + number)
         first = tl.load(splits.first_pieces + tile)
         past = tl.load(splits.first_pieces + tile + 1)
         piece = Piece(number, tile=tile, split=number - first, splits=past - first)

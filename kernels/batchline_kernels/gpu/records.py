@@ -47,7 +47,8 @@ class Scoring(NamedTuple):
 class Splits(NamedTuple):
     """Which pieces each query tile has, and where those of a split tile leave their results."""
 
-    first_pieces: Tensor  # (tiles + 1,)
+    first_pieces: Tensor  # (tiles + 1,): a running sum of the tiles' pieces
+    owners: Tensor  # (pieces,): each one's tile
     partials: Tensor  # (pieces, KV_HEADS, ROWS, DIM)
     log_sums: Tensor  # (pieces, KV_HEADS, ROWS)
     ROWS: int  # a tl.constexpr

@@ -15,6 +15,7 @@ from batchline_kernels.gpu.query_tiles import find_tile, live_rows, tile_keys
 from batchline_kernels.gpu.records import Lengths
 
 AT_ONCE = tl.constexpr(64)  # query tiles
+PIECES_AT_ONCE = tl.constexpr(512)
 CANDIDATES = tl.constexpr(64)
 LEAST_OVER_OVERHEAD = tl.constexpr(8)  # the smallest piece is this many times a piece's fixed cost
 
@@ -31,7 +32,8 @@ LEAST_OVER_OVERHEAD = tl.constexpr(8)  # the smallest piece is this many times a
     ]
 )
 def plan_splits_kernel(
-    first_pieces,  # (num_tiles + 1,): the result, a running sum of the tiles' pieces
+    first_pieces,  # (num_tiles + 1,): with `owners` the result, as in `Splits`
+    owners,  # (most_pieces,)
     kv_lens,  # (num_seqs,)
     cu_seqlens_q,  # (num_seqs + 1,), or None for decode
     num_seqs,
@@ -56,6 +58,23 @@ def plan_splits_kernel(
         splits = tl.minimum(tl.cdiv(key_tiles, size), most_splits)  # [AT_ONCE]
         tl.store(first_pieces + number + 1, pieces + tl.cumsum(splits, 0), mask=number < num_tiles)
         pieces += tl.sum(splits, 0)
+
+    tl.debug_barrier()  # other threads read what was just stored
+    _store_owners(owners, first_pieces, num_tiles, most_pieces)
+
+
+@triton.jit
+def _store_owners(owners, first_pieces, num_tiles, most_pieces):
+    """Searched for once here, so that no attention program begins with a chain of loads."""
+    for first in range(0, most_pieces, PIECES_AT_ONCE):
+        piece = first + tl.arange(0, PIECES_AT_ONCE)
+        tile = tl.zeros_like(piece)
+        candidates = num_tiles  # a binary search, among those from `tile` on
+        while candidates > 1:
+            middle = tile + candidates // 2
+            tile = tl.where(tl.load(first_pieces + middle) <= piece, middle, tile)
+            candidates -= candidates // 2
+        tl.store(owners + piece, tile, mask=piece < most_pieces)
 
 
 @triton.jit

@@ -81,12 +81,14 @@ class PagedWork:
         rows = (rule.most_pieces, launch.shape.KV_HEADS, self._rows)
         splits = Splits(
             first_pieces=out.new_empty(self.num_tiles + 1, dtype=torch.int32),
+            owners=out.new_empty(rule.most_pieces, dtype=torch.int32),
             partials=out.new_empty((*rows, launch.shape.DIM), dtype=self._kind.partial_dtype),
             log_sums=out.new_empty(rows, dtype=torch.float32),
             ROWS=tl.constexpr(self._rows),
         )
         plan_splits_kernel[(1,)](
             first_pieces=splits.first_pieces,
+            owners=splits.owners,
             kv_lens=self.kv_lens,
             cu_seqlens_q=self.cu_seqlens_q,
             num_seqs=self.num_seqs,

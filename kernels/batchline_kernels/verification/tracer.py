@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from types import FunctionType
 from unittest.mock import patch
 
 import numpy as np
@@ -13,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
+
+from batchline_kernels.verification.quick_interpreter import quick_launches
 
 Addresses = NDArray[np.int64]
 ProgramId = tuple[int, ...]
@@ -69,31 +70,15 @@ def trace_launches(checks: bool = True) -> Iterator[Trace]:
 
     def traced(executor: interpreter.GridExecutor, *args: object, **kwargs: object) -> None:
         watcher = _Watcher(trace, executor.fn.__name__, arguments=(*args, *kwargs.values()))
-        with _patching_the_language_once(), watcher.installed():
+        with watcher.installed():
             try:
                 launch(executor, *args, **kwargs)
             except interpreter.InterpreterError as error:
                 raise watcher.fault or error from None
         watcher.finish()
 
-    with patch.object(interpreter.GridExecutor, "__call__", traced):
+    with patch.object(interpreter.GridExecutor, "__call__", traced), quick_launches():
         yield trace
-
-
-@contextmanager
-def _patching_the_language_once() -> Iterator[None]:
-    """The interpreter patches the language again for every device call: most of its run time."""
-    patch_language = interpreter._patch_lang
-    patched: dict[int, object] = {}
-
-    def patch_once(function: FunctionType) -> object:
-        module = id(function.__globals__)
-        if module not in patched:
-            patched[module] = patch_language(function)
-        return patched[module]
-
-    with patch.object(interpreter, "_patch_lang", patch_once):
-        yield
 
 
 class _Watcher:

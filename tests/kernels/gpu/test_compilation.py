@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, save_tuning_table
-from batchline_kernels.options import Tile
+from batchline_kernels.options import KERNELS, Tile
 
 ROOT = Path(__file__).parents[3]
 
@@ -29,15 +29,21 @@ def run_script(*arguments):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_compiles_and_meets_its_targets(arch):
     report = run_script("bench/compile_report.py", "--check", "--subset", "--arch", arch)
-    assert "5 kernels compiled, 0 targets missed" in report
+    assert " 0 targets missed" in report
+    for kernel in (*KERNELS, "mixed_attention", "plan_splits", "merge_splits", "write_kv"):
+        assert f" {kernel} " in report
+    if arch in ("sm_80", "sm_90", "sm_100"):
+        assert report.count("    loop of ") >= 5
 
 
 def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
     tiles = {TileKey("ragged_prefill", "sm_90", 128): Tile(rows=16, keys=32, warps=4, stages=1)}
     save_tuning_table(tmp_path / "bad.json", "a card", tiles)
     monkeypatch.setenv(TUNING_VARIABLE, str(tmp_path / "bad.json"))
-    with pytest.raises(AssertionError, match="does not use HGMMA MISS: does not load K and V"):
+    with pytest.raises(AssertionError) as failure:
         run_script("bench/compile_report.py", "--check", "--subset", "--arch", "sm_90")
+    for miss in ("does not use HGMMA", "does not load K and V", "not pipelined", "over 280"):
+        assert miss in str(failure.value)
 
 
 @pytest.mark.parametrize(

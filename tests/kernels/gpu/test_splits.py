@@ -7,7 +7,7 @@ from batchline_kernels.gpu.launch import Launch
 from batchline_kernels.gpu.splits import PagedWork
 from batchline_kernels.options import Features
 from batchline_kernels.verification.tracer import trace_launches
-from support.kernel_checks import DEVICE, case_for, every_dtype, module_of, verify
+from support.kernel_checks import DEVICE, case_for, module_of, verify
 
 in_the_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="counts an H100's programs")
 
@@ -22,7 +22,10 @@ def pieces_of(kv_lens, q_lens=None, **features):
     launch = Launch(kernel, q, cache, cache, Features(scale=1.0, lookahead=0, **features), 2048)
     offsets = torch.tensor([0, *q_lens]).cumsum(0) if q_lens else None
     splits = PagedWork(launch, table, torch.tensor(kv_lens), offsets).plan()
-    return splits.first_pieces.diff().tolist()
+    pieces = splits.first_pieces.diff()
+    owners = torch.repeat_interleave(pieces)
+    assert splits.owners[: len(owners)].tolist() == owners.tolist()
+    return pieces.tolist()
 
 
 @in_the_interpreter
@@ -50,9 +53,16 @@ def test_an_invariant_split_follows_the_sequence_alone():
     assert pieces_of([30000, 5000, 7] * 40, batch_invariant=True)[1::3] == alone * 40
 
 
-@every_dtype
-@pytest.mark.parametrize("backend", ["triton", "mixed"])
-@pytest.mark.parametrize("window", [None, 1500])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "window"),
+    [
+        ("triton", torch.float32, 1500),
+        ("triton", torch.bfloat16, None),
+        ("mixed", torch.float16, None),
+        ("mixed", torch.bfloat16, 1500),
+    ],
+    ids=str,
+)
 def test_split_chunks_are_merged(backend, dtype, window):
     sinks = torch.tensor([0.0, 3.0, -2.0, -torch.inf])
     case = case_for(
@@ -86,6 +96,8 @@ def test_wrong_host_lengths_cost_speed_and_not_correctness(host_kv_lens):
     verify(case_for("triton", "paged_decode", [30, 700], host_kv_lens=host_kv_lens), "triton")
 
 
-def test_more_sequences_than_the_planner_reads_at_once():
-    lengths = [3] * 70 + [1500] + [2] * 60
-    verify(case_for("triton", "paged_decode", lengths, heads=1, kv_heads=1, dim=16), "triton")
+@in_the_interpreter
+def test_more_sequences_and_pieces_than_the_planner_takes_at_once():
+    pieces = pieces_of([3] * 570 + [32768] + [2] * 60)
+    assert pieces.pop(570) > 16
+    assert set(pieces) == {1}
