@@ -13,7 +13,8 @@ from batchline.model.weights import Checkpoint, RandomWeights, Weights
 from batchline.runtime.activation_memory import with_peak_bytes
 from batchline.runtime.backends import choose_backend
 from batchline.runtime.batch import build_batch
-from batchline.runtime.decode_graphs import CudaCapture, DecodeGraphs
+from batchline.runtime.decode_graphs import CudaCapture, DecodeGraphs, GraphShape
+from batchline.runtime.flash_attention import largest_split_batch
 from batchline.runtime.kv_cache import count_blocks, read_memory
 from batchline.runtime.paged_model import PagedModel
 from batchline.runtime.sampler import Sampled, sample
@@ -62,6 +63,7 @@ class ModelExecutor:
                 max_batch=config.slots,
                 table_width=min(self.num_blocks, -(-self.max_model_len // config.block_size)),
                 capture=CudaCapture(),
+                narrow_up_to=self._largest_batch_split_by_width(),
             )
 
     def submit(self, plan: Plan) -> SubmittedStep:
@@ -96,8 +98,17 @@ class ModelExecutor:
         run(start=0, length=max(2, block_size))
         run(start=block_size, length=16)
         run(start=min(600, self.max_model_len - 1), length=1)
-        for size in self.graphs.buckets if self.graphs else (1, 2):
-            run(start=1, length=1, sequences=size)
+        eager_shapes = [GraphShape(rows, table_width=1) for rows in (1, 2)]
+        for rows, table_width in self.graphs.warm_up_shapes() if self.graphs else eager_shapes:
+            run(start=max(1, (table_width - 1) * block_size), length=1, sequences=rows)
+
+    def _largest_batch_split_by_width(self) -> int:
+        """Zero for our own kernels, which split by the true lengths."""
+        if self.backend.name != "flash":
+            return 0
+        kv_heads = min(attention.cache.k.shape[2] for attention in self.model.attentions)
+        sms = torch.cuda.get_device_properties(self.backend.device).multi_processor_count
+        return largest_split_batch(kv_heads, sms)
 
     def _open_weights(self, model: str) -> Weights:
         if self.config.random_weights:

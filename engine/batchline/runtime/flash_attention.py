@@ -1,5 +1,6 @@
 """Attention through flash-attn's two functions. Our kernels only write the cache."""
 
+import math
 from collections.abc import Callable
 from typing import ClassVar, Protocol
 
@@ -12,6 +13,15 @@ from batchline.runtime.batch import Group
 from batchline.runtime.kernels import Kernels
 from batchline.runtime.kv_cache import LayerCache
 from batchline_kernels.options import Options
+
+
+def largest_split_batch(kv_heads: int, sms: int) -> int:
+    """The most sequences whose contexts flash-attn 2.8 still splits in a decode.
+
+    It has a program for each sequence and KV head, counts on two programs an SM, and stops
+    splitting once they fill four fifths of that.
+    """
+    return math.ceil(4 * 2 * sms / (5 * kv_heads)) - 1
 
 
 class FlashFunctions(Protocol):
