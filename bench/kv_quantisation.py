@@ -2,13 +2,13 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.resources import files
 
 import torch
 from torch import Tensor
 
 from batchline import LLM
-from batchline.runtime.batch import build_batch
 from batchline.scheduling.plan import synthetic_span
 from engine_peers import MODEL
 from helpers.findings import Finding, report
@@ -21,15 +21,11 @@ def log_probabilities(model: str, kv_dtype: str) -> tuple[Tensor, Tensor]:
     text = files("batchline_lab.workloads").joinpath("passages.txt").read_text("utf-8")
     tokens = tuple(llm.check_prompt(text))
     blocks = tuple(range(llm.engine.scheduler.pool.blocks_for(len(tokens))))
-    batch = build_batch(
-        spans=[synthetic_span(start=0, length=len(tokens), blocks=blocks)._replace(tokens=tokens)],
-        block_size=llm.config.block_size,
-        device=llm.executor.backend.device,
-        quantised=kv_dtype != "auto",
-    )
-    hidden = llm.executor.model.forward(batch._replace(sample_rows=batch.positions[:-1]))
+    span = synthetic_span(start=0, length=len(tokens), blocks=blocks)._replace(tokens=tokens)
+    batch = llm.executor.batches.build([span])
+    hidden = llm.executor.model.forward(replace(batch, sample_rows=batch.positions[:-1]))
     logits = llm.executor.model.decoder.head(hidden)
-    return logits.float().log_softmax(-1), batch.tokens[1:, None]
+    return logits.float().log_softmax(-1), batch.tokens[1:, None].long()
 
 
 def findings(model: str) -> Iterator[Finding]:

@@ -29,6 +29,7 @@ kv_dtype: auto
 gpu_memory_fraction: 0.9
 random_weights: false
 cuda_graphs: true
+mixed_kernel: false
 profiler_ranges: false
 measure_activations: false
 

@@ -105,7 +105,8 @@ def _plan(shapes: Sequence[tuple[int, int]], block_size: int) -> Plan:
     first_block = 0
     for start, length in shapes:
         past_block = first_block + -(-(start + length) // block_size)
-        spans.append(synthetic_span(start, length, blocks=tuple(range(first_block, past_block))))
+        blocks = tuple(range(first_block, past_block))
+        spans.append(synthetic_span(start, length, blocks, number=len(spans)))
         first_block = past_block
     return Plan(tuple(spans))
 

@@ -20,6 +20,7 @@ class EngineConfig(SchedulerConfig):
     gpu_memory_fraction: float = 0.9
     random_weights: bool = False
     cuda_graphs: bool = True
+    mixed_kernel: bool = False
     profiler_ranges: bool = False
     measure_activations: bool = False
     seed: int = 0
@@ -34,6 +35,11 @@ class EngineConfig(SchedulerConfig):
         require_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
         require_number("gpu_memory_fraction", self.gpu_memory_fraction, 0, 1, above=True)
         require_flags(
-            self, "random_weights", "cuda_graphs", "profiler_ranges", "measure_activations"
+            self,
+            "random_weights",
+            "cuda_graphs",
+            "mixed_kernel",
+            "profiler_ranges",
+            "measure_activations",
         )
         require_integer("seed", self.seed, 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from batchline.model.operations import Linear, Operations
 from batchline_kernels.cpu import follow_torch_threads, matmul, rowwise
 from batchline_kernels.cpu.simd import LANES
+from batchline_kernels.layer_reference import Rotation, norm_heads
 
 
 class CpuOperations(Operations):
@@ -33,14 +34,21 @@ class CpuOperations(Operations):
 
         return apply
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        rowwise.rms_norm(out.numpy(), x.numpy(), weight.numpy(), eps)
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        if update is not None:
+            residual += update
+        out = torch.empty_like(residual)
+        rowwise.rms_norm(out.numpy(), residual.numpy(), weight.numpy(), eps)
         return out
 
-    def rotate(self, x: Tensor, heads: int, cos: Tensor, sin: Tensor) -> Tensor:
-        rowwise.rotate_in_place(x.numpy(), heads, cos.numpy(), sin.numpy())
-        return x[:, :heads]
+    def rotate(self, qkv: Tensor, heads: int, rotation: Rotation) -> Tensor:
+        qk = qkv[:, :heads]
+        if rotation.norm_weight is not None:
+            qk.copy_(norm_heads(qk, rotation))
+        rowwise.rotate_in_place(qkv.numpy(), heads, rotation.cos.numpy(), rotation.sin.numpy())
+        return qk
 
     def gate(self, gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape

@@ -1,6 +1,7 @@
 """The forward pass over one flat stream of tokens. It knows nothing of requests or blocks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -48,12 +49,18 @@ class Decoder:
     ) -> Tensor:
         """The final hidden states of `wanted_rows`. `attends` has a function for each layer."""
         self._operations.begin_step()
+        add_and_norm = partial(self._operations.add_and_norm, eps=self.spec.norm_eps)
         x = F.embedding(tokens, self._embedding)  # (tokens, hidden)
         angles = {rotary: rotary.angles(positions, x.dtype) for rotary in self._rotaries.values()}
+        # Each half's result is added to x by the next one's norm, which reads x anyway.
+        update = None
         for layer, attend in zip(self.layers, attends, strict=True):
-            x += layer.attention(x, angles[layer.rotary], attend)
-            x += layer.mlp(x)
-        return self._operations.norm(x[wanted_rows], self._final_norm, self.spec.norm_eps)
+            normed = add_and_norm(x, update, layer.attention.norm)
+            update = layer.attention(normed, angles[layer.rotary], attend)
+            normed = add_and_norm(x, update, layer.mlp.norm)
+            update = layer.mlp(normed)
+        assert update is not None
+        return add_and_norm(x[wanted_rows], update[wanted_rows], self._final_norm)
 
     def _load_layer(self, layer: LayerSpec, loader: Loader, name: str) -> DecoderLayer:
         if not isinstance(layer.mlp, DenseMlpSpec):

@@ -1,27 +1,27 @@
-"""The two halves of a decoder layer, each built from its spec. Both begin with a norm."""
+"""The two halves of a decoder layer, each built from its spec. Both take a normed input."""
 
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchline.model.loader import Loader
 from batchline.model.rotary import Angles
 from batchline.spec.layers import AttentionSpec, DenseMlpSpec
 from batchline.spec.model import ModelSpec
+from batchline_kernels.layer_reference import Rotation
 
-# From q, k and v, each (tokens, heads, head size), to the attended values. It owns the cache.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# From the fused projection, (tokens, heads + 2 * KV heads, head size), to the attended values. It
+# owns the cache, and so also rotates: a backend may do that as it writes.
+Attend = Callable[[Tensor, Rotation], Tensor]
 
 
 class SelfAttention:
     def __init__(self, spec: AttentionSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
         self.spec = spec
         self._eps = model.norm_eps
-        self._operations = loader.operations
         prefix = f"{layer}.self_attn"
-        self._norm = loader.tensor(f"{layer}.input_layernorm.weight", model.hidden)
+        self.norm = loader.tensor(f"{layer}.input_layernorm.weight", model.hidden)
         self._qkv = loader.linear(
             {
                 f"{prefix}.q_proj": spec.heads * spec.head_dim,
@@ -46,25 +46,15 @@ class SelfAttention:
         self.sinks = loader.tensor(f"{prefix}.sinks", spec.heads) if spec.sinks else None
 
     def __call__(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
-        spec = self.spec
-        rotated = spec.heads + spec.kv_heads
-        x = self._operations.norm(x, self._norm, self._eps)
-        qkv = self._qkv(x).view(x.shape[0], -1, spec.head_dim)
-        if self._qk_norm is not None:
-            normed = F.rms_norm(qkv[:, :rotated], [spec.head_dim], eps=self._eps)
-            qkv[:, :rotated] = normed * self._qk_norm
-        qk = self._operations.rotate(qkv, rotated, angles.cos, angles.sin)
-        q = qk[:, : spec.heads]
-        k = qk[:, spec.heads :]
-        v = qkv[:, rotated:]
-        return self._output(attend(q, k, v).flatten(1))
+        qkv = self._qkv(x).view(x.shape[0], -1, self.spec.head_dim)
+        rotation = Rotation(angles.cos, angles.sin, norm_weight=self._qk_norm, eps=self._eps)
+        return self._output(attend(qkv, rotation).flatten(1))
 
 
 class DenseMlp:
     def __init__(self, spec: DenseMlpSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
-        self._eps = model.norm_eps
         self._operations = loader.operations
-        self._norm = loader.tensor(f"{layer}.post_attention_layernorm.weight", model.hidden)
+        self.norm = loader.tensor(f"{layer}.post_attention_layernorm.weight", model.hidden)
         self._gate_up = loader.linear(
             {
                 f"{layer}.mlp.gate_proj": spec.intermediate,
@@ -80,5 +70,4 @@ class DenseMlp:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self._operations.norm(x, self._norm, self._eps)
         return self._down(self._operations.gate(self._gate_up(x)))

@@ -6,6 +6,9 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchline_kernels import layer_reference
+from batchline_kernels.layer_reference import Rotation
+
 Linear = Callable[[Tensor], Tensor]
 
 
@@ -16,14 +19,15 @@ class Operations:
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(F.linear, weight=weight, bias=bias)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(x, [x.shape[-1]], weight, eps)
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the sum's norm."""
+        return layer_reference.add_and_norm(residual, update, weight, eps)
 
-    def rotate(self, x: Tensor, heads: int, cos: Tensor, sin: Tensor) -> Tensor:
-        """The first `heads` heads of x, rotated. It may overwrite them."""
-        x = x[:, :heads]
-        return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
+    def rotate(self, qkv: Tensor, heads: int, rotation: Rotation) -> Tensor:
+        """The first `heads` heads, rotated. It may overwrite them."""
+        return layer_reference.rotate(qkv[:, :heads], rotation)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return F.silu(gate).mul_(up)
+        return layer_reference.silu_and_multiply(gate_up)

@@ -1,4 +1,4 @@
-"""One layer's attention: writes its cache, and sends each group of a batch to its kernel."""
+"""One layer's attention: sends each group of a batch to its kernel."""
 
 from typing import ClassVar, cast
 
@@ -28,15 +28,7 @@ class PagedAttention:
             raise SettingError(f"this backend lacks {', '.join(missing)}, which the model needs")
 
     def __call__(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.kernels.write_kv(
-            k=k,
-            v=v,
-            k_cache=self.cache.k,
-            v_cache=self.cache.v,
-            slots=batch.slots,
-            k_scale=self.cache.k_scale,
-            v_scale=self.cache.v_scale,
-        )
+        """The cache must already hold k and v."""
         parts = []
         if group := batch.decodes:
             parts.append(self.decode(q[group.rows], group))

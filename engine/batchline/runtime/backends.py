@@ -14,16 +14,22 @@ from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.model.operations import Operations
 from batchline.runtime.attention import PagedAttention
+from batchline.runtime.batch_builder import Routing
+from batchline.runtime.cache_writer import CacheWriter, TwoPassWriter
 from batchline.runtime.flash_attention import FlashAttention, FlashFunctions
+from batchline.runtime.kernels import Kernels
 from batchline.runtime.kv_cache import LayerCache
 from batchline_kernels import reference
 from batchline_kernels.gpu.interpreter import use_interpreter
 from batchline_kernels.options import Options
 
 FLASH_BLOCK_MULTIPLE = 256
+INTERPRETED_TILE_ELEMENTS = 2**16  # of the fused kernels: the interpreter's cost is per program
 
 # Builds one layer's attention, or refuses an option that the backend does not list.
 MakeAttention = Callable[[LayerCache, Options], PagedAttention]
+# From one layer's cache, and how many query heads it has.
+MakeWriter = Callable[[LayerCache, int], CacheWriter]
 
 
 class Backend(NamedTuple):
@@ -31,7 +37,10 @@ class Backend(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     attention: MakeAttention
+    writer: MakeWriter
     operations: Operations
+    routing: Routing
+    graphs_prefills: bool = False  # its prefill needs no lengths on the host
 
     @property
     def on_gpu(self) -> bool:
@@ -59,13 +68,52 @@ def choose_backend(config: EngineConfig) -> Backend:
     on_gpu = has_gpu and name != "cpu"
     default_dtype = torch.bfloat16 if on_gpu else torch.float32
     dtype = default_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    device = torch.device("cuda" if on_gpu else "cpu")
+    if config.mixed_kernel and name != "triton":
+        raise SettingError(f"mixed_kernel needs backend=triton, but the backend is {name}")
+
+    if name == "reference":
+        return _plain_backend(name, config, device, dtype, reference, Operations())
+    if name == "cpu":
+        from batchline_kernels import cpu
+
+        return _plain_backend(name, config, device, dtype, cpu, _cpu_operations(dtype))
+    if name == "flash":
+        check_flash(config, dtype, has_gpu)
+    _prepare_triton(name, config, has_gpu)
+    backend = triton_backend(config, device, dtype)
+    if name == "flash":
+        return with_flash(backend, cast(FlashFunctions, importlib.import_module("flash_attn")))
+    return backend
+
+
+def triton_backend(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Backend:
+    from batchline.model.triton_operations import TritonOperations
+    from batchline.runtime.triton_attention import TritonAttention
+    from batchline_kernels.gpu.rotate_and_store import RotateAndStore
+    from batchline_kernels.gpu.tiles import ROW_TILE_ELEMENTS
+
+    tile_elements = INTERPRETED_TILE_ELEMENTS if device.type == "cpu" else ROW_TILE_ELEMENTS
     return Backend(
-        name=name,
-        device=torch.device("cuda" if on_gpu else "cpu"),
+        name="triton",
+        device=device,
         dtype=dtype,
-        attention=_attention(name, config, dtype, has_gpu),
-        operations=_operations(name, dtype),
+        attention=TritonAttention,
+        writer=lambda cache, heads: RotateAndStore(*cache, heads, tile_elements),
+        operations=TritonOperations(tile_elements),
+        routing=Routing(
+            prompts_read_cache=config.kv_dtype != "auto",
+            prompts_join_chunks=True,
+            one_launch=config.mixed_kernel,
+        ),
+        graphs_prefills=True,
     )
+
+
+def with_flash(backend: Backend, flash: FlashFunctions) -> Backend:
+    """Only attention differs from the Triton backend, so a comparison is of attention alone."""
+    attention = partial(FlashAttention, flash, batchline_kernels)
+    return backend._replace(name="flash", attention=attention, graphs_prefills=False)
 
 
 def check_flash(config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> None:
@@ -81,28 +129,30 @@ def check_flash(config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> None
         raise SettingError("backend=flash needs flash-attn: install the `flash` extra")
 
 
-def _attention(name: str, config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> MakeAttention:
-    if name == "reference":
-        return partial(PagedAttention, reference)
-    if name == "cpu":
-        from batchline_kernels import cpu
+def _plain_backend(
+    name: str,
+    config: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    kernels: Kernels,
+    operations: Operations,
+) -> Backend:
+    """One that calls the four public kernel functions."""
+    return Backend(
+        name=name,
+        device=device,
+        dtype=dtype,
+        attention=partial(PagedAttention, kernels),
+        writer=partial(TwoPassWriter, operations, kernels),
+        operations=operations,
+        routing=Routing(prompts_read_cache=config.kv_dtype != "auto"),
+    )
 
-        return partial(PagedAttention, cpu)
-    if name == "flash":
-        check_flash(config, dtype, has_gpu)
-        _prepare_triton(name, config, has_gpu)
-        flash = cast(FlashFunctions, importlib.import_module("flash_attn"))
-        return partial(FlashAttention, flash, batchline_kernels)
-    _prepare_triton(name, config, has_gpu)
-    return partial(PagedAttention, batchline_kernels)
 
+def _cpu_operations(dtype: torch.dtype) -> Operations:
+    from batchline.model.cpu_operations import CpuOperations
 
-def _operations(name: str, dtype: torch.dtype) -> Operations:
-    if name == "cpu" and dtype == torch.float32:
-        from batchline.model.cpu_operations import CpuOperations
-
-        return CpuOperations()
-    return Operations()
+    return CpuOperations() if dtype == torch.float32 else Operations()
 
 
 def _prepare_triton(name: str, config: EngineConfig, has_gpu: bool) -> None:

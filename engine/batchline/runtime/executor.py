@@ -1,6 +1,7 @@
 """Runs plans on a real model."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,14 +12,18 @@ from batchline.config import EngineConfig
 from batchline.engine import Executed
 from batchline.model.weights import Checkpoint, RandomWeights, Weights
 from batchline.runtime.activation_memory import with_peak_bytes
-from batchline.runtime.backends import choose_backend
-from batchline.runtime.batch import build_batch
-from batchline.runtime.decode_graphs import CudaCapture, DecodeGraphs, GraphShape
+from batchline.runtime.backends import Backend, choose_backend
+from batchline.runtime.batch_builder import BatchBuilder, LastSamples
 from batchline.runtime.flash_attention import largest_split_batch
+from batchline.runtime.graph_shapes import GraphShapes
+from batchline.runtime.graphs import Capture, CudaCapture, Graphs
 from batchline.runtime.kv_cache import count_blocks, read_memory
 from batchline.runtime.paged_model import PagedModel
 from batchline.runtime.sampler import Sampled, sample
-from batchline.scheduling.plan import Plan, SpanResult, synthetic_span
+from batchline.runtime.static_batch import StaticBatch
+from batchline.runtime.transfers import Download
+from batchline.runtime.warm_up import WarmUp
+from batchline.scheduling.plan import Plan, SpanResult
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_spec
 
@@ -26,14 +31,14 @@ from batchline.spec.loading import load_spec
 @dataclass(frozen=True)
 class SubmittedStep:
     plan: Plan
-    sampled: Sampled | None
-    device: torch.device
+    outcome: Sampled | Download  # the second, of nothing, if the step samples no token
     peak_activation_bytes: float
 
     def result(self) -> Executed:
-        if self.sampled is None and self.device.type == "cuda":
-            torch.cuda.synchronize()  # with no token to read, its time would go to the next step
-        rows = iter(self.sampled.read() if self.sampled else ())
+        if isinstance(self.outcome, Download):
+            self.outcome.read()  # or this step's time would go to the next
+            return Executed([SpanResult()] * len(self.plan.spans), self.peak_activation_bytes)
+        rows = iter(self.outcome.read())
         results = [
             SpanResult() if span.sample_at is None else next(rows) for span in self.plan.spans
         ]
@@ -41,10 +46,10 @@ class SubmittedStep:
 
 
 class ModelExecutor:
-    def __init__(self, model: str, config: EngineConfig) -> None:
+    def __init__(self, model: str, config: EngineConfig, backend: Backend | None = None) -> None:
         self.config = config
         self.spec = load_spec(model, prefer_built_in=config.random_weights)
-        self.backend = choose_backend(config)
+        self.backend = backend or choose_backend(config)
         self.max_model_len = self.spec.usable_context(config.max_model_len)
         memory = read_memory(self.backend.device)
         self.num_blocks = count_blocks(self.spec, config, self.backend.dtype, memory)
@@ -55,24 +60,35 @@ class ModelExecutor:
             config=config,
             num_blocks=self.num_blocks,
         )
-        self.graphs: DecodeGraphs | None = None
+        self.batches = BatchBuilder(config.block_size, self.backend.device, self.backend.routing)
+        self._last_samples: LastSamples | None = None
+        self._longest = min(self.max_model_len, self.num_blocks * config.block_size)
+        self._most_tokens = min(config.chunk_size or sys.maxsize, config.slots * self._longest)
+        self.graphs: Graphs | None = None
         if config.cuda_graphs and self.backend.on_gpu and self.backend.name != "reference":
-            self.graphs = DecodeGraphs(
-                forward=self.model.forward,
-                device=self.backend.device,
-                max_batch=config.slots,
-                table_width=min(self.num_blocks, -(-self.max_model_len // config.block_size)),
-                capture=CudaCapture(),
-                narrow_up_to=self._largest_batch_split_by_width(),
-            )
+            self.use_graphs(CudaCapture(), narrow_up_to=self._largest_batch_split_by_width())
+
+    def use_graphs(self, capture: Capture, narrow_up_to: int = 0) -> Graphs:
+        shapes = GraphShapes(
+            max_seqs=self.config.slots,
+            max_mixed_tokens=self._most_tokens if self.backend.graphs_prefills else 0,
+            table_width=-(-self._longest // self.config.block_size),
+            narrow_up_to=narrow_up_to,
+        )
+        self.graphs = Graphs(
+            forward=self.model.forward,
+            shapes=shapes,
+            static=StaticBatch(shapes, self.backend.routing.one_launch, self.backend.device),
+            capture=capture,
+        )
+        return self.graphs
 
     def submit(self, plan: Plan) -> SubmittedStep:
         """On a GPU this only queues the work. A CPU has done it when this returns."""
-        device = self.backend.device
         if self.config.measure_activations or self.backend.on_gpu:
-            sampled, peak_bytes = with_peak_bytes(lambda: self._launch(plan), device)
-            return SubmittedStep(plan, sampled, device, peak_bytes)
-        return SubmittedStep(plan, self._launch(plan), device, math.nan)
+            outcome, peak_bytes = with_peak_bytes(lambda: self._launch(plan), self.backend.device)
+            return SubmittedStep(plan, outcome, peak_bytes)
+        return SubmittedStep(plan, self._launch(plan), math.nan)
 
     @contextmanager
     def label(self, name: str) -> Iterator[None]:
@@ -88,19 +104,27 @@ class ModelExecutor:
         """Compile every kernel and capture every graph, before any request holds a block."""
         if self.backend.interpreted:
             return
-        block_size = self.config.block_size
+        warm_up = WarmUp(
+            block_size=self.config.block_size,
+            num_blocks=self.num_blocks,
+            longest=self._longest,
+            most_tokens=self._most_tokens,
+            vocab=self.spec.vocab,
+        )
+        graphs = self.graphs
+        self.graphs = None  # a step that no graph fits needs the eager forms
+        try:
+            self._run_on_zeros(list(warm_up.kernel_plans()))
+        finally:
+            self.graphs = graphs
+        if graphs:
+            self._run_on_zeros(list(warm_up.graph_plans(graphs.shapes)))
 
-        def run(start: int, length: int, sequences: int = 1) -> None:
-            blocks = (0,) * -(-(start + length) // block_size)
-            self.submit(Plan((synthetic_span(start, length, blocks),) * sequences)).result()
-
-        # The first step fills block 0, which then stands for every block of the later ones.
-        run(start=0, length=max(2, block_size))
-        run(start=block_size, length=16)
-        run(start=min(600, self.max_model_len - 1), length=1)
-        eager_shapes = [GraphShape(rows, table_width=1) for rows in (1, 2)]
-        for rows, table_width in self.graphs.warm_up_shapes() if self.graphs else eager_shapes:
-            run(start=max(1, (table_width - 1) * block_size), length=1, sequences=rows)
+    def _run_on_zeros(self, plans: list[Plan]) -> None:
+        blocks = [block for plan in plans for span in plan.spans for block in span.blocks]
+        self.model.zero_first_blocks(max(blocks) + 1)
+        for plan in plans:
+            self.submit(plan).result()
 
     def _largest_batch_split_by_width(self) -> int:
         """Zero for our own kernels, which split by the true lengths."""
@@ -116,15 +140,12 @@ class ModelExecutor:
         return Checkpoint(ModelFiles(model))
 
     @torch.inference_mode()
-    def _launch(self, plan: Plan) -> Sampled | None:
-        batch = build_batch(
-            spans=plan.spans,
-            block_size=self.config.block_size,
-            device=self.backend.device,
-            quantised=self.config.kv_dtype != "auto",
-        )
+    def _launch(self, plan: Plan) -> Sampled | Download:
+        batch = self.batches.build(plan.spans, self._last_samples)
         hidden = (self.graphs or self.model).forward(batch)
         sampling = [span for span in plan.spans if span.sample_at is not None]
         if not sampling:
-            return None
-        return sample(self.model.decoder.head(hidden), sampling, self.config.seed)
+            return Download(hidden)
+        sampled = sample(self.model.decoder.head(hidden), sampling, self.config.seed)
+        self._last_samples = LastSamples(sampled.tokens, [span.request_id for span in sampling])
+        return sampled

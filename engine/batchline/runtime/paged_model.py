@@ -1,6 +1,7 @@
 """A decoder joined to its KV cache and to a backend's kernels."""
 
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,11 +10,27 @@ from batchline.model.decoder import Decoder
 from batchline.model.layers import SelfAttention
 from batchline.model.loader import Loader
 from batchline.model.weights import Weights
+from batchline.runtime.attention import PagedAttention
 from batchline.runtime.backends import Backend
 from batchline.runtime.batch import Batch
+from batchline.runtime.cache_writer import CacheWriter
 from batchline.runtime.kv_cache import allocate_cache
 from batchline.spec.model import ModelSpec
+from batchline_kernels.layer_reference import Rotation
 from batchline_kernels.options import Options
+
+
+class CachedLayer(NamedTuple):
+    writer: CacheWriter
+    attention: PagedAttention
+    heads: int
+
+    def attend(self, batch: Batch, qkv: Tensor, rotation: Rotation) -> Tensor:
+        qk = self.writer(qkv, rotation, batch.slots)
+        q = qk[:, : self.heads]
+        k = qk[:, self.heads :]
+        v = qkv[:, qk.shape[1] :]
+        return self.attention(batch, q, k, v)
 
 
 class PagedModel:
@@ -33,7 +50,7 @@ class PagedModel:
             dtype=backend.dtype,
         )
         self.decoder = Decoder(spec, loader)
-        self.attentions = []
+        self.layers = []
         for layer in self.decoder.layers:
             cache = allocate_cache(
                 spec=layer.attention.spec,
@@ -42,14 +59,23 @@ class PagedModel:
                 dtype=backend.dtype,
                 device=backend.device,
             )
-            self.attentions.append(backend.attention(cache, _kernel_options(layer.attention)))
+            heads = layer.attention.spec.heads
+            attention = backend.attention(cache, _kernel_options(layer.attention))
+            self.layers.append(CachedLayer(backend.writer(cache, heads), attention, heads))
+        self.attentions = [layer.attention for layer in self.layers]
+
+    def zero_first_blocks(self, count: int) -> None:
+        for attention in self.attentions:
+            for tensor in attention.cache:
+                if tensor is not None:
+                    tensor[:count].zero_()
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of each row that samples."""
         return self.decoder.forward(
             tokens=batch.tokens,
             positions=batch.positions,
-            attends=[partial(attention, batch) for attention in self.attentions],
+            attends=[partial(layer.attend, batch) for layer in self.layers],
             wanted_rows=batch.sample_rows,
         )
 

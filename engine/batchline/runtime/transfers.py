@@ -15,7 +15,7 @@ def upload(arrays: Sequence[NDArray[np.integer]], device: torch.device) -> list[
     starts = [0]
     for array in arrays:
         starts.append(starts[-1] + -(-len(array) // ALIGNMENT) * ALIGNMENT)
-    staging = _host_buffer(starts[-1], pinned=device.type != "cpu")
+    staging = _host_buffer(starts[-1], pinned=device.type == "cuda")
     packed = staging.numpy()
     for start, array in zip(starts, arrays, strict=False):
         packed[start : start + len(array)] = array

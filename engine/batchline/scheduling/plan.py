@@ -56,10 +56,13 @@ class SpanResult(NamedTuple):
     logprobs: Sequence[Mapping[int, float]] = ()  # for each token, if the request asked
 
 
-def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = ()) -> Span:
-    """A span of no request, to warm up, time or price a step of a given shape."""
+def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = (), number: int = 0) -> Span:
+    """A span of no request, to warm up, time or price a step of a given shape.
+
+    Those of one plan need different numbers, if the plan is to run.
+    """
     return Span(
-        request_id=-1,
+        request_id=-1 - number,
         tokens=(0,) * length,
         positions=range(start, start + length),
         start=start,

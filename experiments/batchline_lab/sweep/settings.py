@@ -69,6 +69,8 @@ def _refuse_conflicts(settings: Settings) -> None:
     needs_simulator = settings.tensor_parallel != 1 or settings.weight_dtype != "bf16"
     if needs_simulator and not settings.simulated:
         raise SettingError("tensor_parallel and weight_dtype apply to executor=sim only")
+    if settings.engine.mixed_kernel and settings.simulated:
+        raise SettingError("mixed_kernel applies to executor=real only: no profile has timed it")
 
     workload = settings.workload
     if workload.name == "trace" and not workload.path:

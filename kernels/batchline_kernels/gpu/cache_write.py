@@ -22,12 +22,11 @@ WRITE_ROWS = 16
 
 
 @triton.jit
-def _write(source, cache, token, head, slot, LIMIT: tl.constexpr, S: tl.constexpr):
+def store_in_cache(tile, cache, head, slot, LIMIT: tl.constexpr, S: tl.constexpr):
+    """tile: [ROWS, PADDED_DIM]. A row with a negative slot is skipped."""
     live = slot >= 0
     block = slot // S.BLOCK_SIZE
     place = slot % S.BLOCK_SIZE
-    starts = locate(source, block=None, token=token, head=head)
-    tile = load_vectors(starts, live, S)  # [ROWS, PADDED_DIM]
     if cache.scales is not None:
         tile = tile.to(tl.float32)
         largest = tl.max(tl.abs(tile), axis=1)  # [ROWS]
@@ -52,8 +51,10 @@ def write_kv_kernel(
     token = row // S.KV_HEADS
     head = row % S.KV_HEADS
     slot = tl.load(slots + token, mask=token < num_tokens, other=-1)
-    _write(k, k_cache, token=token, head=head, slot=slot, LIMIT=LIMIT, S=S)
-    _write(v, v_cache, token=token, head=head, slot=slot, LIMIT=LIMIT, S=S)
+    keys = load_vectors(locate(k, block=None, token=token, head=head), slot >= 0, S)
+    store_in_cache(keys, k_cache, head=head, slot=slot, LIMIT=LIMIT, S=S)
+    values = load_vectors(locate(v, block=None, token=token, head=head), slot >= 0, S)
+    store_in_cache(values, v_cache, head=head, slot=slot, LIMIT=LIMIT, S=S)
 
 
 def write_kv(

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchline_kernels.gpu.launch import Launch
+from batchline_kernels.gpu.launch import Launch, Operands
 from batchline_kernels.gpu.pieces import find_piece
 from batchline_kernels.gpu.query_tiles import attend_tile, find_prefill_tile, live_rows
 from batchline_kernels.gpu.records import Context
@@ -91,28 +91,30 @@ def chunked_prefill(
         options=options,
     )
     launch = Launch("chunked_prefill", q, k_cache, v_cache, features, block_table.shape[1])
-    if len(q) == 0:
-        return launch.result()
-    work = PagedWork(launch, block_table, kv_lens, cu_seqlens_q)
-    with torch.cuda.device_of(q):
-        splits = work.plan()
-        chunked_prefill_kernel[work.grid](
-            out=launch.out,
-            lse=launch.lse,
-            block_table=work.block_table,
-            table_width=work.table_width,
-            kv_lens=work.kv_lens,
-            cu_seqlens_q=work.cu_seqlens_q,
-            num_seqs=work.num_seqs,
-            num_tiles=work.num_tiles,
-            q=launch.q,
-            k=launch.k,
-            v=launch.v,
-            scoring=launch.scoring,
-            splits=splits,
-            S=launch.shape,
-            num_warps=launch.warps,
-            num_stages=launch.stages,
-        )
-        work.merge(splits)
-    return launch.result()
+    if len(q):
+        with torch.cuda.device_of(q):
+            work = PagedWork(launch, block_table, kv_lens, cu_seqlens_q)
+            launch_chunked_prefill(work, launch.operands)
+    return launch.operands.result()
+
+
+def launch_chunked_prefill(work: PagedWork, operands: Operands) -> None:
+    chunked_prefill_kernel[work.grid](
+        out=operands.out,
+        lse=operands.lse,
+        block_table=work.block_table,
+        table_width=work.table_width,
+        kv_lens=work.kv_lens,
+        cu_seqlens_q=work.cu_seqlens_q,
+        num_seqs=work.num_seqs,
+        num_tiles=work.num_tiles,
+        q=operands.q,
+        k=operands.k,
+        v=operands.v,
+        scoring=operands.scoring,
+        splits=work.splits,
+        S=work.launch.shape,
+        num_warps=work.launch.warps,
+        num_stages=work.launch.stages,
+    )
+    work.merge(operands)

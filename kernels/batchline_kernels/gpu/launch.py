@@ -1,5 +1,7 @@
 """Turns an attention call's tensors and options into the records that the kernels take."""
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -12,8 +14,24 @@ from batchline_kernels.options import UNBOUNDED, Features, Result
 LONGEST_PAGE = 256  # a sequence's only block, if longer than this, is taken for a contiguous cache
 
 
+class Operands(NamedTuple):
+    """The arguments that every attention kernel takes, and that differ from layer to layer."""
+
+    out: Tensor
+    lse: Tensor | None
+    q: Heads
+    k: Heads
+    v: Heads
+    scoring: Scoring
+
+    def result(self) -> Result:
+        if self.lse is None:
+            return self.out
+        return self.out, self.lse.T.contiguous()
+
+
 class Launch:
-    """One attention call: its tile, the arguments that all three kernels share, and its outputs."""
+    """One attention call: its tile, its compile-time sizes, and its operands, outputs included."""
 
     def __init__(
         self,
@@ -53,24 +71,19 @@ class Launch:
         # it. With 3, a paged loop waits for each copy as soon as it is issued.
         self.stages = 2 * tile.stages - 1 if self.shape.BLOCK_SIZE else tile.stages
 
-        self.q = as_heads(q)
-        self.k = _as_keys(k, features.k_scale, self.shape)
-        self.v = _as_keys(v, features.v_scale, self.shape)
-        self.scoring = _scoring(features)
-
-        self.out = q.new_empty(q.shape)
-        self.lse: Tensor | None = None
-        if features.return_lse:
-            self.lse = q.new_empty((tokens, heads), dtype=torch.float32)
+        self.tokens = tokens
+        self.operands = Operands(
+            out=q.new_empty(q.shape),
+            lse=q.new_empty((tokens, heads), dtype=torch.float32) if features.return_lse else None,
+            q=as_heads(q),
+            k=_as_keys(k, features.k_scale, self.shape),
+            v=_as_keys(v, features.v_scale, self.shape),
+            scoring=_scoring(features),
+        )
 
     def prefill_tiles(self, seqs: int) -> int:
         """Enough for any lengths with this total: a sequence wastes at most one tile."""
-        return len(self.out) * self.shape.GROUP // self.shape.ROWS + seqs
-
-    def result(self) -> Result:
-        if self.lse is None:
-            return self.out
-        return self.out, self.lse.T.contiguous()
+        return self.tokens * self.shape.GROUP // self.shape.ROWS + seqs
 
 
 def as_heads(tensor: Tensor, scales: Tensor | None = None) -> Heads:

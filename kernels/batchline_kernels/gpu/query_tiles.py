@@ -54,7 +54,9 @@ def find_tile(number, num_tiles, cu_seqlens_q, num_seqs, S: tl.constexpr):
 @triton.jit
 def _first_tile(cu_seqlens_q, seq, S: tl.constexpr):
     """This leaves each sequence enough tiles whatever the lengths, and at most one too many."""
-    return tl.load(cu_seqlens_q + seq) * S.GROUP // S.ROWS + seq
+    # Under a CUDA graph the offsets begin after the step's decodes, and not at zero.
+    earlier_tokens = tl.load(cu_seqlens_q + seq) - tl.load(cu_seqlens_q)
+    return earlier_tokens * S.GROUP // S.ROWS + seq
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchline_kernels.gpu.launch import Launch, as_indices
+from batchline_kernels.gpu.launch import Launch, Operands, as_indices
 from batchline_kernels.gpu.query_tiles import attend_tile, find_prefill_tile, live_rows
 from batchline_kernels.gpu.records import Context
 from batchline_kernels.options import Options, Result
@@ -74,24 +74,34 @@ def ragged_prefill(
         cu_seqlens_k=cu_seqlens_k,
         options=options,
     )
-    seqs = len(cu_seqlens_q) - 1
     launch = Launch("ragged_prefill", q, k, v, features)
-    if len(q) == 0:
-        return launch.result()
+    if len(q):
+        with torch.cuda.device_of(q):
+            launch_ragged_prefill(
+                launch,
+                cu_seqlens_q=as_indices(cu_seqlens_q),
+                cu_seqlens_k=as_indices(cu_seqlens_k),
+                operands=launch.operands,
+            )
+    return launch.operands.result()
+
+
+def launch_ragged_prefill(
+    launch: Launch, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, operands: Operands
+) -> None:
+    seqs = cu_seqlens_q.shape[0] - 1
     programs = launch.prefill_tiles(seqs) * launch.shape.KV_HEADS
-    with torch.cuda.device_of(q):
-        ragged_prefill_kernel[(programs,)](
-            out=launch.out,
-            lse=launch.lse,
-            cu_seqlens_q=as_indices(cu_seqlens_q),
-            cu_seqlens_k=as_indices(cu_seqlens_k),
-            num_seqs=seqs,
-            q=launch.q,
-            k=launch.k,
-            v=launch.v,
-            scoring=launch.scoring,
-            S=launch.shape,
-            num_warps=launch.warps,
-            num_stages=launch.stages,
-        )
-    return launch.result()
+    ragged_prefill_kernel[(programs,)](
+        out=operands.out,
+        lse=operands.lse,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        num_seqs=seqs,
+        q=operands.q,
+        k=operands.k,
+        v=operands.v,
+        scoring=operands.scoring,
+        S=launch.shape,
+        num_warps=launch.warps,
+        num_stages=launch.stages,
+    )

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from batchline_kernels.gpu.launch import Launch, as_indices
+from batchline_kernels.gpu.launch import Launch, Operands, as_indices
 from batchline_kernels.gpu.merge import merge_splits_kernel
 from batchline_kernels.gpu.records import Splits
 from batchline_kernels.gpu.split_plan import plan_splits_kernel
@@ -44,7 +44,10 @@ class SplitRule(NamedTuple):
 
 
 class PagedWork:
-    """A paged call's tiles, and their pieces. `cu_seqlens_q` is None for decode."""
+    """A paged call's tiles, and their pieces. `cu_seqlens_q` is None for decode.
+
+    Making one launches the planner. Its plan and its scratch serve any number of layers in turn.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class PagedWork:
         kv_lens: Tensor,
         cu_seqlens_q: Tensor | None,
     ) -> None:
-        self._launch = launch
+        self.launch = launch
         self.block_table = as_indices(block_table)
         self.kv_lens = as_indices(kv_lens)
         self.num_seqs, self.table_width = block_table.shape
@@ -70,14 +73,30 @@ class PagedWork:
             self.num_tiles = launch.prefill_tiles(self.num_seqs)
         self._rule = self._choose_rule(launch.features)
         self.grid = (self._rule.most_pieces * shape.KV_HEADS,)
+        self.splits = self._plan()
 
-    def plan(self) -> Splits | None:
+    def merge(self, operands: Operands) -> None:
+        if self.splits is None:
+            return
+        merge_splits_kernel[self.grid](
+            out=operands.out,
+            lse=operands.lse,
+            cu_seqlens_q=self.cu_seqlens_q,
+            num_seqs=self.num_seqs,
+            num_tiles=self.num_tiles,
+            splits=self.splits,
+            MERGE_SPLITS=self._kind.merge_splits,
+            MERGE_ROWS=self._kind.merge_rows,
+            S=self.launch.shape,
+        )
+
+    def _plan(self) -> Splits | None:
         """None, and no launch, if no tile can be split."""
-        launch = self._launch
+        launch = self.launch
         rule = self._rule
         if rule.most_splits == 1 and not launch.features.batch_invariant:
             return None
-        out = launch.out
+        out = launch.operands.out
         rows = (rule.most_pieces, launch.shape.KV_HEADS, self._rows)
         splits = Splits(
             first_pieces=out.new_empty(self.num_tiles + 1, dtype=torch.int32),
@@ -96,34 +115,19 @@ class PagedWork:
             least_size=ceil(rule.least_keys / launch.shape.KEYS),
             most_splits=rule.most_splits,
             most_pieces=rule.most_pieces,
-            scoring=launch.scoring,
+            scoring=launch.operands.scoring,
             SMS=launch.target.sms if rule.by_work else None,
             S=launch.shape,
             num_warps=8,
         )
         return splits
 
-    def merge(self, splits: Splits | None) -> None:
-        if splits is None:
-            return
-        merge_splits_kernel[self.grid](
-            out=self._launch.out,
-            lse=self._launch.lse,
-            cu_seqlens_q=self.cu_seqlens_q,
-            num_seqs=self.num_seqs,
-            num_tiles=self.num_tiles,
-            splits=splits,
-            MERGE_SPLITS=self._kind.merge_splits,
-            MERGE_ROWS=self._kind.merge_rows,
-            S=self._launch.shape,
-        )
-
     def _choose_rule(self, features: Features) -> SplitRule:
         if features.num_splits is not None:
             return self._fixed_rule(least_keys=1, most_splits=features.num_splits)
 
-        shape = self._launch.shape
-        longest = self.table_width * self._launch.block_size
+        shape = self.launch.shape
+        longest = self.table_width * self.launch.block_size
         if features.window is not None:  # it may begin inside a tile of keys
             longest = min(longest, features.window + shape.KEYS)
         if features.batch_invariant:
@@ -133,10 +137,10 @@ class PagedWork:
 
         if features.host_kv_lens is not None:
             longest = min(longest, max(features.host_kv_lens, default=0))
-        fullest_tile = min(self._rows, len(self._launch.out) * shape.GROUP)
+        fullest_tile = min(self._rows, self.launch.tokens * shape.GROUP)
         least_keys = max(LEAST_PIECE_KEYS, LEAST_KEYS_PER_ROW * fullest_tile)
         most_splits = max(1, ceil(longest / least_keys))
-        added = ceil(self._kind.pieces_per_sm * self._launch.target.sms / shape.KV_HEADS)
+        added = ceil(self._kind.pieces_per_sm * self.launch.target.sms / shape.KV_HEADS)
         return SplitRule(
             least_keys=least_keys,
             most_splits=most_splits,

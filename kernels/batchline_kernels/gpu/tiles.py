@@ -41,6 +41,8 @@ TILES = {
 # Exact float32 products do not use the matrix units, so one small tile serves every GPU.
 FLOAT32_PREFILL_TILES = (Tile(64, 32, 8, 1), Tile(32, 32, 8, 1), Tile(16, 16, 8, 1))
 FLOAT32_DECODE_TILES = (Tile(16, 64, 8, 1), Tile(16, 32, 8, 1), Tile(16, 16, 8, 1))
+# Of the kernels around attention: 16 bytes a thread, twice, at 16 bits and four warps.
+ROW_TILE_ELEMENTS = 2048
 
 
 def choose_tile(

@@ -63,3 +63,15 @@ def compiling_for(arch: str) -> Iterator[list[CompiledKernel]]:
         patch.object(triton.JITFunction, "run", compile_only),
     ):
         yield compiled
+
+
+@contextmanager
+def compiled_forms(arch: str) -> Iterator[set[tuple[str, str]]]:
+    """Yields each kernel's name and cache key, for what launches would compile. Compiles none."""
+    forms = set()
+
+    def note(function: triton.JITFunction, key: str, *_: object) -> None:
+        forms.add((function.__name__, key))
+
+    with compiling_for(arch), patch.object(triton.JITFunction, "_do_compile", note):
+        yield forms

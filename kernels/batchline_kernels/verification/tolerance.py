@@ -27,17 +27,19 @@ def assert_matches(case: Case, out: Tensor, lse: Tensor | None = None) -> Errors
     plain_out, plain_lse = case.run_with_lse(reference)
     factor = 3 if case.options.get("softcap") else 2
     if lse is not None:
-        _compare("LSE", lse, plain=plain_lse, exact=exact_lse, factor=factor, least_size=1.0)
-    return _compare("output", out, plain=plain_out, exact=exact_out, factor=factor, least_size=0.0)
+        assert_within_rule(
+            "LSE", lse, plain=plain_lse, exact=exact_lse, factor=factor, least_size=1.0
+        )
+    return assert_within_rule("output", out, plain=plain_out, exact=exact_out, factor=factor)
 
 
-def _compare(
+def assert_within_rule(
     name: str,
     actual: Tensor,
     plain: Tensor,
     exact: Tensor,
-    factor: int,
-    least_size: float,
+    factor: int = 2,
+    least_size: float = 0.0,
 ) -> Errors:
     if actual.shape != plain.shape or actual.dtype != plain.dtype:
         raise AssertionError(

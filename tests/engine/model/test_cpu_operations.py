@@ -9,6 +9,7 @@ from batchline.model.cpu_operations import CpuOperations
 from batchline.model.operations import Operations
 from batchline_kernels.cpu import matmul
 from batchline_kernels.cpu.simd import WIDE
+from batchline_kernels.layer_reference import Rotation
 
 
 def randn(*shape):
@@ -47,8 +48,9 @@ def test_row_operations_equal_pytorchs():
     sin = torch.cat([-angle.sin(), angle.sin()], -1)
     results = [
         (
-            operations.norm(randn(5, 70), randn(70), 1e-5),
-            operations.rotate(randn(5, 4, 24), 3, cos, sin),
+            operations.add_and_norm(randn(5, 70), randn(5, 70) ** 2, randn(70), 1e-5),
+            operations.rotate(randn(5, 4, 24), 3, Rotation(cos, sin)),
+            operations.rotate(randn(5, 4, 24), 3, Rotation(cos, sin, randn(3, 24), 1e-5)),
             operations.gate(randn(5, 96) * 60),
         )
         for operations in (CpuOperations(), Operations())

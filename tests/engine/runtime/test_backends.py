@@ -1,23 +1,21 @@
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 
-import batchline_kernels
 from batchline import LLM
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.runtime import executor
-from batchline.runtime.backends import check_flash, choose_backend
+from batchline.runtime.backends import check_flash, choose_backend, with_flash
 from batchline.runtime.flash_attention import FlashAttention
 from batchline.runtime.kv_cache import LayerCache
 from batchline_kernels import flash_api, reference
+from batchline_kernels.verification.tracer import trace_launches
 from support.generation import GREEDY, PROMPTS, generate
 from support.tiny_models import save_tiny_model
 
 KEYS = torch.zeros(1, 16, 1, 16)
-OUR_FLASH = partial(FlashAttention, flash_api, batchline_kernels)
 
 
 @pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
@@ -41,7 +39,7 @@ def test_the_flash_adapter_when_handed_our_flash_api(tmp_path, monkeypatch):
     monkeypatch.setattr(
         executor,
         "choose_backend",
-        lambda config: choose_backend(config)._replace(attention=OUR_FLASH),
+        lambda config: with_flash(choose_backend(config), flash_api),
     )
     llm = LLM(model, backend="triton", dtype="float32", chunk_size=20, cuda_graphs=False)
     assert isinstance(llm.executor.model.attentions[0], FlashAttention)
@@ -67,6 +65,22 @@ def test_flash_says_what_it_needs(has_gpu, block_size, message):
 def test_flash_refuses_an_option_that_it_would_drop(cache, options, missing):
     with pytest.raises(SettingError, match=f"lacks {missing},"):
         FlashAttention(flash_api, reference, cache, options)
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_one_launch_for_a_mixed_step_gives_the_same_tokens(tiny_model, kv_dtype):
+    settings = {"dtype": "float32", "chunk_size": 20, "kv_dtype": kv_dtype}
+    params = replace(GREEDY, max_tokens=3)
+    with trace_launches(checks=False) as trace:
+        tokens = generate(tiny_model, params, backend="triton", mixed_kernel=True, **settings)
+    assert tokens == generate(tiny_model, params, **settings)
+    if not torch.cuda.is_available():
+        assert "mixed_attention_kernel" in {launch.kernel for launch in trace.launches}
+
+
+def test_one_launch_needs_the_triton_backend():
+    with pytest.raises(SettingError, match="mixed_kernel needs backend=triton"):
+        choose_backend(EngineConfig(backend="cpu", mixed_kernel=True))
 
 
 def test_an_option_that_no_backend_lists_is_refused():

@@ -21,7 +21,7 @@ def pieces_of(kv_lens, q_lens=None, **features):
     table = torch.empty(seqs, 2048, dtype=torch.int32)
     launch = Launch(kernel, q, cache, cache, Features(scale=1.0, lookahead=0, **features), 2048)
     offsets = torch.tensor([0, *q_lens]).cumsum(0) if q_lens else None
-    splits = PagedWork(launch, table, torch.tensor(kv_lens), offsets).plan()
+    splits = PagedWork(launch, table, torch.tensor(kv_lens), offsets).splits
     pieces = splits.first_pieces.diff()
     owners = torch.repeat_interleave(pieces)
     assert splits.owners[: len(owners)].tolist() == owners.tolist()

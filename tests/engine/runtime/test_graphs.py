@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from batchline import LLM
-from batchline.runtime.decode_graphs import DecodeGraphs
 from batchline.runtime.flash_attention import largest_split_batch
-from support.generation import GREEDY, generate
+from support.generation import GREEDY, PROMPTS, generate
 from support.tiny_models import random_prompts
 
 PARAMS = tuple(replace(GREEDY, max_tokens=count) for count in (2, 6, 5, 3, 4))
@@ -23,44 +22,65 @@ class RecordingCapture:
         return forward
 
 
-def with_graphs(model, capture, backend="cpu"):
-    llm = LLM(model, backend=backend, dtype="float32", max_num_seqs=6, cuda_graphs=False)
-    llm.executor.graphs = DecodeGraphs(
-        forward=llm.executor.model.forward,
-        device=llm.executor.backend.device,
-        max_batch=6,
-        table_width=8,
-        capture=capture,
-    )
+def with_graphs(model, capture, backend="cpu", **settings):
+    settings |= {"dtype": "float32", "max_num_seqs": 6, "max_model_len": 128, "cuda_graphs": False}
+    llm = LLM(model, backend=backend, **settings)
+    llm.executor.use_graphs(capture)
     return llm
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
-def test_buckets_give_eagers_tokens(tiny_model, backend):
+def test_buckets_give_eagers_tokens(tiny_model):
     capture = RecordingCapture()
-    llm = with_graphs(tiny_model, capture, backend)
+    llm = with_graphs(tiny_model, capture)
     assert generate(llm, PARAMS) == generate(tiny_model, PARAMS)
     assert capture.sizes == [6, 4, 2, 1]
     assert llm.executor.graphs.enabled
 
 
-def test_warm_up_captures_every_bucket_and_harms_no_result(tiny_model):
+@pytest.mark.parametrize("mixed_kernel", [False, True])
+def test_on_triton_every_step_replays_a_graph(tiny_model, mixed_kernel):
+    replays = []
+
+    def capture(forward):
+        def replay():
+            replays.append(forward)
+            return forward()
+
+        return replay
+
+    llm = with_graphs(tiny_model, capture, "triton", chunk_size=20, mixed_kernel=mixed_kernel)
+    for prompt, params in zip(PROMPTS, PARAMS, strict=True):
+        llm.add_request(prompt, params)
+    steps = []
+    while llm.has_unfinished_requests():
+        steps.append(llm.step())
+    finished = {out.request_id: out.token_ids for step in steps for out in step}
+    assert [finished[index] for index in range(5)] == generate(tiny_model, PARAMS)
+    assert len(replays) == len(steps) > len(set(replays))
+    assert llm.executor.graphs.enabled
+
+
+@pytest.mark.parametrize("num_blocks", [4, 64])
+def test_warm_up_captures_every_bucket_and_harms_no_result(tiny_model, num_blocks):
     capture = RecordingCapture()
-    llm = with_graphs(tiny_model, capture)
+    llm = with_graphs(tiny_model, capture, num_blocks=num_blocks)
     llm.executor.warm_up()
-    assert capture.sizes == [1, 2, 4, 6]
+    assert capture.sizes == [6, 4, 2, 1]
     assert generate(llm, PARAMS) == generate(tiny_model, PARAMS)
 
 
 def with_narrow_graphs(model):
     """Also returns the (rows, table width) of each graph, as captured and as replayed."""
-    llm = LLM(model, backend="cpu", dtype="float32", block_size=16, cuda_graphs=False)
+    llm = LLM(
+        model, backend="cpu", dtype="float32", max_num_seqs=2, max_model_len=112, cuda_graphs=False
+    )
+    eager = llm.executor.model.forward
     seen, captured, replayed = [], [], []
 
     def forward(batch):
         if batch.decodes is not None:
             seen.append(tuple(batch.decodes.block_table.shape))
-        return llm.executor.model.forward(batch)
+        return eager(batch)
 
     def capture(run):
         def replay():
@@ -72,14 +92,8 @@ def with_narrow_graphs(model):
         captured.append(seen[-1])
         return replay
 
-    llm.executor.graphs = DecodeGraphs(
-        forward=forward,
-        device=llm.executor.backend.device,
-        max_batch=2,
-        table_width=7,
-        capture=capture,
-        narrow_up_to=1,
-    )
+    llm.executor.model.forward = forward
+    llm.executor.use_graphs(capture, narrow_up_to=1)
     return llm, captured, replayed
 
 

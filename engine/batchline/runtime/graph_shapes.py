@@ -1,0 +1,77 @@
+"""Which CUDA graphs there are, and which of them fits a batch."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from batchline.runtime.batch import Batch
+
+DECODE_BUCKETS = (1, 2, 4, 8, *range(16, 513, 16))
+# Past these a step's kernels take longer than launching them does, so it runs eagerly.
+MIXED_BUCKETS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
+MOST_PREFILLS = 16  # in a graph, each costs idle programs whether the step has it or not
+
+
+class GraphShape(NamedTuple):
+    tokens: int
+    table_width: int
+    prefills: bool = False  # it has room for prompts and chunks beside the decodes
+
+
+class GraphShapes:
+    def __init__(
+        self,
+        *,
+        max_seqs: int,
+        max_mixed_tokens: int,
+        table_width: int,
+        narrow_up_to: int = 0,
+    ) -> None:
+        """`max_mixed_tokens` is zero for a backend whose prefill needs lengths on the host.
+
+        flash-attn deals out the table's width among its splits, whatever the true lengths, so a
+        table as wide as the model's context leaves every key to the first few. Buckets of at most
+        `narrow_up_to` decodes therefore get a graph for each power of two of that width.
+        """
+        self.max_seqs = max_seqs
+        self.table_width = table_width
+        self._decode_buckets = _up_to(DECODE_BUCKETS, max_seqs)
+        self._mixed_buckets = _up_to(MIXED_BUCKETS, max_mixed_tokens)
+        self._narrow_up_to = narrow_up_to
+        self._narrow_widths = [2**power for power in range((table_width - 1).bit_length())]
+
+    def all(self) -> list[GraphShape]:
+        """Largest first, so that later graphs fit in the memory of earlier ones."""
+        shapes = [GraphShape(size, self.table_width, prefills=True) for size in self._mixed_buckets]
+        for size in self._decode_buckets:
+            shapes += [GraphShape(size, width) for width in self._widths(size)]
+        return sorted(shapes, reverse=True)
+
+    def fit(self, batch: Batch) -> GraphShape | None:
+        prefills = [group for group in (batch.prompts, batch.chunks, batch.mixed) if group]
+        groups = [batch.decodes, *prefills] if batch.decodes else prefills
+        width = max(group.block_table.shape[1] for group in groups)
+        buckets = self._mixed_buckets if prefills else self._decode_buckets
+        index = bisect_left(buckets, batch.tokens.shape[0])
+        seqs = sum(group.kv_lens.shape[0] for group in groups)
+        if index == len(buckets) or width > self.table_width or seqs > self.max_seqs:
+            return None
+        size = buckets[index]
+        if not prefills:
+            return GraphShape(size, next(each for each in self._widths(size) if each >= width))
+        if len(prefills) > 1 or (not batch.mixed and prefills[0].kv_lens.shape[0] > MOST_PREFILLS):
+            return None
+        return GraphShape(size, self.table_width, prefills=True)
+
+    def least_width(self, shape: GraphShape) -> int:
+        """Of a decode's table for which this graph is the one that fits."""
+        narrower = [each for each in self._widths(shape.tokens) if each < shape.table_width]
+        return max(narrower, default=0) + 1
+
+    def _widths(self, size: int) -> list[int]:
+        narrower = self._narrow_widths if size <= self._narrow_up_to else []
+        return [*narrower, self.table_width]
+
+
+def _up_to(buckets: tuple[int, ...], most: int) -> list[int]:
+    most = min(most, buckets[-1])
+    return [*(size for size in buckets if size < most), most] if most else []

@@ -1,0 +1,84 @@
+"""CUDA graphs for whole steps, attention included: one for each shape, over static buffers.
+
+`CudaCapture` is the only part that needs a GPU, so the rest is tested on a CPU with a stand-in.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from batchline.runtime.batch import Batch
+from batchline.runtime.graph_shapes import GraphShape, GraphShapes
+from batchline.runtime.static_batch import StaticBatch
+
+Forward = Callable[[], Tensor]
+Capture = Callable[[Forward], Forward]
+
+
+class CudaCapture:
+    def __init__(self) -> None:
+        # One graph runs at a time, so they share their memory.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, forward: Forward) -> Forward:
+        forward()  # compiles the kernels, which cannot happen during capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool):
+            hidden = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return hidden
+
+        return replay
+
+
+class Graphs:
+    def __init__(
+        self,
+        *,
+        forward: Callable[[Batch], Tensor],
+        shapes: GraphShapes,
+        static: StaticBatch,
+        capture: Capture,
+    ) -> None:
+        self.shapes = shapes
+        self.enabled = True
+        self._eager = forward
+        self._static = static
+        self._capture = capture
+        self._replays: dict[GraphShape, Forward] = {}
+
+    def forward(self, batch: Batch) -> Tensor:
+        """A batch that no graph fits runs eagerly."""
+        shape = self.shapes.fit(batch) if self.enabled else None
+        if shape is None:
+            return self._eager(batch)
+        self._static.load(batch, shape)
+        if shape in self._replays:
+            return self._replays[shape]()[: batch.sample_rows.shape[0]]
+        return self._capture_and_compare(shape, batch)
+
+    def _capture_and_compare(self, shape: GraphShape, batch: Batch) -> Tensor:
+        try:
+            # A new view for each pass, so that what a step prepares is captured too.
+            replay = self._capture(lambda: self._eager(self._static.view(shape)))
+            replayed = replay()[: batch.sample_rows.shape[0]].to(torch.float32, copy=True)
+        except RuntimeError as error:
+            self._disable(f"capture failed: {error}")
+            return self._eager(batch)
+        eager = self._eager(batch)  # last, so that the cache keeps eager's keys
+        # The spare rows change the matmul and split shapes, so rounding differs a little.
+        tolerance = 1e-3 if eager.dtype == torch.float32 else 0.1
+        if (replayed - eager).norm() <= tolerance * eager.float().norm():
+            self._replays[shape] = replay
+        else:
+            self._disable(f"the first replay of {shape} differs from eager")
+        return eager
+
+    def _disable(self, reason: str) -> None:
+        warnings.warn(f"CUDA graphs are off, and steps run eagerly: {reason}", stacklevel=2)
+        self.enabled = False
+        self._replays.clear()

@@ -1,0 +1,74 @@
+"""The buffers that every CUDA graph reads. A batch is copied in, and padded to the graph's shape.
+
+A spare token writes no key, and a spare sequence has no key and, unless it decodes, no query.
+"""
+
+import torch
+
+from batchline.runtime.batch import Batch, Group
+from batchline.runtime.graph_shapes import MOST_PREFILLS, GraphShape, GraphShapes
+
+
+class StaticGroup:
+    def __init__(self, most_seqs: int, table_width: int, device: torch.device) -> None:
+        self._most_seqs = most_seqs
+        self._table = torch.zeros(most_seqs, table_width, dtype=torch.int32, device=device)
+        self._kv_lens = self._table.new_zeros(most_seqs)
+        self._offsets = self._table.new_zeros(most_seqs + 1)
+
+    def load(self, group: Group | None) -> None:
+        self._kv_lens.zero_()
+        self._offsets.fill_(group.rows.stop if group else 0)
+        if group:
+            seqs, width = group.block_table.shape
+            self._table[:seqs, :width] = group.block_table
+            self._kv_lens[:seqs] = group.kv_lens
+            torch.add(group.cu_seqlens_q, group.rows.start, out=self._offsets[: seqs + 1])
+
+    def view(self, shape: GraphShape, decodes: bool = False) -> Group:
+        """Where its rows begin is known to the device alone, so its offsets span the stream."""
+        seqs = min(shape.tokens, self._most_seqs)
+        return Group(
+            rows=slice(0, seqs if decodes else shape.tokens),
+            block_table=self._table[:seqs, : shape.table_width],
+            kv_lens=self._kv_lens[:seqs],
+            cu_seqlens_q=self._offsets[: seqs + 1],
+        )
+
+
+class StaticBatch:
+    def __init__(self, shapes: GraphShapes, one_launch: bool, device: torch.device) -> None:
+        self._one_launch = one_launch
+        self._tokens = torch.zeros(shapes.all()[0].tokens, dtype=torch.int32, device=device)
+        self._positions = torch.zeros_like(self._tokens)
+        self._slots = torch.zeros_like(self._tokens)
+        self._sample_rows = self._tokens.new_zeros(shapes.max_seqs)
+        self._decodes = StaticGroup(shapes.max_seqs, shapes.table_width, device)
+        most_prefills = shapes.max_seqs if one_launch else min(shapes.max_seqs, MOST_PREFILLS)
+        self._prefills = StaticGroup(most_prefills, shapes.table_width, device)
+
+    def load(self, batch: Batch, shape: GraphShape) -> None:
+        tokens = batch.tokens.shape[0]
+        self._tokens[:tokens] = batch.tokens
+        self._positions[:tokens] = batch.positions
+        self._slots.fill_(-1)
+        self._slots[:tokens] = batch.slots
+        self._sample_rows.zero_()
+        self._sample_rows[: batch.sample_rows.shape[0]] = batch.sample_rows
+        self._decodes.load(batch.decodes)
+        if shape.prefills:
+            self._prefills.load(batch.mixed or batch.prompts or batch.chunks)
+
+    def view(self, shape: GraphShape) -> Batch:
+        groups = {"decodes": self._decodes.view(shape, decodes=True)}
+        if shape.prefills and self._one_launch:
+            groups = {"mixed": self._prefills.view(shape)}
+        elif shape.prefills:  # a whole prompt is a chunk on no context
+            groups["chunks"] = self._prefills.view(shape)
+        return Batch(
+            tokens=self._tokens[: shape.tokens],
+            positions=self._positions[: shape.tokens],
+            slots=self._slots[: shape.tokens],
+            sample_rows=self._sample_rows[: shape.tokens],
+            **groups,
+        )

@@ -1,0 +1,75 @@
+"""Attention on our Triton kernels. A step's first layer checks and plans; the rest only launch."""
+
+from torch import Tensor
+
+import batchline_kernels
+from batchline.runtime.attention import PagedAttention
+from batchline.runtime.batch import Batch, Group
+from batchline.runtime.kv_cache import LayerCache
+from batchline_kernels.gpu.prepared import Prepared, prepare_paged, prepare_ragged
+from batchline_kernels.options import DecodeOptions, Options, PagedOptions
+
+
+class TritonAttention(PagedAttention):
+    def __init__(self, cache: LayerCache, options: Options) -> None:
+        super().__init__(batchline_kernels, cache, options)
+        self._sinks = options.get("sinks")
+        # Layers that agree in this can share a prepared call.
+        self._kind = (cache.k.shape, options.get("window"), self._sinks is None)
+
+    def __call__(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = q.new_empty(q.shape)
+        # Decodes go first: under a graph their spare rows are the chunks', which overwrite them.
+        if batch.decodes:
+            self._paged("paged_decode", batch, batch.decodes, out, q)
+        if batch.prompts:
+            self._ragged(batch, batch.prompts, out, q, k, v)
+        if batch.chunks:
+            self._paged("chunked_prefill", batch, batch.chunks, out, q)
+        if batch.mixed:
+            self._paged("mixed_attention", batch, batch.mixed, out, q)
+        return out
+
+    def _ragged(
+        self, batch: Batch, group: Group, out: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> None:
+        key = ("ragged_prefill", q.shape, self._kind)
+        if key not in batch.prepared:
+            rows = group.rows
+            batch.prepared[key] = prepare_ragged(
+                q=q[rows],
+                k=k[rows],
+                v=v[rows],
+                cu_seqlens=group.cu_seqlens_q + rows.start,
+                options=self.options,
+            )
+        batch.prepared[key](out, q, k, v, sinks=self._sinks)
+
+    def _paged(self, kernel: str, batch: Batch, group: Group, out: Tensor, q: Tensor) -> None:
+        key = (kernel, q.shape, self._kind)
+        if key not in batch.prepared:
+            batch.prepared[key] = self._prepare_paged(kernel, group, q)
+        batch.prepared[key](out, q, *self.cache, sinks=self._sinks)
+
+    def _prepare_paged(self, kernel: str, group: Group, q: Tensor) -> Prepared:
+        """Offsets count from the stream's first row, so that no layer has to slice a tensor."""
+        options = PagedOptions(
+            k_scale=self.cache.k_scale,
+            v_scale=self.cache.v_scale,
+            **self.options,
+        )
+        offsets = None
+        if kernel == "paged_decode":
+            options = DecodeOptions(host_kv_lens=group.host_kv_lens, **options)
+        else:
+            offsets = group.cu_seqlens_q + group.rows.start
+        return prepare_paged(
+            kernel,
+            q=q[group.rows],
+            k_cache=self.cache.k,
+            v_cache=self.cache.v,
+            block_table=group.block_table,
+            kv_lens=group.kv_lens,
+            cu_seqlens_q=offsets,
+            options=options,
+        )

@@ -1,0 +1,76 @@
+"""Steps that between them reach every compiled form of every kernel, and every graph."""
+
+from collections.abc import Iterator
+from itertools import count, islice, product
+from typing import NamedTuple
+
+from batchline.runtime.graph_shapes import GraphShape, GraphShapes
+from batchline.sampling_params import SamplingParams
+from batchline.scheduling.plan import Plan, synthetic_span
+
+# A kernel is compiled one way if its keys can be split, and another if they cannot. That depends
+# on the table's width, and for a chunk on whether it fills a tile. These are past both thresholds.
+LONG_CONTEXT = 2048
+FULL_TILE_TOKENS = 128
+SAMPLINGS = (SamplingParams(), SamplingParams(top_k=2, top_p=0.5, logprobs=1))
+
+
+class Piece(NamedTuple):
+    cached: int
+    tokens: int
+
+
+class WarmUp(NamedTuple):
+    """Its steps read slots that they have not written, so their blocks must be zeroed first."""
+
+    block_size: int
+    num_blocks: int
+    longest: int  # the most keys that a sequence can have
+    most_tokens: int  # in a step
+    vocab: int
+
+    def kernel_plans(self) -> Iterator[Plan]:
+        long_context = min(self.longest, max(LONG_CONTEXT, 2 * self.block_size))
+        lengths = {min(each, self.most_tokens, self.longest) for each in (1, 2, FULL_TILE_TOKENS)}
+        for length, context in product(sorted(lengths), (0, 1, long_context)):
+            piece = Piece(cached=min(context, long_context - length), tokens=length)
+            yield self._plan([piece])
+            if length > 1 and context:
+                yield self._plan([Piece(0, 1), piece])
+        (span,) = self._plan([Piece(0, 1)]).spans
+        for params in SAMPLINGS:
+            yield Plan((span._replace(params=params),))
+
+    def graph_plans(self, shapes: GraphShapes) -> Iterator[Plan]:
+        for shape in shapes.all():
+            if shape.prefills:
+                yield self._plan(self._mixed_pieces(shape, shapes.max_seqs))
+            else:
+                cached = (shapes.least_width(shape) - 1) * self.block_size
+                yield self._plan([Piece(cached, 1)] * shape.tokens)
+
+    def _mixed_pieces(self, shape: GraphShape, max_seqs: int) -> list[Piece]:
+        """Prompts that fill the graph, and a decode if there is room for one."""
+        firsts = range(0, shape.tokens, self.longest)
+        pieces = [Piece(0, min(self.longest, shape.tokens - first)) for first in firsts]
+        if len(pieces) < max_seqs and pieces[0].tokens > 2:
+            pieces[0] = Piece(0, pieces[0].tokens - 1)
+            pieces.append(Piece(0, 1))
+        return pieces
+
+    def _plan(self, pieces: list[Piece]) -> Plan:
+        """Block 0 stands for every block that is only read."""
+        fresh = count(1)
+        spans = []
+        for number, (cached, tokens) in enumerate(pieces):
+            read = cached // self.block_size
+            written = -(-(cached + tokens) // self.block_size) - read
+            blocks = (0,) * read + tuple(each % self.num_blocks for each in islice(fresh, written))
+            spans.append(synthetic_span(cached, tokens, blocks, number))
+        if next(fresh) > self.num_blocks:
+            return Plan(tuple(spans))  # they share slots, which does no harm while tokens are alike
+        # Varied tokens, so that a graph's wrong attention would show in its first comparison.
+        varied = (each % self.vocab for each in count())
+        return Plan(
+            tuple(each._replace(tokens=tuple(islice(varied, each.useful))) for each in spans)
+        )
