@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under nine minutes, with no installation and no network.
+"""Everything that needs a GPU, in under ten minutes, with no installation and no network.
 
 Each stage is its own process with a time limit, and saves after every measurement. A failure, a
 crash or a time-out costs only the rest of that stage.
@@ -11,13 +11,18 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, TypedDict
+
+from helpers.stage_command import stage_command
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / name) for name in ("kernels", "engine", "bench")]
 # Seconds. Time that a stage leaves unused goes to the next.
-STAGES = {"tests": 130, "ceilings": 20, "microbenchmarks": 130, "tiles": 120, "engine": 125}
+STAGES = {"tests": 120, "ceilings": 20, "microbenchmarks": 230, "tiles": 110, "engine": 95}
 
 Status = Literal["ok", "failed", "timed out"]
 
@@ -36,36 +41,64 @@ class Summary(TypedDict):
     stages: dict[str, Outcome]
 
 
-def run_stage(stage: str, out: Path, rehearse: bool, seconds: float) -> Status:
-    command = [sys.executable, "-m", "helpers.gpu_stages", stage, str(out)]
+@contextmanager
+def started(
+    stage: str,
+    out: Path,
+    rehearse: bool,
+    seconds: float,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The stage's process. It and its workers do not outlive the block."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(SOURCES),
         "HF_HUB_OFFLINE": "1",
+        "FLASHINFER_NO_DOWNLOAD": "1",
         "PYTHONUNBUFFERED": "1",
     }
     if rehearse:
-        command.append("--rehearse")
         environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     else:
         environment.pop("TRITON_INTERPRET", None)
     with (out / "log.txt").open("a") as log:
         print(f"== {stage}", file=log, flush=True)
         process = subprocess.Popen(
-            command,
+            stage_command(stage, out, rehearse, seconds),
             cwd=ROOT,
             env=environment,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_stage(stage: str, out: Path, rehearse: bool, seconds: float) -> Status:
+    (out / f"{stage}.json").unlink(missing_ok=True)  # a stage adds to the rows that it finds
+    with started(stage, out, rehearse, seconds) as process:
         try:
             return "ok" if process.wait(seconds) == 0 else "failed"
         except subprocess.TimeoutExpired:
             return "timed out"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # the stage and its workers
-                process.wait()
+
+
+def report_speeds(out: Path) -> None:
+    """From the saved rows, so that a stage cut short is judged on what it did measure."""
+    from helpers.measurements import load_measurements
+    from helpers.targets import compare, judge
+
+    saved = out / "microbenchmarks.json"
+    measurements = load_measurements(saved) if saved.exists() else []
+    lines = [f"speed: {ratio}" for ratio in compare(measurements)]
+    lines += [f"target: {verdict}" for verdict in judge(measurements, on_gpu=True)]
+    with (out / "log.txt").open("a") as log:
+        for line in lines:
+            print(line, file=log)
+            print(line, flush=True)
 
 
 def time_limits(chosen: list[str]) -> dict[str, float]:
@@ -105,17 +138,24 @@ def main() -> int:
     }
     summary = Summary(format_version=1, device=device, versions=versions, stages={})
 
-    for stage, seconds in time_limits(options.stages).items():
-        start = time.monotonic()
-        deadline += seconds
-        status = run_stage(stage, out, options.rehearse, seconds=deadline - start)
-        summary["stages"][stage] = Outcome(status=status, seconds=round(time.monotonic() - start))
-        (out / "summary.json").write_text(json.dumps(summary, indent=1))
-        print(f"{stage}: {status}", flush=True)
-
-    for line in (out / "log.txt").read_text(errors="replace").splitlines():
-        if line.startswith("target: "):
-            print(line)
+    with ExitStack() as background:
+        if "microbenchmarks" in options.stages and find_spec("flashinfer"):
+            whole_suite = sum(STAGES.values())
+            background.enter_context(
+                started("compile_flashinfer", out, options.rehearse, seconds=whole_suite)
+            )
+        for stage, seconds in time_limits(options.stages).items():
+            start = time.monotonic()
+            deadline += seconds
+            status = run_stage(stage, out, options.rehearse, seconds=deadline - start)
+            elapsed = round(time.monotonic() - start)
+            summary["stages"][stage] = Outcome(status=status, seconds=elapsed)
+            (out / "summary.json").write_text(json.dumps(summary, indent=1))
+            print(f"{stage}: {status}", flush=True)
+            if stage == "microbenchmarks":
+                background.close()
+                if not options.rehearse:
+                    report_speeds(out)
     return int(any(outcome["status"] != "ok" for outcome in summary["stages"].values()))
 
 

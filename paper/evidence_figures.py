@@ -22,7 +22,15 @@ from study_tables import records
 
 SHORT_NAMES = {"ragged_prefill": "prefill", "chunked_prefill": "chunk", "paged_decode": "decode"}
 CPU_PEERS = ("sdpa_padded", "sdpa_per_sequence")
-GPU_PEERS = ("flash_attn", "sdpa_flash", "sdpa_cudnn", "flex_attention")
+GPU_PEERS = (
+    "flash_attn_3",
+    "flash_attn",
+    "flashinfer",
+    "vllm_triton",
+    "sdpa_flash",
+    "sdpa_cudnn",
+    "flex_attention",
+)
 # Each bar shows the worst of these findings of the traffic audit.
 TRAFFIC_KEYS = {
     "decode bytes": ("decode_unsplit.bytes",),

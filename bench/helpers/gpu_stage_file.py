@@ -1,6 +1,7 @@
 """A stage of the GPU suite: where it runs, and the JSON file of its results."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,9 +20,13 @@ class Record(Protocol):
 
 
 class Stage:
-    """The file is rewritten after every row, so a crash loses only the measurement under way."""
+    """The file is rewritten after every row, so a crash loses only the measurement under way.
 
-    def __init__(self, name: str, folder: Path, rehearse: bool) -> None:
+    It is also read before every row, so processes may take turns at adding to it.
+    """
+
+    def __init__(self, name: str, folder: Path, rehearse: bool, deadline: float) -> None:
+        self.name = name
         self.folder = folder
         self.rehearse = rehearse
         self.size: Size = "toy" if rehearse else "gpu"
@@ -29,13 +34,25 @@ class Stage:
         self.device_name = "CPU rehearsal" if rehearse else torch.cuda.get_device_name()
         self.failed = False
         self._path = folder / f"{name}.json"
-        self._rows: list[Mapping[str, object]] = []
+        self._deadline = deadline  # by time.time()
+
+    def seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.time())
+
+    def rows(self) -> list[Mapping[str, object]]:
+        if not self._path.exists():
+            return []
+        return list(json.loads(self._path.read_text())["rows"])
 
     def time(self, call: Call) -> float:
         return Stopwatch(self.device).median(call, rounds=1 if self.rehearse else 15)
 
-    def save(self, record: Record) -> None:
-        self._append(record._asdict())
+    def save(self, *records: Record) -> None:
+        """One row, with the fields of all the records."""
+        row: dict[str, object] = {}
+        for record in records:
+            row.update(record._asdict())
+        self._append(row)
 
     @contextmanager
     def measuring(self, labels: Record, required: bool) -> Iterator[Callable[[Record], None]]:
@@ -53,12 +70,11 @@ class Stage:
 
     def _append(self, row: Mapping[str, object]) -> None:
         print(row)
-        self._rows.append(row)
         content = {
             "format_version": 1,
             "device": self.device_name,
             "is_timing": not self.rehearse,
-            "rows": self._rows,
+            "rows": [*self.rows(), row],
         }
         draft = self.folder / "draft.json"
         draft.write_text(json.dumps(content, indent=1))

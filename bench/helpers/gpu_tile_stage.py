@@ -1,7 +1,7 @@
 """The GPU suite's tile stage: times candidate tiles, and writes the fastest to a tuning table."""
 
 from functools import partial
-from itertools import product
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -11,14 +11,13 @@ from batchline_kernels.gpu.target import current_target
 from batchline_kernels.gpu.tiles import choose_tile
 from batchline_kernels.gpu.tuning_table import TileKey, save_tuning_table
 from batchline_kernels.options import KERNELS, Tile
-from batchline_kernels.verification.cases import Case
 from helpers.gpu_stage_file import Stage
 from helpers.problems import problems
 from helpers.spot_check import check
 
 PREFILL_CANDIDATES = [
     Tile(rows, keys, warps=rows // 16, stages=stages)
-    for rows, keys, stages in product((128, 64), (64, 128, 32), (3, 2))
+    for rows, keys, stages in product((128, 64), (128, 64, 32), (3, 2))
 ]
 DECODE_CANDIDATES = [
     Tile(16, keys, warps, stages) for keys, warps, stages in product((64, 128, 32), (4, 2), (3, 2))
@@ -39,30 +38,47 @@ class Duration(NamedTuple):
     seconds: float
 
 
-def tune_tiles(stage: Stage) -> None:
-    tries = REHEARSED_TRIES if stage.rehearse else TRIES
-    tuned: dict[TileKey, Tile] = {}
-    for head_size, kernel in product(tries, KERNELS):
+class TileSearch:
+    """The trials of one kernel at one head size."""
+
+    def __init__(self, stage: Stage, kernel: str, head_size: int) -> None:
         problem = problems(kernel, stage.size)[0]
-        case = problem.build(device=str(stage.device), dim=head_size, dtype=torch.bfloat16)
-        key = TileKey(kernel, current_target(case.q).arch, head_size)
-        if fastest := _fastest_tile(stage, case, key, tries[head_size]):
-            tuned[key] = fastest
-            save_tuning_table(stage.folder / "tuning_table.json", stage.device_name, tuned)
+        self._stage = stage
+        self._case = problem.build(device=str(stage.device), dim=head_size, dtype=torch.bfloat16)
+        self._costs: dict[Tile, float] = {}
+        self.key = TileKey(kernel, current_target(self._case.q).arch, head_size)
+        self._default = choose_tile(kernel, self.key.arch, head_size, element_bytes=2)
 
+    def candidates(self) -> list[Tile]:
+        is_decode = self.key.kernel == "paged_decode"
+        listed = DECODE_CANDIDATES if is_decode else PREFILL_CANDIDATES
+        return [self._default, *(tile for tile in listed if tile != self._default)]
 
-def _fastest_tile(stage: Stage, case: Case, key: TileKey, tries: int | None) -> Tile | None:
-    """None if no tile ran."""
-    default = choose_tile(key.kernel, key.arch, key.head_size, element_bytes=2)
-    candidates = DECODE_CANDIDATES if key.kernel == "paged_decode" else PREFILL_CANDIDATES
-    others = [tile for tile in candidates if tile != default]
-    costs: dict[Tile, float] = {}
-    for tile in [default, *others][:tries]:
-        trial = TileTrial(key.kernel, key.head_size, tile)
-        with stage.measuring(trial, required=tile == default) as keep:
-            run = partial(case.run, batchline_kernels, tile=tile)
-            check(case, run())
-            seconds = stage.time(run)
+    def try_tile(self, tile: Tile) -> None:
+        trial = TileTrial(self.key.kernel, self.key.head_size, tile)
+        is_default = tile == self._default
+        with self._stage.measuring(trial, required=is_default) as keep:
+            run = partial(self._case.run, batchline_kernels, tile=tile)
+            check(self._case, run())
+            seconds = self._stage.time(run)
             keep(Duration(seconds))
-            costs[tile] = seconds * WORTH_CHANGING if tile == default else seconds
-    return min(costs, key=lambda tile: costs[tile], default=None)
+            self._costs[tile] = seconds * WORTH_CHANGING if is_default else seconds
+
+    def fastest(self) -> Tile | None:
+        """None if no tile has run."""
+        return min(self._costs, key=lambda tile: self._costs[tile], default=None)
+
+
+def tune_tiles(stage: Stage) -> None:
+    """The kernels take turns and each trial is saved, so a search cut short has tuned all three."""
+    tuned: dict[TileKey, Tile] = {}
+    for head_size, tries in (REHEARSED_TRIES if stage.rehearse else TRIES).items():
+        searches = [TileSearch(stage, kernel, head_size) for kernel in KERNELS]
+        candidates = [search.candidates()[:tries] for search in searches]
+        for tiles in zip_longest(*candidates):
+            for search, tile in zip(searches, tiles, strict=True):
+                if tile is not None:
+                    search.try_tile(tile)
+                if fastest := search.fastest():
+                    tuned[search.key] = fastest
+                    save_tuning_table(stage.folder / "tuning_table.json", stage.device_name, tuned)

@@ -10,8 +10,9 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from batchline_kernels import reference
 from batchline_kernels.verification.cases import Case
-from helpers.contestants import CPU_PEERS, GPU_PEERS, Unavailable, our_backend, prepare
-from helpers.measurements import OURS, Entry, Measurement, rates
+from helpers.contestant import Unavailable
+from helpers.contestants import our_backend, prepare
+from helpers.measurements import CPU_PEERS, GPU_PEERS, OURS, Entry, Measurement, rates
 from helpers.microbench import Call, Stopwatch, measure_ceilings, stream_source
 from helpers.problems import Problem, Write, checked_write, problems
 from helpers.spot_check import check
@@ -71,6 +72,7 @@ class Harness:
             measurement = Measurement(entry, found)
         else:
             measurement = Measurement(entry, found, batchline_ms=1000 * rounds.median_in_turns)
+            benchmark.extra_info["setting"] = contestant.setting
         self._keep(benchmark, measurement, rounds)
 
     def cache_write(self, benchmark: BenchmarkFixture, write: Write, name: str) -> None:

@@ -1,10 +1,27 @@
 """What a microbenchmark measures. The fields of `Entry` and `Rates` are keys of its JSON files."""
 
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from helpers.microbench import Ceilings
 
 OURS = "batchline"
+MIXED = "mixed_attention"  # as a kernel's name
+OURS_SEPARATELY = "batchline_separate"  # a mixed step, with a kernel for each part
+CPU_BASELINES = ("sdpa_padded", "sdpa_per_sequence")
+# Those two read the paged cache, as we do. The third is handed contiguous keys for free.
+CPU_PEERS = (*CPU_BASELINES, "sdpa_contiguous")
+GPU_PEERS = (
+    "flash_attn_3",
+    "flash_attn",
+    "flashinfer",
+    "vllm_triton",
+    "sdpa_flash",
+    "sdpa_cudnn",
+    "flex_attention",
+)
 
 
 class Entry(NamedTuple):
@@ -26,6 +43,20 @@ class Measurement(NamedTuple):
     entry: Entry
     rates: Rates
     batchline_ms: float | None = None  # for a peer: our time, as taken in turns with it
+
+
+def measurement_entry(row: Mapping[str, object]) -> Entry:
+    return Entry(str(row["kernel"]), str(row["problem"]), str(row["contestant"]))
+
+
+def load_measurements(path: Path) -> list[Measurement]:
+    """The rows of the GPU suite's microbenchmarks.json that have figures."""
+    measurements = []
+    for row in json.loads(path.read_bytes())["rows"]:
+        if "error" not in row:
+            found = Rates._make(row[field] for field in Rates._fields)
+            measurements.append(Measurement(measurement_entry(row), found))
+    return measurements
 
 
 def rates(flops: float, moved_bytes: float, seconds: float, ceilings: Ceilings) -> Rates:

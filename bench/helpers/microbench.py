@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+# GPU cycles in which the host queues a call: about 1 ms, or 16 for a peer with many launches.
+HEAD_STARTS = (2_000_000, 32_000_000)
 
 
 class Ceilings(NamedTuple):
@@ -32,21 +34,29 @@ class Stopwatch:
             call()
             seconds = time.perf_counter() - start
         else:
-            before = torch.cuda.Event(enable_timing=True)
-            after = torch.cuda.Event(enable_timing=True)
-            self._flush.zero_()
-            torch.cuda._sleep(2_000_000)  # about a millisecond, in which the host queues the call
-            before.record()
-            call()
-            after.record()
-            after.synchronize()
-            seconds = before.elapsed_time(after) / 1000
+            seconds = _device_seconds(call, self._flush)
         self.total += seconds
         return seconds
 
     def median(self, call: Call, rounds: int = 9) -> float:
         call()
         return statistics.median(self.time(call) for _ in range(rounds))
+
+
+def _device_seconds(call: Call, flush: Tensor) -> float:
+    for cycles in HEAD_STARTS:
+        before = torch.cuda.Event(enable_timing=True)
+        after = torch.cuda.Event(enable_timing=True)
+        flush.zero_()
+        torch.cuda._sleep(cycles)
+        before.record()
+        call()
+        after.record()
+        device_caught_up = before.query()  # if so, it may have stood waiting for the host
+        after.synchronize()
+        if not device_caught_up:
+            break
+    return float(before.elapsed_time(after)) / 1000
 
 
 def stream_source(device: torch.device, toy: bool = False) -> Tensor:

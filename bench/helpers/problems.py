@@ -1,13 +1,16 @@
 """The microbenchmarks' shapes: Llama-3-8B's heads, at sizes that suit the device."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from functools import partial
+from itertools import product
 from types import ModuleType
 from typing import Literal, NamedTuple, Unpack
 
 import torch
 
 from batchline_kernels import reference
+from batchline_kernels.options import KERNELS
 from batchline_kernels.verification.caches import poisoned_cache, shuffled_blocks
 from batchline_kernels.verification.cases import Case, CaseOptions, heavy_tailed_lengths, make_case
 
@@ -16,10 +19,43 @@ Size = Literal["gpu", "cpu", "toy"]
 HEADS = CaseOptions(heads=32, kv_heads=8, dim=128)
 TOY_HEADS = CaseOptions(heads=4, kv_heads=1, dim=64)
 OTHER_GPU_DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+# Decode batches where a few long sequences hold much of the work.
+SKEWED_BATCHES = {
+    "256-heavy-tailed": heavy_tailed_lengths(256, mean=2048),
+    "63x512+1x32768": [512] * 63 + [32768],
+    "143x512+1x32768": [512] * 143 + [32768],
+}
+
+
+class Rank(IntEnum):
+    """The order in which the GPU suite takes problems."""
+
+    FIRST = 0  # one for each kernel, on which its tiles are tuned
+    HARD = 1  # too skewed, or with too few queries, to fill a GPU without splitting
+    OTHER_SHAPE = 2
+    OTHER_DTYPE = 3
+
+
+class MixedStep(NamedTuple):
+    decodes: int
+    context: int  # of each decode, and before the chunk
+    chunk: int
+
+
+MIXED_STEPS = [
+    MixedStep(decodes=64, context=4096, chunk=512),
+    MixedStep(decodes=128, context=8192, chunk=2048),
+    MixedStep(decodes=32, context=2048, chunk=2048),
+    MixedStep(decodes=128, context=2048, chunk=512),
+    MixedStep(decodes=32, context=8192, chunk=512),
+]
+TOY_MIXED_STEP = MixedStep(decodes=2, context=20, chunk=8)
 
 
 class Problem(NamedTuple):
+    kernel: str
     name: str
+    rank: Rank
     build: Callable[..., Case]  # takes keywords of `make_case`, such as the device
 
 
@@ -50,17 +86,17 @@ class _ProblemList:
         name: str,
         kv_lens: list[int],
         q_lens: list[int] | None = None,
+        rank: Rank = Rank.OTHER_SHAPE,
         **options: Unpack[CaseOptions],
     ) -> None:
-        options = self.defaults | options
-        if self.kernel == "paged_decode":
-            options["host_kv_lens"] = kv_lens
-        build = partial(make_case, self.kernel, kv_lens, q_lens, **options)
-        self.problems.append(Problem(name, build))
+        """No case has `host_kv_lens`, since a CUDA graph cannot pass them."""
+        if not self.problems:
+            rank = Rank.FIRST
+        build = partial(make_case, self.kernel, kv_lens, q_lens, **(self.defaults | options))
+        self.problems.append(Problem(self.kernel, name, rank, build))
 
 
 def problems(kernel: str, size: Size) -> list[Problem]:
-    """The first problem of each kernel is the one that tiles are tuned on."""
     listed = _ProblemList(kernel, size)
     if size == "toy":
         listed.add("toy", [40, 40], q_lens=[8, 8] if kernel == "chunked_prefill" else None)
@@ -71,6 +107,24 @@ def problems(kernel: str, size: Size) -> list[Problem]:
         _add_chunks(listed)
     else:
         _add_decodes(listed)
+    return listed.problems
+
+
+def by_importance(size: Size) -> list[Problem]:
+    """The problems of all three kernels."""
+    listed = [problem for kernel in KERNELS for problem in problems(kernel, size)]
+    return sorted(listed, key=lambda problem: problem.rank)
+
+
+def mixed_problems(size: Size) -> list[Problem]:
+    """Cases of chunked prefill, in which all sequences but the last have one query."""
+    listed = _ProblemList("chunked_prefill", size)
+    for decodes, context, chunk in [TOY_MIXED_STEP] if size == "toy" else MIXED_STEPS:
+        listed.add(
+            name=f"{decodes}x{context}+{chunk}-over-{context}",
+            kv_lens=[context] * decodes + [context + chunk],
+            q_lens=[1] * decodes + [chunk],
+        )
     return listed.problems
 
 
@@ -85,7 +139,7 @@ def _add_prompts(listed: _ProblemList) -> None:
         listed.add(f"{seqs}x{length}", [length] * seqs)
     listed.add("heavy-tailed", skewed)
     for name, dtype in listed.other_dtypes.items():
-        listed.add(f"4x1024-{name}", [1024] * 4, dtype=dtype)
+        listed.add(f"4x1024-{name}", [1024] * 4, rank=Rank.OTHER_DTYPE, dtype=dtype)
 
 
 def _add_chunks(listed: _ProblemList) -> None:
@@ -98,7 +152,12 @@ def _add_chunks(listed: _ProblemList) -> None:
     skewed = heavy_tailed_lengths(8, mean=context // 4)
     listed.add("heavy-tailed", [length + 64 for length in skewed], [64] * 8)
     for name, dtype in listed.other_dtypes.items():
-        listed.add(f"512-over-{context}-{name}", [context + 512], [512], dtype=dtype)
+        listed.add(
+            f"512-over-{context}-{name}", [context + 512], [512], rank=Rank.OTHER_DTYPE, dtype=dtype
+        )
+    if listed.on_gpu:
+        for cached, chunk in product((8192, 32768), (64, 256)):
+            listed.add(f"{chunk}-over-{cached}", [cached + chunk], [chunk], rank=Rank.HARD)
 
 
 def _add_decodes(listed: _ProblemList) -> None:
@@ -110,7 +169,10 @@ def _add_decodes(listed: _ProblemList) -> None:
     listed.add("1x8192", [8192])
     listed.add("heavy-tailed", heavy_tailed_lengths(64 if listed.on_gpu else 32, mean=length // 4))
     for name, dtype in listed.other_dtypes.items():
-        listed.add(f"16x{length}-{name}", [length] * 16, dtype=dtype)
+        listed.add(f"16x{length}-{name}", [length] * 16, rank=Rank.OTHER_DTYPE, dtype=dtype)
+    if listed.on_gpu:
+        for name, kv_lens in SKEWED_BATCHES.items():
+            listed.add(name, kv_lens, rank=Rank.HARD)
 
 
 def checked_write(backend: ModuleType, write: Write, device: torch.device) -> CheckedWrite:

@@ -2,17 +2,45 @@
 
 from collections.abc import Iterable, Iterator
 
-from helpers.contestants import CPU_BASELINES
 from helpers.findings import Finding
-from helpers.measurements import OURS, Entry, Measurement
+from helpers.measurements import (
+    CPU_BASELINES,
+    GPU_PEERS,
+    MIXED,
+    OURS,
+    OURS_SEPARATELY,
+    Entry,
+    Measurement,
+)
 
 Measured = dict[Entry, Measurement]
+SKEWED_DECODES = ("256-heavy-tailed", "63x512+1x32768", "143x512+1x32768")
 
 
 def judge(measurements: Iterable[Measurement], on_gpu: bool) -> list[Finding]:
     """A target that was not measured is left out."""
     measured = {measurement.entry: measurement for measurement in measurements}
     return list(_gpu_targets(measured) if on_gpu else _cpu_targets(measured))
+
+
+def compare(measurements: Iterable[Measurement]) -> Iterator[Finding]:
+    """Our speed over the best peer's, and one launch's over two. These have no target."""
+    measured = {measurement.entry: measurement for measurement in measurements}
+    for entry in measured:
+        if entry.contestant != OURS:
+            continue
+        names = [OURS_SEPARATELY] if entry.kernel == MIXED else GPU_PEERS
+        rivals = [entry._replace(contestant=name) for name in names]
+        rivals = [rival for rival in rivals if rival in measured]
+        if rivals:
+            best = min(rivals, key=lambda rival: measured[rival].rates.ms)
+            yield from _speedup(
+                f"{entry.kernel} {entry.problem} over {best.contestant}",
+                measured=measured,
+                ours=entry,
+                rivals=[best],
+                least=None,
+            )
 
 
 def _gpu_targets(measured: Measured) -> Iterator[Finding]:
@@ -33,6 +61,16 @@ def _gpu_targets(measured: Measured) -> Iterator[Finding]:
         if prefill in measured:
             speed = measured[prefill].rates.tflop_per_s
             yield Finding(f"prefill {problem}, TFLOP/s", speed, least=450)
+
+    for problem in SKEWED_DECODES:
+        skewed = Entry("paged_decode", problem, OURS)
+        yield from _speedup(
+            f"decode {problem} over flash-attn",
+            measured=measured,
+            ours=skewed,
+            rivals=[skewed._replace(contestant="flash_attn")],
+            least=1,
+        )
 
     for paged in (decode, Entry("chunked_prefill", "2048-over-8192", OURS)):
         yield from _speedup(
@@ -73,7 +111,7 @@ def _speedup(
     measured: Measured,
     ours: Entry,
     rivals: list[Entry],
-    least: float,
+    least: float | None,
 ) -> Iterator[Finding]:
     """Our speed over the fastest rival's, if both sides were measured."""
     if ours not in measured:

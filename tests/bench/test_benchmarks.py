@@ -1,25 +1,15 @@
 """The benchmarks' own logic. No test here asserts a speed."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from batchline_kernels.gpu.tuning_table import load_tuning_table
-from gpu_suite import SOURCES, run_stage
-from helpers.contestants import CPU_PEERS, prepare
-from helpers.measurements import OURS, Entry, Measurement, rates
+from helpers.contestants import prepare
+from helpers.measurements import CPU_PEERS, MIXED, OURS, OURS_SEPARATELY, Entry, Measurement, rates
 from helpers.microbench import Ceilings
-from helpers.problems import problems
+from helpers.problems import SKEWED_BATCHES, Rank, by_importance, problems
 from helpers.spot_check import check
-from helpers.targets import judge
+from helpers.targets import compare, judge
 from support.kernel_checks import every_kernel, without_the_reference
-from support.sweeps import ROOT
-
-RELEASED_MICROBENCHMARKS = ROOT / "tests/promises/release_8417835/microbenchmarks.json"
 
 
 @every_kernel
@@ -69,42 +59,33 @@ def test_the_gpu_targets_that_were_measured_are_judged():
     }
 
 
-def layout(path):
-    """The labels and keys of our own rows. Those of a peer depend on what is installed."""
-    rows = json.loads(path.read_bytes())["rows"]
-    return [(row["kernel"], row["problem"], list(row)) for row in rows if row["contestant"] == OURS]
+def test_every_skewed_batch_is_judged_against_flash_attn():
+    measurements = []
+    for problem in SKEWED_BATCHES:
+        measurements += [measured(OURS, 2, problem=problem)]
+        measurements += [measured("flash_attn", 1, problem=problem)]
+    verdicts = judge(measurements, on_gpu=True)
+    assert [(verdict.value, verdict.missed()) for verdict in verdicts] == [(0.5, True)] * 3
 
 
-def test_the_gpu_suite_rehearses(tmp_path):
-    # Packages that a GPU machine may lack. Importing one from here fails.
-    absent = tmp_path / "absent"
-    absent.mkdir()
-    for package in ("numba", "hydra", "omegaconf", "wandb"):
-        (absent / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
-    script = f"""
-import sys, gpu_suite
-gpu_suite.SOURCES.append({str(absent)!r})
-sys.exit(gpu_suite.main())
-"""
-    variables = {
-        "PYTHONPATH": os.pathsep.join([*SOURCES, str(absent)]),
-        "PYTEST_ADDOPTS": "-p no:hydra_pytest",  # pytest would load it from the installed Hydra
+def test_we_are_compared_with_the_best_peer_and_one_launch_with_two():
+    measurements = [
+        measured(OURS, 2),
+        measured("flash_attn", 5),
+        measured("flashinfer", 1),
+        measured(OURS, 2, problem="alone"),
+        measured(OURS, 2, kernel=MIXED, problem="step"),
+        measured(OURS_SEPARATELY, 3, kernel=MIXED, problem="step"),
+    ]
+    ratios = list(compare(measurements))
+    assert {ratio.name: ratio.value for ratio in ratios} == {
+        "paged_decode 64x1024 over flashinfer": 0.5,
+        "mixed_attention step over batchline_separate": 1.5,
     }
-    out = tmp_path / "out"
-    result = subprocess.run(
-        [sys.executable, "-c", script, "--rehearse", "--out", out],
-        cwd=tmp_path,
-        env=os.environ | variables,
-    )
-    assert result.returncode == 0, (out / "log.txt").read_text()
-    assert len(list(out.iterdir())) <= 8
-    assert len(load_tuning_table(str(out / "tuning_table.json"))) == 3
-    assert layout(out / "microbenchmarks.json") == layout(RELEASED_MICROBENCHMARKS)
-    engine = json.loads((out / "engine.json").read_text())
-    assert not engine["is_timing"]
-    assert [row["graphs"] for row in engine["rows"]] == [False, True]
+    assert not any(ratio.missed() for ratio in ratios)
 
 
-def test_a_stage_that_fails_or_overruns_is_reported(tmp_path):
-    assert run_stage("no_such_stage", tmp_path, rehearse=True, seconds=120) == "failed"
-    assert run_stage("tests", tmp_path, rehearse=True, seconds=0.01) == "timed out"
+def test_the_gpu_suite_starts_with_the_problems_of_its_main_targets():
+    listed = by_importance("gpu")
+    assert [problem.name for problem in listed[:3]] == ["4x4096", "2048-over-8192", "64x8192"]
+    assert set(SKEWED_BATCHES) <= {problem.name for problem in listed if problem.rank == Rank.HARD}

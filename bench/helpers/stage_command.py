@@ -1,0 +1,13 @@
+"""The command line that runs a piece of the GPU suite in a process of its own."""
+
+import sys
+import time
+from pathlib import Path
+
+
+def stage_command(stage: str, folder: Path, rehearse: bool, seconds: float) -> list[str]:
+    command = [sys.executable, "-m", "helpers.gpu_stages", stage, str(folder)]
+    command += ["--deadline", str(time.time() + seconds)]
+    if rehearse:
+        command.append("--rehearse")
+    return command

@@ -1,0 +1,116 @@
+"""The GPU suite, rehearsed on the CPU. No test here asserts a speed."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import pytest
+
+from batchline_kernels.gpu.tuning_table import load_tuning_table
+from batchline_kernels.options import Tile
+from gpu_suite import SOURCES, STAGES, report_speeds, run_stage
+from helpers.gpu_race_stage import Failure, give_turn
+from helpers.gpu_stage_file import Stage
+from helpers.gpu_tile_stage import TileSearch
+from helpers.measurements import MIXED, OURS, OURS_SEPARATELY, Entry, load_measurements, rates
+from helpers.microbench import Ceilings
+from support.sweeps import ROOT
+
+RELEASED_MICROBENCHMARKS = ROOT / "tests/promises/release_8417835/microbenchmarks.json"
+STAND_INS = [str(ROOT / "tests/support/peers"), str(ROOT / "tests")]
+
+
+def rehearsed(folder, seconds=600):
+    return Stage("microbenchmarks", folder, rehearse=True, deadline=time.time() + seconds)
+
+
+def layout(path):
+    """The labels and keys of our own rows. Those of a peer depend on what is installed."""
+    rows = json.loads(path.read_bytes())["rows"]
+    return {(row["kernel"], row["problem"], *row) for row in rows if row["contestant"] == OURS}
+
+
+def test_the_gpu_suite_rehearses(tmp_path):
+    # Packages that a GPU machine may lack. Importing one from here fails.
+    absent = tmp_path / "absent"
+    absent.mkdir()
+    for package in ("numba", "hydra", "omegaconf", "wandb"):
+        (absent / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
+    script = f"""
+import sys, gpu_suite
+gpu_suite.SOURCES.append({str(absent)!r})
+sys.exit(gpu_suite.main())
+"""
+    variables = {
+        "PYTHONPATH": os.pathsep.join([*SOURCES, str(absent)]),
+        "PYTEST_ADDOPTS": "-p no:hydra_pytest",  # pytest would load it from the installed Hydra
+    }
+    out = tmp_path / "out"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "--rehearse", "--out", out],
+        cwd=tmp_path,
+        env=os.environ | variables,
+    )
+    assert result.returncode == 0, (out / "log.txt").read_text()
+    assert len(list(out.iterdir())) <= 8
+    assert len(load_tuning_table(str(out / "tuning_table.json"))) == 3
+    assert layout(out / "microbenchmarks.json") >= layout(RELEASED_MICROBENCHMARKS)
+    timed = [measurement.entry for measurement in load_measurements(out / "microbenchmarks.json")]
+    assert {entry.contestant for entry in timed if entry.kernel == MIXED} == {OURS, OURS_SEPARATELY}
+    assert {entry.contestant for entry in timed} >= {"sdpa_flash", "flex_attention"}
+    engine = json.loads((out / "engine.json").read_text())
+    assert not engine["is_timing"]
+    assert [row["graphs"] for row in engine["rows"]] == [False, True]
+
+
+def test_a_stage_that_fails_or_overruns_is_reported(tmp_path):
+    assert run_stage("no_such_stage", tmp_path, rehearse=True, seconds=120) == "failed"
+    assert run_stage("tests", tmp_path, rehearse=True, seconds=0.01) == "timed out"
+
+
+def test_the_stages_fit_in_ten_minutes():
+    assert sum(STAGES.values()) < 600
+
+
+@pytest.mark.parametrize("kernel", ["ragged_prefill", "chunked_prefill"])
+def test_square_tiles_of_128_are_among_the_first_tried(tmp_path, kernel):
+    search = TileSearch(rehearsed(tmp_path), kernel, head_size=128)
+    assert Tile(rows=128, keys=128, warps=8, stages=3) in search.candidates()[:2]
+
+
+def test_a_stage_cut_short_is_judged_on_what_it_saved(tmp_path, capsys):
+    stage = rehearsed(tmp_path)
+    ceilings = Ceilings(read_bytes_per_s=1, copy_bytes_per_s=1, flops_per_s=1)
+    ours = Entry("paged_decode", "64x8192", OURS)
+    stage.save(ours, rates(flops=1, moved_bytes=1, seconds=2, ceilings=ceilings))
+    stage.save(ours._replace(contestant="flash_attn_3"), Failure("it crashed"))
+    stage.save(ours._replace(contestant="flashinfer"), rates(1, 1, seconds=3, ceilings=ceilings))
+    report_speeds(tmp_path)
+    logged = (tmp_path / "log.txt").read_text().splitlines()
+    speed, target = (" ".join(line.split()) for line in logged)
+    assert speed == "speed: paged_decode 64x8192 over flashinfer 1.5"
+    assert target == "target: decode 64x8192, share of copy bandwidth 0.5 at least 0.9 MISSED"
+    assert "MISSED" in capsys.readouterr().out
+
+
+def test_a_peer_that_overruns_costs_only_its_turn(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(STAND_INS[0])
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([*SOURCES, *STAND_INS]))
+    stage = rehearsed(tmp_path, seconds=0.1)
+    give_turn(stage, "flashinfer")
+    assert [row["error"].partition(":")[0] for row in stage.rows()] == ["TimeoutExpired"] * 6
+    assert not stage.failed
+
+
+@pytest.mark.slow
+def test_installed_peers_join_the_race(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpu_suite.SOURCES", [*SOURCES, *STAND_INS])
+    for stage in ("compile_flashinfer", "microbenchmarks"):
+        status = run_stage(stage, tmp_path, rehearse=True, seconds=600)
+        assert status == "ok", (tmp_path / "log.txt").read_text()
+    measurements = load_measurements(tmp_path / "microbenchmarks.json")
+    timed = Counter(measurement.entry.contestant for measurement in measurements)
+    assert [timed[name] for name in ("flash_attn_3", "flash_attn", "flashinfer")] == [6, 6, 6]

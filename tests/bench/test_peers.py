@@ -1,0 +1,129 @@
+"""Our calls of the GPU peers, against stand-ins that compute with the reference."""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from batchline_kernels.verification.cases import make_case
+from batchline_kernels.verification.tolerance import assert_matches
+from gpu_suite import SOURCES
+from helpers import torch_peers, vllm_kernel
+from helpers.contestant import Contestant, Unavailable, fastest
+from helpers.contestants import WITH_CANDIDATES, prepare
+from support.kernel_checks import DEVICE, every_kernel
+
+MODULES = {
+    "flash_attn": "flash_attn",
+    "flash_attn_3": "flash_attn_interface",
+    "flashinfer": "flashinfer",
+    "vllm_triton": vllm_kernel.MODULE,
+}
+# (kv_lens, q_lens). They end before, on and after the edges of the peers' pages.
+UNEQUAL = ([300, 256, 17, 1], [5, 33, 17, 1])
+EQUAL = ([130, 130], [7, 7])
+
+every_peer = pytest.mark.parametrize("name", WITH_CANDIDATES)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    for module in MODULES.values():
+        stand_in = import_module(f"support.peers.{module.rpartition('.')[2]}")
+        monkeypatch.setitem(sys.modules, module, stand_in)
+    monkeypatch.setattr("helpers.flashinfer_peer.WORKSPACE_BYTES", 16)
+
+
+@every_peer
+@every_kernel
+@pytest.mark.parametrize("lengths", [UNEQUAL, EQUAL], ids=["unequal", "equal"])
+def test_every_setting_of_a_peer_computes_the_case(stand_ins, name, kernel, lengths):
+    case = make_case(kernel, *lengths)
+    contestants = [candidate() for candidate in WITH_CANDIDATES[name](case)]
+    assert len({contestant.setting for contestant in contestants}) == len(contestants) > 0
+    for contestant in contestants:
+        assert_matches(case, contestant.output())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 20}, {"kv_dtype": torch.int8}, {"kv_dtype": torch.float8_e4m3fn}],
+    ids=["window", "int8", "fp8"],
+)
+def test_vllm_is_handed_windows_and_quantised_caches(stand_ins, options):
+    case = make_case("chunked_prefill", *UNEQUAL, **options)
+    assert_matches(case, prepare("vllm_triton", case).output())
+
+
+@every_peer
+def test_a_peer_refuses_an_option_that_it_would_drop(stand_ins, name):
+    with pytest.raises(Unavailable, match="not run with softcap"):
+        prepare(name, make_case("paged_decode", [9], softcap=30.0))
+
+
+@every_peer
+def test_a_peer_that_is_not_installed_is_unavailable(monkeypatch, name):
+    monkeypatch.setitem(sys.modules, MODULES[name], None)
+    with pytest.raises(Unavailable, match=MODULES[name]):
+        prepare(name, make_case("paged_decode", [9]))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+def test_the_real_vllm_kernel_computes_the_case():
+    script = f"""
+import torch
+from batchline_kernels.verification.cases import KERNELS, make_case
+from batchline_kernels.verification.tolerance import assert_matches
+from helpers.vllm_kernel import vllm_candidates
+
+for kernel in KERNELS:
+    case = make_case(kernel, *{UNEQUAL}, dtype=torch.float16, device={DEVICE!r})
+    for candidate in vllm_candidates(case):
+        assert_matches(case, candidate().output())
+"""
+    # In a process of its own, since importing vLLM changes the environment and torch's settings.
+    path = os.pathsep.join([*SOURCES, *sys.path])
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
+
+
+class ReadingStopwatch:
+    def median(self, call, rounds):
+        return call()
+
+
+def taking(seconds):
+    return lambda: Contestant(run=lambda: seconds, output=None, setting=f"{seconds} s")
+
+
+def refusing():
+    raise RuntimeError("no kernel for this card")
+
+
+def test_a_peer_races_with_the_fastest_of_its_settings_that_run():
+    candidates = [taking(3), refusing, taking(1), taking(2)]
+    assert fastest(candidates, ReadingStopwatch()).setting == "1 s"
+    with pytest.raises(Unavailable, match="no kernel for this card"):
+        fastest([refusing], ReadingStopwatch())
+
+
+def test_the_cudnn_contestant_builds_no_mask_while_it_is_timed(monkeypatch):
+    # The CPU's fused kernel takes cuDNN's place.
+    monkeypatch.setattr(
+        torch_peers, "sdpa_kernel", lambda _: sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+    )
+    case = make_case("chunked_prefill", *EQUAL)
+    contestant = prepare("sdpa_cudnn", case)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        contestant.run()
+    called = {event.name for event in profile.events() if event.cpu_parent is None}
+    assert called == {"aten::transpose", "aten::scaled_dot_product_attention"}
+    assert "aten::where" not in {event.name for event in profile.events()}  # a boolean mask's cost
+    assert_matches(case, contestant.output())
