@@ -25,6 +25,8 @@ from batchline_kernels.verification.hot_loops import Loop
 from batchline_kernels.verification.machine_code import Evidence, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiling_for
 from helpers.loop_report import LoopReport, report_loops
+from helpers.vllm_kernel import where_installed
+from helpers.vllm_loops import compile_vllm
 
 HEADS = 32
 KV_HEADS = 8
@@ -50,6 +52,19 @@ class Build(NamedTuple):
     head_size: int
     variant: str
     tile: str
+
+
+class VllmUse(NamedTuple):
+    name: str
+    kernel: str
+    split: bool
+
+
+VLLM_USES = (
+    VllmUse("vllm_prefill", "chunked_prefill", split=False),
+    VllmUse("vllm_decode", "paged_decode", split=False),
+    VllmUse("vllm_split", "paged_decode", split=True),
+)
 
 
 class Compiled(NamedTuple):
@@ -129,7 +144,6 @@ def compile_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator
     for variant, options in variants(arch, kernel, dim, subset).items():
         with compiling_for(arch) as binaries:
             tile = launch_once(kernel, shape | options)
-        described = f"{tile.rows}x{tile.keys}/{tile.warps}w/{tile.stages}s"
         for binary in binaries:
             name = binary.name.removesuffix("_kernel")
             build = Build(
@@ -137,12 +151,30 @@ def compile_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator
                 kernel=name,
                 head_size=dim,
                 variant=variant,
-                tile=described if name == kernel else "-",
+                tile=describe(tile) if name == kernel else "-",
             )
             loops = []
             if name == kernel and arch in ARCHS_WITH_LOOPS and variant != "fp32":
                 loops = list(report_loops(binary, branch_tiles(kernel, tile)))
             yield Compiled(build, read_evidence(binary), loops)
+
+
+def compile_vllm_variants(archs: list[str], subset: bool) -> Iterator[Compiled]:
+    """Its one kernel serves prompts, chunks and decodes."""
+    shape = CaseOptions(heads=HEADS, kv_heads=KV_HEADS, dim=128, dtype=torch.bfloat16)
+    for arch, (name, kernel, split) in product(archs, VLLM_USES):
+        for variant, options in variants(arch, kernel, dim=128, subset=subset).items():
+            if variant in DECODE_LOOP_TARGETS:
+                case = shape_only_case(kernel, [1100, 70], [40, 70], **(shape | options))
+                binary, report = compile_vllm(arch, case, split)
+                build = Build(
+                    arch, name, head_size=128, variant=variant, tile=describe(report.tile)
+                )
+                yield Compiled(build, read_evidence(binary), [report])
+
+
+def describe(tile: Tile) -> str:
+    return f"{tile.rows}x{tile.keys}/{tile.warps}w/{tile.stages}s"
 
 
 def launch_once(kernel: str, options: CaseOptions) -> Tile:
@@ -220,10 +252,15 @@ def main() -> int:
                 print(report)
             kernels.append(compiled)
             missed += len(notes)
+    vllm_kernels = []
+    archs_with_loops = [arch for arch in arguments.arch if arch in ARCHS_WITH_LOOPS]
+    for compiled in where_installed(compile_vllm_variants(archs_with_loops, arguments.subset)):
+        print(compiled, *compiled.loops, sep="\n", flush=True)
+        vllm_kernels.append(compiled)
     if arguments.csv:
         write_csv(arguments.csv, kernels)
     if arguments.loops_csv:
-        write_loops_csv(arguments.loops_csv, kernels)
+        write_loops_csv(arguments.loops_csv, kernels + vllm_kernels)
     print(f"{len(kernels)} kernels compiled, {missed} targets missed")
     return int(arguments.check and missed > 0)
 

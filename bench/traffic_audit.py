@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
@@ -23,10 +24,15 @@ from batchline_kernels.verification.cases import KERNELS, Case, heavy_tailed_len
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import Trace, trace_launches
 from helpers.findings import Finding, report
+from helpers.vllm_kernel import where_installed
+from helpers.vllm_traffic import trace_vllm
 
 GROUP = 4
+KV_HEADS = 8
 HEAD_SIZE = 128
 CHUNKS = ((64, 8192), (64, 32768), (256, 8192), (256, 32768))  # tokens, on a context
+# vLLM never splits a chunk, so a longer context would change little but the time this takes.
+VLLM_CHUNKS = ((64, 8192), (256, 8192))
 
 
 class KernelOptions(TypedDict, total=False):
@@ -40,15 +46,15 @@ class DecodeBatch(NamedTuple):
     kv_lens: list[int]
 
 
-def audit(
+def audited_case(
     kernel: str,
     kv_lens: list[int],
     q_lens: list[int] | None = None,
     kv_heads: int = 1,
     **options: Unpack[KernelOptions],
-) -> tuple[Case, Trace]:
+) -> Case:
     """4:1 GQA at head size 128. KV heads share no data, so one is enough for a ratio of traffic."""
-    case = make_case(
+    return make_case(
         kernel,
         kv_lens=kv_lens,
         q_lens=q_lens,
@@ -58,6 +64,16 @@ def audit(
         dtype=torch.float16,
         **options,
     )
+
+
+def audit(
+    kernel: str,
+    kv_lens: list[int],
+    q_lens: list[int] | None = None,
+    kv_heads: int = 1,
+    **options: Unpack[KernelOptions],
+) -> tuple[Case, Trace]:
+    case = audited_case(kernel, kv_lens, q_lens, kv_heads, **options)
     with trace_launches(checks=False) as trace:
         out = case.run(batchline_kernels)
     assert_matches(case, out)
@@ -73,6 +89,18 @@ def balance_finding(name: str, key: str, trace: Trace) -> Finding:
     )
 
 
+def decode_batches(quick: bool) -> list[DecodeBatch]:
+    if quick:
+        return [DecodeBatch("decode_4k", "one 4k sequence", [4096])]
+    heavy_tailed = heavy_tailed_lengths(256, 1024)
+    return [
+        DecodeBatch("decode_32k", "one 32k sequence", [32768]),
+        DecodeBatch("decode_heavy_tailed", "256 heavy-tailed sequences", heavy_tailed),
+        DecodeBatch("decode_63_and_1", "63 x 512 + 1 x 32k", [512] * 63 + [32768]),
+        DecodeBatch("decode_143_and_1", "143 x 512 + 1 x 32k", [512] * 143 + [32768]),
+    ]
+
+
 def decode_findings(quick: bool) -> Iterator[Finding]:
     case, trace = audit("paged_decode", kv_lens=[1000, 777, 2049], num_splits=1)
     yield Finding(
@@ -81,19 +109,8 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
         most=1.05,
         key="decode_unsplit.bytes",
     )
-    if quick:
-        kv_heads = 1
-        batches = [DecodeBatch("decode_4k", "one 4k sequence", [4096])]
-    else:
-        kv_heads = 8
-        heavy_tailed = heavy_tailed_lengths(256, 1024)
-        batches = [
-            DecodeBatch("decode_32k", "one 32k sequence", [32768]),
-            DecodeBatch("decode_heavy_tailed", "256 heavy-tailed sequences", heavy_tailed),
-            DecodeBatch("decode_63_and_1", "63 x 512 + 1 x 32k", [512] * 63 + [32768]),
-            DecodeBatch("decode_143_and_1", "143 x 512 + 1 x 32k", [512] * 143 + [32768]),
-        ]
-    for batch in batches:
+    kv_heads = 1 if quick else KV_HEADS
+    for batch in decode_batches(quick):
         case, trace = audit("paged_decode", kv_lens=batch.kv_lens, kv_heads=kv_heads)
         yield Finding(
             name=f"decode, split, {batch.name}: bytes moved / minimum",
@@ -105,18 +122,23 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
             yield balance_finding(f"decode, split, {batch.name}", batch.key, trace)
 
 
-def chunk_findings() -> Iterator[Finding]:
-    """Each tile of queries needs the whole context, so the minimum is one reading for each."""
+def chunk_minimum(case: Case) -> int:
+    """Each of our tiles of queries needs the whole context, so this is one reading for each."""
     rows = choose_tile("chunked_prefill", "sm_90", HEAD_SIZE, element_bytes=2).rows
+    readings = ceil(len(case.q) * GROUP / rows)
+    return case.q.nbytes + readings * (case.minimum_bytes() - case.q.nbytes)
+
+
+def chunk_findings() -> Iterator[Finding]:
     for tokens, context in CHUNKS:
         name = f"{tokens}-token chunk on {context // 1024}k"
         key = f"chunk_{tokens}_on_{context // 1024}k"
-        case, trace = audit("chunked_prefill", kv_lens=[context], q_lens=[tokens], kv_heads=8)
-        readings = ceil(tokens * GROUP / rows)
-        minimum = case.q.nbytes + readings * (case.minimum_bytes() - case.q.nbytes)
+        case, trace = audit(
+            "chunked_prefill", kv_lens=[context], q_lens=[tokens], kv_heads=KV_HEADS
+        )
         yield Finding(
             name=f"{name}: bytes loaded / minimum for its tiles",
-            value=trace.total("loaded") / minimum,
+            value=trace.total("loaded") / chunk_minimum(case),
             most=1.15,
             key=f"{key}.bytes",
         )
@@ -155,6 +177,26 @@ def window_findings() -> Iterator[Finding]:
         )
 
 
+def vllm_findings(quick: bool) -> Iterator[Finding]:
+    """Bytes and balance on our cases, over the same minimums."""
+    for batch in decode_batches(quick):
+        case = audited_case("paged_decode", batch.kv_lens)
+        trace = trace_vllm(case, copies=KV_HEADS)
+        name = f"vLLM, decode, {batch.name}"
+        key = f"vllm.{batch.key}"
+        moved = bytes_moved(trace) / KV_HEADS / case.minimum_bytes()
+        yield Finding(f"{name}: bytes moved / minimum", moved, key=f"{key}.bytes")
+        yield balance_finding(name, key, trace)._replace(least=None)
+    for tokens, context in () if quick else VLLM_CHUNKS:
+        case = audited_case("chunked_prefill", kv_lens=[context], q_lens=[tokens])
+        trace = trace_vllm(case, copies=KV_HEADS)
+        name = f"vLLM, {tokens}-token chunk on {context // 1024}k"
+        key = f"vllm.chunk_{tokens}_on_{context // 1024}k"
+        loaded = trace.total("loaded") / KV_HEADS / chunk_minimum(case)
+        yield Finding(f"{name}: bytes loaded / minimum for our tiles", loaded, key=f"{key}.bytes")
+        yield balance_finding(name, key, trace)._replace(least=None)
+
+
 def count_compilations() -> int:
     """Counted in another process, because this one has the interpreter on."""
     script = Path(__file__).parent / "helpers/count_compilations.py"
@@ -180,7 +222,8 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="leave out the large cases")
     parser.add_argument("--csv", type=Path, help="also write the findings here")
     options = parser.parse_args()
-    return report(all_findings(options.quick), options.csv)
+    findings = chain(all_findings(options.quick), where_installed(vllm_findings(options.quick)))
+    return report(findings, options.csv)
 
 
 if __name__ == "__main__":

@@ -16,10 +16,7 @@ DECODE_UNIT = Tile(rows=16, keys=64, warps=4, stages=0)
 class LoopReport(NamedTuple):
     loop: HotLoop
     tile: Tile
-
-    @property
-    def unit(self) -> Tile:
-        return DECODE_UNIT if self.tile.rows <= DECODE_UNIT.rows else PREFILL_UNIT
+    unit: Tile
 
     @property
     def cost(self) -> float:
@@ -40,4 +37,5 @@ def report_loops(kernel: CompiledKernel, tiles: list[Tile]) -> Iterator[LoopRepo
     """`tiles` has one for each of the kernel's branches, in the order of the code."""
     loops = [loop for loop in hot_loops(kernel) if not loop.masked]
     for loop, tile in zip(loops, tiles, strict=True):
-        yield LoopReport(loop, tile)
+        unit = DECODE_UNIT if tile.rows <= DECODE_UNIT.rows else PREFILL_UNIT
+        yield LoopReport(loop, tile, unit)

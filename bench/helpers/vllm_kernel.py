@@ -1,10 +1,11 @@
 """vLLM's Triton kernel, `unified_attention`, launched as vLLM 0.35.0's Triton backend does."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import TypeVar
 from unittest.mock import patch
 
 import torch
@@ -23,12 +24,14 @@ SEGMENTS = 16
 LARGEST_KEY_TILE = 128
 QUANTISED_MODES = {torch.int8: "INT8_PER_TOKEN_HEAD", torch.float8_e4m3fn: "FP8_PER_TOKEN_HEAD"}
 
+Figure = TypeVar("Figure")
 
-def vllm_call(case: Case, always_split: bool = False) -> Callable[[], Tensor]:
+
+def vllm_call(case: Case, most_split_seqs: int | None = None) -> Callable[[], Tensor]:
     """A call that only launches, over the case's own cache. Packed keys are paged beforehand.
 
-    No tensor is read, so the case may be one of shapes only. `always_split` cuts up the contexts
-    of a decode batch of any size.
+    No tensor is read, so the case may be one of shapes only. `most_split_seqs` replaces its
+    backend's rule for the largest decode batch whose contexts are cut up.
     """
     refuse_options(case, supported=("window", "k_scale", "v_scale"))
     vllm = _import_kernel()
@@ -40,7 +43,8 @@ def vllm_call(case: Case, always_split: bool = False) -> Callable[[], Tensor]:
     # It looks up the pages of a whole key tile without a mask, so the table needs spare columns.
     table = F.pad(case.pages.block_table, (0, -(-LARGEST_KEY_TILE // page_size)))
     window = case.options.get("window")
-    most_split_seqs = len(case.q_lens) if always_split else SPLIT_PROGRAMS // kv_heads
+    if most_split_seqs is None:
+        most_split_seqs = SPLIT_PROGRAMS // kv_heads
     segment_maxima = case.q.new_empty((most_split_seqs, heads, SEGMENTS), dtype=torch.float32)
     padded_dim = 1 << (dim - 1).bit_length()
     out = case.q.new_empty(case.q.shape)
@@ -88,10 +92,20 @@ def vllm_candidates(case: Case) -> Iterator[Candidate]:
             yield partial(_contestant, case, page_size, always_split=True)
 
 
+def where_installed(figures: Iterable[Figure]) -> Iterator[Figure]:
+    """vLLM's figures stand beside ours for comparison only, so no fault of its fails a report."""
+    try:
+        _import_kernel()
+        print(f"vLLM {import_peer('vllm').__version__}'s Triton kernel, held to no target:")
+        yield from figures
+    except Exception as error:
+        print(f"vLLM's Triton kernel is left out: {type(error).__name__}: {error}")
+
+
 def _contestant(case: Case, page_size: int | None, always_split: bool) -> Contestant:
     if page_size is not None:
         case = _with_page_size(case, page_size)
-    call = vllm_call(case, always_split)
+    call = vllm_call(case, most_split_seqs=len(case.q_lens) if always_split else None)
     setting = f"page_size={case.k.shape[1]} always_split={always_split}"
     return Contestant(call, output=call, setting=setting)
 

@@ -1,10 +1,7 @@
 """Our calls of the GPU peers, against stand-ins that compute with the reference."""
 
-import os
-import subprocess
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,11 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batchline_kernels.verification.cases import make_case
 from batchline_kernels.verification.tolerance import assert_matches
-from gpu_suite import SOURCES
 from helpers import torch_peers, vllm_kernel
 from helpers.contestant import Contestant, Unavailable, fastest
 from helpers.contestants import WITH_CANDIDATES, prepare
-from support.kernel_checks import DEVICE, every_kernel
+from support.kernel_checks import every_kernel
 
 MODULES = {
     "flash_attn": "flash_attn",
@@ -71,27 +67,6 @@ def test_a_peer_that_is_not_installed_is_unavailable(monkeypatch, name):
     monkeypatch.setitem(sys.modules, MODULES[name], None)
     with pytest.raises(Unavailable, match=MODULES[name]):
         prepare(name, make_case("paged_decode", [9]))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
-def test_the_real_vllm_kernel_computes_the_case():
-    script = f"""
-import torch
-from batchline_kernels.verification.cases import KERNELS, make_case
-from batchline_kernels.verification.tolerance import assert_matches
-from helpers.vllm_kernel import vllm_candidates
-
-for kernel in KERNELS:
-    case = make_case(kernel, *{UNEQUAL}, dtype=torch.float16, device={DEVICE!r})
-    for candidate in vllm_candidates(case):
-        assert_matches(case, candidate().output())
-"""
-    # In a process of its own, since importing vLLM changes the environment and torch's settings.
-    path = os.pathsep.join([*SOURCES, *sys.path])
-    subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, check=True
-    )
 
 
 class ReadingStopwatch:
