@@ -1,72 +1,100 @@
-"""Chooses a token for each row of logits, on the device. Only `read` waits for it."""
+"""Chooses a token for each row of logits, on the device. Only `read` waits for it.
+
+A step takes at most one upload and exactly one download, and no operation is per row.
+"""
 
 from collections.abc import Sequence
-from hashlib import blake2b
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from batchline.runtime.sampling_draws import Row, draw, plan_draws
+from batchline.runtime.transfers import Download, upload
+from batchline.sampling_params import MAX_LOGPROBS
 from batchline.scheduling.plan import Span, SpanResult
-
-GREEDY_BELOW = 1e-5  # smaller temperatures overflow the division
-
-
-class Alternatives(NamedTuple):
-    """The chosen token, then the likeliest, before temperature and filters."""
-
-    ids: Tensor
-    logprobs: Tensor
 
 
 class Sampled(NamedTuple):
     tokens: Tensor  # (rows,)
-    alternatives: dict[int, Alternatives]  # by row, where they were asked for
+    download: Download  # the tokens, then `_score`'s table if any row was scored
+    alternatives: dict[int, int | None]  # for each scored row, in order: how many it asked for
 
     def read(self) -> list[SpanResult]:
-        results = [SpanResult(tokens=(token,)) for token in self.tokens.tolist()]
-        for row, (ids, logprobs) in self.alternatives.items():
-            by_token = dict(zip(ids.tolist(), logprobs.tolist(), strict=True))
-            results[row] = results[row]._replace(logprobs=(by_token,))
+        tokens, table = np.split(self.download.read().numpy(), [len(self.tokens)])
+        results = [SpanResult(tokens=(token,)) for token in tokens.tolist()]
+        if not self.alternatives:
+            return results
+        ids, bits = table.reshape(2, len(self.alternatives), -1)
+        logprobs = bits.astype(np.int32).view(np.float32)
+        for line, (row, count) in enumerate(self.alternatives.items()):
+            if count is not None:
+                asked = (line, slice(count + 1))
+                by_token = dict(zip(ids[asked].tolist(), logprobs[asked].tolist(), strict=True))
+                results[row] = results[row]._replace(logprobs=(by_token,))
         return results
 
 
 def sample(logits: Tensor, spans: Sequence[Span], engine_seed: int) -> Sampled:
     """`spans` are those that sample, one for each row."""
-    tokens = logits.argmax(-1)
-    alternatives = {}
-    for row, span in enumerate(spans):
-        if span.params.temperature >= GREEDY_BELOW:
-            tokens[row] = _draw(logits[row].float(), span, engine_seed)
-        if span.params.logprobs is not None:
-            logprobs = logits[row].float().log_softmax(-1)
-            likeliest = logprobs.topk(min(span.params.logprobs, len(logprobs))).indices
-            ids = torch.cat([tokens[row : row + 1], likeliest])
-            alternatives[row] = Alternatives(ids, logprobs[ids])
-    return Sampled(tokens, alternatives)
+    rows = []
+    for span in spans:
+        assert span.sample_at is not None
+        rows.append(row_after(span, span.sample_at, engine_seed))
+    return sample_rows(logits, rows)
 
 
-def _draw(logits: Tensor, span: Span, engine_seed: int) -> Tensor:
-    params = span.params
-    logits = logits / params.temperature
-    if params.top_k is not None and params.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(params.top_k).values[-1], -torch.inf)
-    probabilities = logits.softmax(-1)
-    if params.top_p < 1:
-        ranked, order = probabilities.sort(descending=True)
-        mass_before = ranked.cumsum(0) - ranked
-        probabilities.scatter_(0, order, ranked.masked_fill(mass_before >= params.top_p, 0))
-
-    # An exponential race: unlike an inverse CDF, rounding in the logits seldom changes the winner.
-    generator = torch.Generator(logits.device).manual_seed(_noise_seed(span, engine_seed))
-    noise = torch.empty_like(probabilities).exponential_(generator=generator).clamp_(min=1e-30)
-    return (probabilities / noise).argmax()
+def row_after(span: Span, index: int, engine_seed: int) -> Row:
+    """How to choose the successor of the span's token at `index`."""
+    seed = span.params.seed
+    return Row(
+        params=span.params,
+        stream=(engine_seed, span.request_id) if seed is None else (seed,),
+        output_index=span.positions[index] + 1 - span.prompt_length,
+    )
 
 
-def _noise_seed(span: Span, engine_seed: int) -> int:
-    """From the seed and the position alone, so batching and preemption cannot change the noise."""
-    assert span.sample_at is not None
-    output_index = span.positions[span.sample_at] + 1 - span.prompt_length
-    stream = (engine_seed, span.request_id) if span.params.seed is None else span.params.seed
-    digest = blake2b(repr((stream, output_index)).encode(), digest_size=7).digest()
-    return int.from_bytes(digest)
+def sample_rows(logits: Tensor, rows: Sequence[Row]) -> Sampled:
+    """`logits` is (rows, vocab), and is left as it is."""
+    best_logits, tokens = logits.max(-1)  # of equal logits, the first
+    plan = plan_draws(rows, vocab=logits.shape[1])
+    scored = [index for index, row in enumerate(rows) if row.params.logprobs is not None]
+    selection: Tensor | slice
+    if plan:
+        selection, *uploaded = upload([np.array(scored, np.int32), *plan.arrays], logits.device)
+        tokens = draw(logits, best_logits, tokens, uploaded=uploaded, groups=plan.groups)
+    if not scored:
+        return Sampled(tokens, Download(tokens), alternatives={})
+    if not plan:
+        scored, selection = _select_without_upload(scored, logits.device)
+
+    alternatives = {index: rows[index].params.logprobs for index in scored}
+    # Never the largest count in the batch: that would let a neighbour change the order of ties.
+    width = min(MAX_LOGPROBS, logits.shape[1]) if any(alternatives.values()) else 0
+    table = _score(_take(logits, selection), _take(tokens, selection), width)
+    return Sampled(tokens, Download(torch.cat([tokens, table.flatten()])), alternatives)
+
+
+def _select_without_upload(
+    rows: list[int], device: torch.device
+) -> tuple[list[int], Tensor | slice]:
+    """The rows to score, and their index. A GPU also scores those in between, to need no copy."""
+    covering = list(range(rows[0], rows[-1] + 1))
+    if device.type == "cpu" and rows != covering:
+        return rows, torch.tensor(rows)
+    return covering, slice(rows[0], rows[-1] + 1)
+
+
+def _take(tensor: Tensor, rows: Tensor | slice) -> Tensor:
+    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+
+
+def _score(logits: Tensor, tokens: Tensor, width: int) -> Tensor:
+    """The chosen token, then the likeliest, before temperature and filters.
+
+    (2, rows, 1 + width) int64: their ids, and the bits of their float32 log-probabilities.
+    """
+    ids = torch.cat([tokens[:, None], logits.topk(width).indices], dim=1)
+    logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, ids)
+    return torch.stack([ids, logprobs.view(torch.int32).long()])
