@@ -3,14 +3,19 @@
 Their tensors are on the "meta" device, so a launcher that read one, and so waited for a GPU, fails.
 """
 
+import random
 import sys
 
 import pytest
 import torch
 
 import batchline_kernels
+from batchline import SamplingParams
+from batchline.scheduling import Request, make_scheduler
 from batchline_kernels.verification.cases import KERNELS, shape_only_case
-from batchline_kernels.verification.offline import compiling_for
+from batchline_kernels.verification.offline import compiled_forms, compiling_for
+from helpers.host_counter import Counts, MetaDevice
+from helpers.host_steps import narrow_llama
 
 AWKWARD_SHAPES = [
     {"heads": 32, "block_size": 1, "dim": 64},
@@ -62,6 +67,32 @@ def unused_features_leave_no_code():
         ({"return_lse": True}, "tt.store"),
     ):
         assert count(operation, **options) > count(operation), options
+
+
+def warm_up_reaches_every_form():
+    draw = random.Random(0)
+    for block_size, mixed_kernel in [(16, False), (16, True), (512, False), (4096, True)]:
+        executor = narrow_llama(
+            layers=1,
+            device="meta",
+            block_size=block_size,
+            num_blocks=16384 // block_size,
+            mixed_kernel=mixed_kernel,
+            max_model_len=8192,
+        )
+        with MetaDevice(Counts()), compiled_forms("sm_90") as warmed:
+            executor.warm_up()
+        scheduler = make_scheduler(executor.config, executor.num_blocks, executor.max_model_len)
+        with MetaDevice(Counts()), compiled_forms("sm_90") as reached:
+            for step in range(150):
+                if not scheduler.has_work() or draw.random() < 0.15:
+                    prompt = [0] * int(2 ** draw.uniform(0, 12.5))
+                    params = SamplingParams(max_tokens=draw.randint(1, 9), temperature=0)
+                    scheduler.add(Request(step, prompt, params))
+                plan = scheduler.plan(step)
+                scheduler.commit(plan, executor.submit(plan).result().results, step)
+        assert len(reached) >= 10
+        assert reached <= warmed, (block_size, reached - warmed)
 
 
 def a_gpu_without_fp8_points_to_int8():

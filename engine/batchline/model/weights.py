@@ -62,7 +62,8 @@ class Checkpoint:
 
 class RandomWeights:
     def __init__(self, seed: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generator = torch.Generator("cuda" if device.type == "cuda" else "cpu")
+        self._generator.manual_seed(seed)
         self._dtype = dtype
         self._device = device
 

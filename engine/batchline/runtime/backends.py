@@ -14,11 +14,11 @@ from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.model.operations import Operations
 from batchline.runtime.attention import PagedAttention
-from batchline.runtime.batch_builder import Routing
 from batchline.runtime.cache_writer import CacheWriter, TwoPassWriter
 from batchline.runtime.flash_attention import FlashAttention, FlashFunctions
 from batchline.runtime.kernels import Kernels
 from batchline.runtime.kv_cache import LayerCache
+from batchline.runtime.stream import Routing
 from batchline_kernels import reference
 from batchline_kernels.gpu.interpreter import use_interpreter
 from batchline_kernels.options import Options
@@ -48,7 +48,7 @@ class Backend(NamedTuple):
 
     @property
     def interpreted(self) -> bool:
-        return self.name == "triton" and not self.on_gpu
+        return self.name == "triton" and self.device.type == "cpu"
 
     @property
     def device_name(self) -> str:

@@ -20,6 +20,14 @@ class TableUpdate(NamedTuple):
     blocks: Integers  # their new values
 
 
+class Seated(NamedTuple):
+    """The last step's requests and their rows. Most steps have the same."""
+
+    request_ids: Sequence[int]
+    rows: list[int]
+    array: Integers
+
+
 class BlockTables:
     """A request keeps its row until another needs it. The table grows to what it is asked for."""
 
@@ -28,15 +36,20 @@ class BlockTables:
         self._on_device = torch.zeros((0, 0), dtype=torch.int32, device=device)
         self._row_of: dict[int, int] = {}  # by request id
         self._held: list[Blocks] = []  # by row
+        self._seated = Seated((), [], integers([]))
         self._in_step = True  # the device has every change
 
     def update(self, request_ids: Sequence[int], blocks: Sequence[Blocks]) -> TableUpdate:
         """Changes the host's copy. Hand the result to `apply` once it is on the device."""
         if not self._in_step:  # the last step was interrupted
             self._held = [()] * len(self._held)
+            self._seated = Seated((), [], integers([]))
         self._in_step = False
         self._grow(rows=len(request_ids), width=max(map(len, blocks)))
-        rows = self._rows_for(request_ids)
+        if request_ids != self._seated.request_ids:
+            rows = self._rows_for(request_ids)
+            self._seated = Seated(request_ids, rows, integers(rows))
+        rows = self._seated.rows
 
         places: list[int] = []
         values: list[int] = []
@@ -50,7 +63,7 @@ class BlockTables:
             places += range(row * width + kept, row * width + len(new))
             values += new[kept:]
             self._held[row] = new
-        update = TableUpdate(integers(rows), integers(places), integers(values))
+        update = TableUpdate(self._seated.array, integers(places), integers(values))
         self.on_host.put(update.places, update.blocks)
         return update
 

@@ -12,15 +12,18 @@ ALIGNMENT = 4  # int32s. Triton compiles again for a tensor that does not start 
 
 def upload(arrays: Sequence[NDArray[np.integer]], device: torch.device) -> list[Tensor]:
     """Flat arrays, as int32, in one copy. Send floats as `array.view(np.int32)`."""
-    starts = [0]
+    parts = []
+    wanted = []
     for array in arrays:
-        starts.append(starts[-1] + -(-len(array) // ALIGNMENT) * ALIGNMENT)
-    staging = _host_buffer(starts[-1], pinned=device.type == "cuda")
-    packed = staging.numpy()
-    for start, array in zip(starts, arrays, strict=False):
-        packed[start : start + len(array)] = array
-    sent = staging.to(device, non_blocking=True)
-    return [sent[start : start + len(array)] for start, array in zip(starts, arrays, strict=False)]
+        wanted.append(len(parts))
+        parts.append(array)
+        if gap := -len(array) % ALIGNMENT:
+            parts.append(np.zeros(gap, np.int32))
+    sizes = list(map(len, parts))
+    staging = _host_buffer(sum(sizes), pinned=device.type != "cpu")
+    np.concatenate(parts, out=staging.numpy(), casting="unsafe")
+    sent = staging.to(device, non_blocking=True).split_with_sizes(sizes)
+    return [sent[index] for index in wanted]
 
 
 def _host_buffer(length: int, pinned: bool) -> Tensor:

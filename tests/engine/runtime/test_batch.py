@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchline.runtime import batch_builder
-from batchline.runtime.batch_builder import BatchBuilder, LastSamples, Routing
+from batchline.runtime.batch_builder import BatchBuilder, LastSamples
 from batchline.runtime.block_tables import BlockTables
+from batchline.runtime.stream import Routing
 from batchline.scheduling.plan import UNKNOWN, synthetic_span
 
 CPU = torch.device("cpu")

@@ -1,0 +1,178 @@
+"""What a step on the Triton path costs the host. Needs no GPU.
+
+Operations are counted on the "meta" device. Times are measured on this CPU with launches stubbed
+out, so they leave out Triton's own dispatch and the driver's.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"  # for an H100's tiles; nothing is interpreted
+
+import torch
+
+from batchline import SamplingParams
+from batchline.clock import VirtualClock
+from batchline.engine import Engine, Executed
+from batchline.runtime.batch_builder import BatchBuilder
+from batchline.runtime.executor import ModelExecutor
+from batchline.runtime.sampler import sample
+from batchline.runtime.stream import Routing
+from batchline.scheduling import Request, make_scheduler
+from batchline.scheduling.plan import Plan
+from batchline.simulation.executor import zero_tokens
+from batchline_kernels.layer_reference import Rotation
+from helpers.findings import Finding, report
+from helpers.host_counter import Counts, counting, launches_stubbed
+from helpers.host_steps import BLOCK_SIZE, long_decodes, narrow_llama, step_of
+
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "logprobs": 5}
+STEPS = {
+    "decode": step_of(decodes=64, **SAMPLING),
+    "mixed": step_of(decodes=64, prompts=2, chunks=1, **SAMPLING),
+}
+
+
+def count_step(executor: ModelExecutor, plan: Plan) -> Counts:
+    with counting() as counts:
+        executor.submit(plan).result()
+    return counts
+
+
+def step_findings() -> Iterator[Finding]:
+    for name, plan in STEPS.items():
+        shallow, deep = (count_step(narrow_llama(layers, "meta"), plan) for layers in (2, 4))
+        per_layer = (deep.launches - shallow.launches) / 2
+        yield Finding(f"{name} step: launches a layer", per_layer, most=12)
+        yield Finding(f"{name} step: copies to the device", deep.uploads, most=2)
+        yield Finding(f"{name} step: those that are not pinned", deep.unpinned_uploads, most=0)
+        yield Finding(f"{name} step: waits for the device", deep.syncs, most=1)
+
+
+def sampler_findings() -> Iterator[Finding]:
+    def count_sampler(rows: int) -> Counts:
+        logits = torch.empty(rows, 128_256, dtype=torch.bfloat16, device="meta")
+        with counting() as counts:
+            sample(logits, step_of(decodes=rows, **SAMPLING).spans, engine_seed=0).read()
+        return counts
+
+    few, many = count_sampler(8), count_sampler(64)
+    yield Finding("sampler with filters and logprobs, 64 rows: operations", many.launches)
+    yield Finding("the same, over those at 8 rows", many.launches / few.launches, most=1)
+    yield Finding("the same: waits for the device", many.syncs, most=1)
+
+
+def graph_and_overlap_findings() -> Iterator[Finding]:
+    """A run of the real engine loop. Only the device's part is left out."""
+    executor = narrow_llama(1, "cpu", num_blocks=1024, chunk_size=512, max_num_seqs=32)
+    shapes = executor.use_graphs(capture=lambda forward: forward).shapes
+    mixed_fits = []
+    in_flight: list[Plan] = []
+    planned_ahead = []
+
+    class Submitted:
+        def result(self) -> Executed:
+            return Executed(zero_tokens(in_flight.pop(0)))
+
+    class Watching:
+        def submit(self, plan: Plan) -> Submitted:
+            planned_ahead.append(bool(in_flight))
+            in_flight.append(plan)
+            known = [span._replace(tokens=(0,) * len(span.tokens)) for span in plan.spans]
+            batch = executor.batches.build(known)
+            if batch.decodes and (batch.prompts or batch.chunks):
+                mixed_fits.append(shapes.fit(batch) is not None)
+            return Submitted()
+
+    scheduler = make_scheduler(executor.config, executor.num_blocks, executor.max_model_len)
+    for index in range(100):
+        prompt = [0] * (20 + index * 37 % 700)
+        scheduler.add(Request(index, prompt, SamplingParams(max_tokens=5 + index % 40)))
+    engine = Engine(scheduler, Watching(), VirtualClock(), overlap=True)
+    while scheduler.has_work():
+        engine.step()
+    yield Finding("mixed steps that a graph fits, share", statistics.fmean(mixed_fits), least=0.95)
+    yield Finding(
+        name="with overlap, steps submitted while the last one runs, share",
+        value=statistics.fmean(planned_ahead),
+        least=0.95,
+    )
+
+
+def median_us(call: Callable[[], object], calls: int = 100, rounds: int = 21) -> float:
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times) * 1e6
+
+
+@torch.inference_mode()
+def wrapper_times() -> dict[str, float]:
+    """Of a layer after the first. Attention's has its allocation, its launch and its merge."""
+    executor = narrow_llama(1, "cpu")
+    (layer,) = executor.model.layers
+    operations = executor.backend.operations
+    plans = {
+        "paged decode": step_of(decodes=64),
+        "ragged prefill": step_of(prompts=1),
+        "chunked prefill": step_of(chunks=1),
+    }
+    qkv = torch.empty(64, 48, 128, dtype=torch.bfloat16)
+    q, k, v = qkv.split([32, 8, 8], 1)
+    rows = qkv.flatten(1)
+    calls: dict[str, Callable[[], object]] = {}
+    for name, plan in plans.items():
+        batch = executor.batches.build(plan.spans)
+        calls[name] = partial(layer.attention, batch, q, k, v)
+    calls["rotate and store"] = partial(layer.writer, qkv, Rotation(k, v), batch.slots)
+    calls["add and norm"] = partial(operations.add_and_norm, rows, rows, rows[0], 1e-5)
+    calls["SiLU and multiply"] = partial(operations.gate, rows)
+    with launches_stubbed():
+        return {name: median_us(call) for name, call in calls.items()}
+
+
+def time_findings() -> Iterator[Finding]:
+    times = wrapper_times()
+    for name, microseconds in times.items():
+        yield Finding(f"{name}: host time in the wrapper, us", microseconds, most=20)
+    mixed_layer = sum(times.values()) - times["ragged prefill"] + times["add and norm"]
+    yield Finding("all the wrappers of a 32-layer mixed step, ms", 32 * mixed_layer / 1000)
+
+    batches = BatchBuilder(BLOCK_SIZE, torch.device("cpu"), Routing())
+    seconds = []
+    for plan in islice(long_decodes(seqs=256), 200):
+        start = time.perf_counter()
+        batches.build(plan.spans)
+        seconds.append(time.perf_counter() - start)
+    build_ms = 1000 * statistics.median(seconds)
+    yield Finding("building a batch of 256 sequences of 4k, ms", build_ms, most=0.3)
+
+
+def all_findings(counts_only: bool) -> Iterator[Finding]:
+    yield from step_findings()
+    yield from sampler_findings()
+    yield from graph_and_overlap_findings()
+    if not counts_only:
+        yield from time_findings()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--counts-only", action="store_true", help="time nothing")
+    parser.add_argument("--csv", type=Path, help="also write the findings here")
+    options = parser.parse_args()
+    return report(all_findings(options.counts_only), options.csv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,112 @@
+"""A plan's spans as one stream of tokens, sorted by the kernel that each span goes to."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from batchline.runtime.block_tables import Blocks, Integers, integers
+from batchline.scheduling.plan import Span
+
+KINDS = ("decodes", "prompts", "chunks")
+
+
+class Routing(NamedTuple):
+    """Where the rule of one kernel for each kind of span gives way."""
+
+    prompts_read_cache: bool = False  # a quantised one, so that chunking changes no result
+    prompts_join_chunks: bool = False  # if the step has both, which saves a launch a layer
+    one_launch: bool = False  # if the step has decodes and anything else
+
+
+class Stream(NamedTuple):
+    groups: Mapping[str, slice]  # of spans, by the name of their field in a `Batch`
+    sample_rows: Integers  # in the plan's order
+    # For each span.
+    request_ids: Sequence[int]
+    blocks: Sequence[Blocks]
+    q_lens: Sequence[int]
+    kv_lens: Integers
+    offsets: Integers  # its first row; and then the total
+    # For each token.
+    tokens: Integers
+    positions: Integers
+    spans: Integers  # which one it belongs to
+    places: Integers  # in its sequence's cache
+
+
+def make_stream(spans: Sequence[Span], routing: Routing) -> Stream:
+    ids, tokens, positions, starts, blocks, sample_at, *_ = zip(*spans, strict=True)
+    flat_tokens = list(chain.from_iterable(tokens))
+    if len(flat_tokens) > len(spans) or None in sample_at:
+        return _sorted_stream(spans, routing)
+
+    # Most steps only decode, and then a span is a token.
+    rows = np.arange(len(spans) + 1)
+    places = integers(starts)
+    return Stream(
+        groups={"decodes": slice(0, len(spans))},
+        sample_rows=rows[:-1],
+        request_ids=ids,
+        blocks=blocks,
+        q_lens=[1] * len(spans),
+        kv_lens=places + 1,
+        offsets=rows,
+        tokens=integers(flat_tokens),
+        positions=integers([only for (only,) in positions]),
+        spans=rows[:-1],
+        places=places,
+    )
+
+
+def _sorted_stream(spans: Sequence[Span], routing: Routing) -> Stream:
+    kinds = _kinds(spans, routing)
+    order = sorted(range(len(spans)), key=kinds.__getitem__)
+    in_order = [spans[index] for index in order]
+    ids, tokens, positions, starts, blocks, *_ = zip(*in_order, strict=True)
+
+    q_lens = list(map(len, tokens))
+    offsets = list(accumulate(q_lens, initial=0))
+    first_row_of = dict(zip(order, offsets, strict=False))
+    sample_rows = [
+        first_row_of[index] + span.sample_at
+        for index, span in enumerate(spans)
+        if span.sample_at is not None
+    ]
+    span_of_token = np.repeat(np.arange(len(spans)), q_lens)
+    shift = integers(starts) - integers(offsets[:-1])  # from a token's row to its place
+    return Stream(
+        groups=_groups(sorted(kinds), routing),
+        sample_rows=integers(sample_rows),
+        request_ids=ids,
+        blocks=blocks,
+        q_lens=q_lens,
+        kv_lens=integers(offsets[1:]) + shift,
+        offsets=integers(offsets),
+        tokens=integers(list(chain.from_iterable(tokens))),
+        positions=integers(list(chain.from_iterable(positions))),
+        spans=span_of_token,
+        places=np.arange(offsets[-1]) + shift[span_of_token],
+    )
+
+
+def _kinds(spans: Sequence[Span], routing: Routing) -> list[int]:
+    """As indices of KINDS."""
+    decode, prompt, chunk = range(len(KINDS))
+    kinds = [decode if len(span.tokens) == 1 else chunk if span.start else prompt for span in spans]
+    if routing.prompts_read_cache or (routing.prompts_join_chunks and chunk in kinds):
+        return [chunk if kind == prompt else kind for kind in kinds]
+    return kinds
+
+
+def _groups(sorted_kinds: list[int], routing: Routing) -> dict[str, slice]:
+    groups = {}
+    first = 0
+    for kind, members in groupby(sorted_kinds):
+        past = first + len(list(members))
+        groups[KINDS[kind]] = slice(first, past)
+        first = past
+    if routing.one_launch and "decodes" in groups and len(groups) > 1:
+        return {"mixed": slice(0, len(sorted_kinds))}
+    return groups
