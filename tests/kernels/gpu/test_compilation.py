@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[3]
 
 def run_script(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     result = subprocess.run(
         [sys.executable, *arguments],
         cwd=ROOT,
@@ -52,11 +53,16 @@ def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
         "awkward_shapes_compile",
         "batch_size_and_lengths_do_not_recompile",
         "unused_features_leave_no_code",
+        "warm_up_reaches_every_form",
         "a_gpu_without_fp8_points_to_int8",
     ],
 )
 def test_compiled_code(check):
     run_script("tests/support/offline_checks.py", check)
+
+
+def test_host_counts_meet_their_targets():
+    assert "launches a layer" in run_script("bench/host_overhead.py", "--counts-only")
 
 
 def test_traffic_targets():
