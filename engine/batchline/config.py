@@ -1,6 +1,12 @@
 from dataclasses import dataclass
 
-from batchline.checks import require_choice, require_flags, require_integer, require_number
+from batchline.checks import (
+    SettingError,
+    require_choice,
+    require_flags,
+    require_integer,
+    require_number,
+)
 from batchline.scheduling.config import SchedulerConfig
 
 BACKENDS = ("auto", "triton", "cpu", "reference", "flash")
@@ -21,6 +27,7 @@ class EngineConfig(SchedulerConfig):
     random_weights: bool = False
     cuda_graphs: bool = True
     mixed_kernel: bool = False
+    overlap: bool | None = None
     profiler_ranges: bool = False
     measure_activations: bool = False
     seed: int = 0
@@ -42,4 +49,10 @@ class EngineConfig(SchedulerConfig):
             "profiler_ranges",
             "measure_activations",
         )
+        if not isinstance(self.overlap, bool | None):
+            raise SettingError(f"overlap must be true, false or null; got {self.overlap!r}")
         require_integer("seed", self.seed, 0)
+
+    def overlaps(self, on_gpu: bool) -> bool:
+        """By default only on a real GPU: a CPU has nothing to plan with while it computes."""
+        return on_gpu if self.overlap is None else self.overlap

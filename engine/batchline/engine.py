@@ -1,7 +1,11 @@
-"""One step is three moves: plan, run, commit. The executor is a real model or a cost model."""
+"""One step is three moves: plan, run, commit. The executor is a real model or a cost model.
+
+With `overlap`, the next step is planned and submitted before this one is waited for, so one step
+stays in flight between calls.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -29,11 +33,31 @@ class Executor(Protocol):
 
 class Step(NamedTuple):
     plan: Plan
+    seated: tuple[Request, ...]  # those that held a slot when it was planned
+    withdrawn: Set[int]  # ids of requests that had ended or been evicted, so got no result
     updated: list[Request]  # those with newly released tokens or a finish reason
-    start: float
-    scheduler_s: float
-    model_s: float
+    start: float  # of its planning
+    scheduler_s: float  # planning and committing it
+    model_s: float  # submitting it and waiting for it, and any time in flight between two calls
     peak_activation_bytes: float
+
+    @property
+    def duration_s(self) -> float:
+        """How long it held the engine up. No moment counts for two steps, even under overlap.
+
+        There, a step's wait is shorter by the next step's host time. So in a run of like steps,
+        each lasts the larger of its host time and its device time.
+        """
+        return self.scheduler_s + self.model_s
+
+
+class _Launched(NamedTuple):
+    plan: Plan
+    seated: tuple[Request, ...]
+    submission: Submission
+    start: float
+    planned: float
+    submitted: float
 
 
 class Engine:
@@ -43,50 +67,87 @@ class Engine:
         executor: Executor,
         clock: Clock,
         label: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        overlap: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
         self.clock = clock
+        self.overlap = overlap
         self._label = label
+        self._in_flight: _Launched | None = None
+        self._last_commit = -math.inf
 
     def step(self, more_arrivals: bool = False) -> Step | None:
-        """None when there is nothing to run yet."""
+        """Finishes one step. None when there is nothing to run yet."""
         try:
-            return self._step(more_arrivals)
+            away_s = self.clock.now() - self._last_commit if self._in_flight else 0.0
+            oldest = self._in_flight or self._launch(more_arrivals)
+            if oldest is None:
+                return None
+            self._in_flight = self._launch(more_arrivals) if self.overlap else None
+            return self._finish(oldest, away_s)
         except BaseException:  # Ctrl-C too: the engine stays usable
-            self.scheduler.cancel_plans()
+            self._cancel()
             raise
+
+    def discard_step_in_flight(self) -> None:
+        """Waits until the device is idle. Whatever the step held is planned again if wanted."""
+        if launched := self._in_flight:
+            self._cancel()
+            launched.submission.result()
+
+    def has_work(self) -> bool:
+        return self._in_flight is not None or self.scheduler.has_work()
 
     def seconds_until_work(self, more_arrivals: bool) -> float:
         """Infinite if only an arrival can end the wait."""
-        return max(0.0, self.scheduler.next_work_time(more_arrivals) - self.clock.now())
+        return max(0.0, self._next_work_time(more_arrivals) - self.clock.now())
 
     def wait_for_work(self, next_arrival: float = math.inf) -> None:
         """Returns when there is work, or at `next_arrival` if that is sooner."""
         more_arrivals = next_arrival < math.inf
-        moment = min(next_arrival, self.scheduler.next_work_time(more_arrivals))
+        moment = min(next_arrival, self._next_work_time(more_arrivals))
         if moment == math.inf:
             policy = self.scheduler.config.policy
             raise SettingError(f"policy={policy} will never admit the requests that are left")
         self.clock.wait_until(moment)
 
-    def _step(self, more_arrivals: bool) -> Step | None:
+    def _next_work_time(self, more_arrivals: bool) -> float:
+        return -math.inf if self._in_flight else self.scheduler.next_work_time(more_arrivals)
+
+    def _launch(self, more_arrivals: bool) -> _Launched | None:
         start = self.clock.now()
         with self._label("batchline.plan"):
             plan = self.scheduler.plan(start, more_arrivals)
         if not plan.spans:
             return None
+        seated = tuple(self.scheduler.running)
         planned = self.clock.now()
         with self._label("batchline.run"):
-            executed = self.executor.submit(plan).result()
+            submission = self.executor.submit(plan)
+        return _Launched(plan, seated, submission, start, planned, submitted=self.clock.now())
+
+    def _finish(self, launched: _Launched, away_s: float) -> Step:
+        waiting_since = self.clock.now()
+        with self._label("batchline.run"):
+            executed = launched.submission.result()
         ran = self.clock.now()
+        withdrawn = self.scheduler.withdrawn()
         with self._label("batchline.commit"):
-            updated = self.scheduler.commit(plan, executed.results, ran)
+            updated = self.scheduler.commit(launched.plan, executed.results, ran)
+        self._last_commit = self.clock.now()
         return Step(
-            plan=plan,
+            plan=launched.plan,
+            seated=launched.seated,
+            withdrawn=withdrawn,
             updated=updated,
-            start=start,
-            scheduler_s=planned - start + self.clock.now() - ran,
-            model_s=ran - planned,
+            start=launched.start,
+            scheduler_s=(launched.planned - launched.start) + (self._last_commit - ran),
+            model_s=(launched.submitted - launched.planned) + away_s + (ran - waiting_since),
             peak_activation_bytes=executed.peak_activation_bytes,
         )
+
+    def _cancel(self) -> None:
+        """The device needs no telling: later steps run after these, and overwrite their work."""
+        self._in_flight = None
+        self.scheduler.cancel_plans()

@@ -57,7 +57,13 @@ class LLM:
             num_blocks=self.executor.num_blocks,
             max_model_len=self.executor.max_model_len,
         )
-        self.engine = Engine(scheduler, self.executor, WallClock(), self.executor.label)
+        self.engine = Engine(
+            scheduler=scheduler,
+            executor=self.executor,
+            clock=WallClock(),
+            label=self.executor.label,
+            overlap=self.config.overlaps(self.executor.backend.on_gpu),
+        )
 
         self.tokenizer: Tokenizer | None = None
         self._eos_ids: frozenset[int] = frozenset()
@@ -68,7 +74,7 @@ class LLM:
 
         self._ids = count()
         self._open: dict[int, _OpenRequest] = {}
-        self._rejected: list[Request] = []  # since the last step
+        self._unreported: list[Request] = []  # kept here, so that Ctrl-C in a step loses none
         logging.getLogger("batchline").info(self.executor.backend.describe())
 
     def generate(
@@ -112,18 +118,20 @@ class LLM:
             request = self._open_request([], params)
             request.finish_reason = "rejected"
             request.error = str(cause)
-            self._rejected.append(request)
+            self._unreported.append(request)
         else:
             request = self._open_request(tokens, params)
             self.engine.scheduler.add(request)
         return request.id
 
     def step(self, more_arrivals: bool = False) -> list[RequestOutput]:
-        """Run at most one step. With `more_arrivals`, `static` holds out for a full batch."""
-        updated = self._rejected + self.engine.scheduler.collect(self.engine.clock.now())
-        self._rejected = []
+        """Finish at most one step. With `more_arrivals`, `static` holds out for a full batch."""
+        self._unreported += self.engine.scheduler.collect(self.engine.clock.now())
         if step := self.engine.step(more_arrivals):
-            updated += step.updated
+            self._unreported += step.updated
+        self._rest_if_done()
+        updated = dict.fromkeys(self._unreported)
+        self._unreported = []
         return [self._report(request) for request in updated if request.id in self._open]
 
     def abort(self, request_id: int) -> RequestOutput | None:
@@ -132,6 +140,7 @@ class LLM:
             return None
         request = self._open[request_id].request
         self.engine.scheduler.abort(request)
+        self._rest_if_done()
         return self._report(request)
 
     def has_unfinished_requests(self) -> bool:
@@ -159,6 +168,11 @@ class LLM:
         if cause := self.engine.scheduler.limits.rejection(len(tokens)):
             raise SettingError(cause)
         return tokens
+
+    def _rest_if_done(self) -> None:
+        """A stop or an abort is not foreseen, so a step may have been submitted for nobody."""
+        if not self.engine.scheduler.has_work():
+            self.engine.discard_step_in_flight()
 
     def _run_to_the_end(self) -> dict[int, RequestOutput]:
         finished: dict[int, RequestOutput] = {}

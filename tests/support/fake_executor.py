@@ -90,17 +90,18 @@ class FakeExecutor:
 
 
 class FakeEngine(Engine):
-    def __init__(self, scheduler, step_s=1.0, executor_type=FakeExecutor):
+    def __init__(self, scheduler, step_s=1.0, executor_type=FakeExecutor, overlap=False):
         clock = VirtualClock()
-        super().__init__(
-            scheduler, executor_type(scheduler.config.block_size, clock, step_s), clock
-        )
+        executor = executor_type(scheduler.config.block_size, clock, step_s)
+        super().__init__(scheduler, executor, clock, overlap=overlap)
         self.ids = count()
 
 
-def fake_engine(num_blocks=64, max_model_len=10_000, step_s=1.0, block_size=4, **settings):
+def fake_engine(
+    num_blocks=64, max_model_len=10_000, step_s=1.0, block_size=4, overlap=False, **settings
+):
     config = SchedulerConfig(block_size=block_size, **settings)
-    return FakeEngine(make_scheduler(config, num_blocks, max_model_len), step_s)
+    return FakeEngine(make_scheduler(config, num_blocks, max_model_len), step_s, overlap=overlap)
 
 
 def submit(engine, prompt, max_tokens, stop_token=None):
@@ -119,7 +120,7 @@ def submit(engine, prompt, max_tokens, stop_token=None):
 def drain(engine, most_turns=5000):
     steps = []
     for _ in range(most_turns):
-        if not engine.scheduler.has_work():
+        if not engine.has_work():
             assert engine.scheduler.pool.num_in_use == 0, "a block leaked"
             return steps
         if step := engine.step():

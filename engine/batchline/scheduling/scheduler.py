@@ -7,7 +7,7 @@ first is committed; they are then committed in order.
 import math
 import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from batchline.scheduling.block_pool import BlockPool
 from batchline.scheduling.config import SchedulerConfig
@@ -64,12 +64,16 @@ class Scheduler:
 
     def plan(self, now: float, more_arrivals: bool = False) -> Plan:
         """A plan that has spans must be committed or cancelled."""
-        draft = Draft(now, budget=self.config.chunk_size or sys.maxsize)
+        draft = Draft(now, budget=self.config.chunk_size or sys.maxsize, ending=self._ending())
         self._uncommitted.append(draft)
         self._fill(draft, more_arrivals)
         if not draft.spans:
             self._uncommitted.pop()
         return Plan(tuple(draft.spans.values()), self._load(draft))
+
+    def _ending(self) -> Set[Request]:
+        in_flight = self._uncommitted[-1].requests.values() if self._uncommitted else ()
+        return {request for request in in_flight if not self._unscheduled(request)}
 
     def _fill(self, draft: Draft, more_arrivals: bool) -> None:
         if self.config.prefill_first:
@@ -124,8 +128,9 @@ class Scheduler:
         block_size = self.config.block_size
         # Shared blocks are full, so counting the empty slots counts no block twice.
         empty = sum(len(each.blocks) * block_size - each.num_scheduled for each in self.running)
+        gone_by_then = sum(request.id not in draft.spans for request in draft.ending)
         return Load(
-            running=len(self.running),
+            running=len(self.running) - gone_by_then,
             waiting=len(self.waiting),
             blocks_in_use=self.pool.num_in_use,
             live_tokens=self.pool.num_in_use * block_size - empty,
@@ -151,12 +156,14 @@ class Scheduler:
         return True
 
     def _grow(self, draft: Draft, request: Request, tokens: int) -> bool:
-        """Make room for `tokens`, evicting others. False if the request itself had to go."""
+        """Make room for `tokens`, evicting others. False if the request must go, or wait."""
         while tokens > len(request.blocks) * self.config.block_size:
             if block := self.pool.allocate(1):
                 request.blocks += block
                 continue
             victim = self._victim()
+            if draft.ending and not victim.finish_reason:
+                return False  # the next commit frees blocks, and a step's wait beats recomputing
             self._evict(draft, victim)
             if victim is request:
                 return False
@@ -167,7 +174,8 @@ class Scheduler:
 
     def _evict(self, draft: Draft, victim: Request) -> None:
         """It keeps its tokens, and computes them again when it returns."""
-        victim.most_computed = max(victim.most_computed, victim.num_computed)
+        submitted = victim.num_scheduled - draft.own_tokens(victim)
+        victim.most_computed = max(victim.most_computed, submitted)
         victim.num_computed = 0
         self._vacate(victim)
         victim.preemptions += 1
@@ -200,6 +208,10 @@ class Scheduler:
                     advanced.append(request)
         self._uncommitted.popleft()
         return self._release(advanced, now)
+
+    def withdrawn(self) -> Set[int]:
+        """Ids of the requests whose results in the oldest plan will be ignored."""
+        return frozenset(self._uncommitted[0].withdrawn)
 
     def cancel_plans(self) -> None:
         """After a step has failed: whatever is not committed will be planned again."""

@@ -69,10 +69,16 @@ class WholeBatchScheduler(Scheduler):
         self._continue(draft, [request for request in self.running if not request.finish_reason])
         if not draft.spans:
             return  # the last tokens are on their way, so there is nobody to ride along with
-        self._riders = [request for request in self.running if request.finish_reason]
+        if self.config.pad_batches:
+            self._ride_along(draft)
+
+    def _ride_along(self, draft: Draft) -> None:
+        self._riders = [each for each in self.running if each.finish_reason or each in draft.ending]
         for request in self._riders:
             self._padding[request].due = 1
         self._continue(draft, self._riders)
+        for request in self._riders:
+            self._padding[request].due = 0  # one that found no block sits this step out
 
     def _load(self, draft: Draft) -> Load:
         riding = sum(request.id in draft.spans for request in self._riders)

@@ -115,6 +115,7 @@ class AsyncEngine:
         try:
             while self._obey_commands():
                 self._publish(self.llm.step(more_arrivals=not self.draining))
+            self.llm.engine.discard_step_in_flight()
         except BaseException as error:
             logging.getLogger("batchline").exception("the engine failed")
             self._loop.call_soon_threadsafe(self._fail, error)

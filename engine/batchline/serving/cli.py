@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
             default=field.default,
             help="default: %(default)s",
         )
-        if field.type is bool:
+        if field.type in (bool, bool | None):
             add_flag(action=argparse.BooleanOptionalAction)
         elif field.type == int | None:
             add_flag(type=_optional_integer)

@@ -21,7 +21,8 @@ UNCHUNKED_TOKENS = 8192  # the step that activation memory is set aside for when
 
 
 class StepCost(NamedTuple):
-    seconds: float
+    seconds: float  # of the host and the device, one after the other
+    host_seconds: float
     useful_flops: float  # of the whole model
     bytes_read: float  # weights and KV, on one GPU
 
@@ -103,7 +104,8 @@ class CostModel:
             bytes_read += self._head_bytes
         seconds += self.overhead.per_step
         seconds += self.overhead.per_sequence * len(spans)
-        return StepCost(seconds, flops, bytes_read)
+        host_seconds = self.overhead.per_step + self.overhead.per_sequence * len(spans)
+        return StepCost(seconds, host_seconds, flops, bytes_read)
 
     def _alike(self, layer: LayerSpec, number: int) -> AlikeLayers:
         if not isinstance(layer.mlp, DenseMlpSpec):

@@ -34,16 +34,20 @@ class SimulatedStep:
 class SimulatedExecutor:
     """Computes nothing: a step takes the time that it would cost, and every token is 0."""
 
-    def __init__(self, costs: CostModel, clock: VirtualClock) -> None:
+    def __init__(self, costs: CostModel, clock: VirtualClock, overlap: bool = False) -> None:
         self.costs = costs
         self.clock = clock
+        self._overlap = overlap
         self._busy_until = -math.inf
         self._useful_flops = 0.0
         self._bytes_read = 0.0
 
     def submit(self, plan: Plan) -> SimulatedStep:
         cost = self.costs.step(plan.spans)
-        self._busy_until = max(self._busy_until, self.clock.now()) + cost.seconds
+        # Under overlap the host does its share now, while the device is on the step before.
+        ahead_s = cost.host_seconds if self._overlap else 0.0
+        self.clock.wait_until(self.clock.now() + ahead_s)
+        self._busy_until = max(self._busy_until, self.clock.now()) + (cost.seconds - ahead_s)
         self._useful_flops += cost.useful_flops
         self._bytes_read += cost.bytes_read
         return SimulatedStep(plan, self._busy_until, self.clock)
@@ -66,4 +70,5 @@ def simulated_engine(config: EngineConfig, costs: CostModel) -> Engine:
         num_blocks=costs.count_blocks(config),
         max_model_len=costs.spec.usable_context(config.max_model_len),
     )
-    return Engine(scheduler, SimulatedExecutor(costs, clock), clock)
+    overlap = config.overlaps(on_gpu=False)
+    return Engine(scheduler, SimulatedExecutor(costs, clock, overlap), clock, overlap=overlap)

@@ -3,7 +3,7 @@
 import heapq
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ class StepLog:
             tokens += len(span.tokens)
             useful += span.useful
             recomputed += span.recomputed
-            sampled += span.sample_at is not None
+            sampled += span.sample_at is not None and span.request_id not in step.withdrawn
         load = step.plan.load
         record = StepRecord(
             start_s=step.start - self._origin,
@@ -101,12 +101,13 @@ class SlotLog:
         self._steps = 0
         self._values = array("i")
 
-    def add(self, step: Step, running: Iterable[Request]) -> None:
+    def add(self, step: Step, running: Container[Request]) -> None:
         if self._steps == TIMELINE_STEPS:
             return
         states = {span.request_id: _slot_state(span) for span in step.plan.spans}
-        for request in running:
-            states.setdefault(request.id, "stalled")
+        for request in step.seated:  # under overlap, `running` holds the next step's newcomers too
+            if request in running:
+                states.setdefault(request.id, "stalled")
         for gone in self._slot_of.keys() - states.keys():
             heapq.heappush(self._free, self._slot_of.pop(gone))
         for request_id, state in states.items():

@@ -71,7 +71,7 @@ def replay(
     slots = SlotLog()
 
     clients.send_what_is_due(engine)
-    while clients.unsent or scheduler.has_work():
+    while clients.unsent or engine.has_work():
         next_arrival = clients.next_arrival()
         if step := engine.step(more_arrivals=next_arrival < math.inf):
             steps.add(step)

@@ -53,12 +53,13 @@ def real_source(settings: Settings) -> EngineSource:
     config = settings.engine
     executor = ModelExecutor(settings.model.path, config)
     executor.warm_up()
+    backend = executor.backend
+    overlap = config.overlaps(backend.on_gpu)
 
     def fresh_engine() -> Engine:
         scheduler = make_scheduler(config, executor.num_blocks, executor.max_model_len)
-        return Engine(scheduler, executor, WallClock(), executor.label)
+        return Engine(scheduler, executor, WallClock(), executor.label, overlap)
 
-    backend = executor.backend
     if backend.interpreted:
         timing = "not a timing (interpreter)"
     elif config.measure_activations and not backend.on_gpu:
@@ -69,7 +70,7 @@ def real_source(settings: Settings) -> EngineSource:
     return EngineSource(
         fresh_engine=fresh_engine,
         facts=Facts(timing=timing, backend=backend.name, device=device),
-        note=f"Ran with {backend.describe()}.",
+        note=f"Ran with {backend.describe()}{', overlapping steps' if overlap else ''}.",
     )
 
 

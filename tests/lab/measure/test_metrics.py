@@ -149,3 +149,22 @@ def test_repeats_give_a_mean_and_a_spread():
         "meets_slo": False,
         "output_throughput_std": math.sqrt(2),
     }
+
+
+@pytest.mark.parametrize("policy", ["continuous", "static"])
+def test_records_add_up_with_a_step_in_flight(policy):
+    items = [request(prompt=2 + index % 5, output=3 + index % 7) for index in range(30)]
+    overlapped = run(items, overlap=True, policy=policy, num_blocks=6, max_num_seqs=4)
+    metrics = measure(overlapped, Limits(), max_num_seqs=4)
+    steps = overlapped.steps
+    assert metrics["preemptions"] == overlapped.requests["preemptions"].sum() > 0
+    assert steps["sampled_tokens"].sum() == metrics["total_output_tokens"]
+    tokens = metrics["total_input_tokens"] + metrics["total_output_tokens"]
+    assert metrics["useful_tokens"] == tokens - len(items)  # a last token is never computed
+    assert metrics["model_s"] == metrics["duration"] == metrics["steps"]
+    assert overlapped.slots["slot"].max() < 4
+
+
+def test_a_request_admitted_ahead_takes_its_slot_with_its_first_step():
+    slots = run([request(output=4), request(at=1)], overlap=True).slots
+    assert slots["step"][slots["request"] == 1].tolist() == [2]
