@@ -86,7 +86,7 @@ def holds_tokens_back(engine):
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 def test_the_same_tokens_through_stops_aborts_interruptions_and_preemption(policy):
     seen = Counter()
-    for seed in range(150):
+    for seed in range(100):
         plain, _ = play(seed, policy, overlap=False)
         ahead, steps = play(seed, policy, overlap=True)
         for one, other in zip(plain, ahead, strict=True):

@@ -12,6 +12,7 @@ from batchline.spec.memory import ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec
 
 QUANTISED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+BYTES_PER_LOGIT = 32  # the sampler's worst case: float32 copies, and a sort with int64 indices
 
 
 class LayerCache(NamedTuple):
@@ -37,8 +38,9 @@ def count_blocks(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, memo
         layer_weights=dtype.itemsize,
         activations=dtype.itemsize,
         cache=QUANTISED_DTYPES.get(config.kv_dtype, dtype).itemsize,
+        logit=BYTES_PER_LOGIT,
     )
-    blocks = size_pool(spec, config, sizes, memory, unchunked_tokens=context)
+    blocks = size_pool(spec, config, sizes, memory)
     if config.num_blocks or config.prefix_caching:
         return blocks
     return min(blocks, config.slots * -(-context // config.block_size))

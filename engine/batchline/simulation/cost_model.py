@@ -17,7 +17,7 @@ from batchline.spec.model import ModelSpec
 from batchline.spec.sharding import shard
 
 RUNTIME_BYTES = GIB  # an allowance for the CUDA context, graphs and communication buffers
-UNCHUNKED_TOKENS = 8192  # the step that activation memory is set aside for when chunking is off
+BYTES_PER_LOGIT = 8  # two float32 copies. With it the pool is within 10% of a recorded vLLM's
 
 
 class StepCost(NamedTuple):
@@ -65,6 +65,7 @@ class CostModel:
             layer_weights=1 if weight_dtype == "fp8" else hardware.element_bytes,
             activations=hardware.element_bytes,
             cache=hardware.element_bytes if kv_dtype == "auto" else 1,
+            logit=BYTES_PER_LOGIT,
         )
         self._all_reduce = hardware.all_reduce(self.gpus)
         self._gemm = hardware.curve("gemm", quantised=weight_dtype == "fp8")
@@ -86,7 +87,7 @@ class CostModel:
             total=self.hardware.memory_bytes,
             is_gpu=True,
         )
-        return size_pool(self._shard, config, self._sizes, memory, UNCHUNKED_TOKENS)
+        return size_pool(self._shard, config, self._sizes, memory)
 
     def step(self, spans: Sequence[Span]) -> StepCost:
         seconds = 0.0

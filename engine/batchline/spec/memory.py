@@ -1,9 +1,11 @@
 """How many KV blocks fit beside a model. The runtime and the simulator both ask here."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
+from batchline.spec.layers import LayerSpec
 from batchline.spec.model import ModelSpec
 
 GIB = 2**30
@@ -23,6 +25,12 @@ class ElementBytes(NamedTuple):
     layer_weights: int
     activations: int  # and the embedding and the head, which are never quantised
     cache: int
+    logit: int  # at the sampler's peak, with every copy
+
+
+class StepSize(NamedTuple):
+    tokens: int
+    sampling_rows: int
 
 
 def weight_bytes(spec: ModelSpec, sizes: ElementBytes) -> int:
@@ -30,39 +38,52 @@ def weight_bytes(spec: ModelSpec, sizes: ElementBytes) -> int:
     return layers + spec.embedding_parameters * sizes.activations
 
 
-def activation_bytes(spec: ModelSpec, sizes: ElementBytes, tokens: int, sampling_rows: int) -> int:
-    """An estimate of a step's peak: the widest MLP's intermediates, and float32 logits."""
-    width = max(layer.mlp.width_per_token for layer in spec.layers)
-    intermediates = tokens * (4 * spec.hidden + 3 * width) * sizes.activations
-    return intermediates + sampling_rows * spec.vocab * 8
+def largest_step(config: EngineConfig, context: int, num_blocks: int) -> StepSize:
+    """Each token of a step fills a slot of the pool, and each request a block of its own."""
+    requests = min(config.slots, num_blocks)
+    tokens = min(requests * context, num_blocks * config.block_size)
+    return StepSize(tokens=min(tokens, config.chunk_size or tokens), sampling_rows=requests)
 
 
-def size_pool(
-    spec: ModelSpec,
-    config: EngineConfig,
-    sizes: ElementBytes,
-    memory: Memory,
-    unchunked_tokens: int,
-) -> int:
-    """In blocks. With chunking off, memory is set aside for a step of `unchunked_tokens`."""
+def activation_bytes(spec: ModelSpec, sizes: ElementBytes, step: StepSize) -> int:
+    """A bound on a step's peak: the widest layer's intermediates, and the sampler's."""
+    width = max(_widest_intermediate(layer, spec.hidden) for layer in set(spec.layers))
+    intermediates = step.tokens * (4 * spec.hidden + 3 * width) * sizes.activations
+    return intermediates + step.sampling_rows * spec.vocab * sizes.logit
+
+
+def size_pool(spec: ModelSpec, config: EngineConfig, sizes: ElementBytes, memory: Memory) -> int:
+    """The most blocks that fit beside the weights and the largest step that those blocks allow."""
+    context = spec.usable_context(config.max_model_len)
     weights = weight_bytes(spec, sizes)
-    step_tokens = config.chunk_size or unchunked_tokens
-    activations = activation_bytes(spec, sizes, step_tokens, config.slots)
     block_bytes = config.block_size * spec.kv_bytes_per_token(sizes.cache)
+
+    def activations(blocks: int) -> int:
+        return activation_bytes(spec, sizes, largest_step(config, context, blocks))
+
+    def needed(blocks: int) -> int:
+        return weights + activations(blocks) + blocks * block_bytes
 
     available = memory.free
     if config.num_blocks is None and memory.is_gpu:
         taken = memory.total - memory.free
         available = int(memory.total * config.gpu_memory_fraction) - taken
-    room = available - weights - activations
-    default_bytes = room if memory.is_gpu else min(room, CPU_POOL_BYTES)
-    blocks = config.num_blocks or max(1, default_bytes // block_bytes)
+    most_bytes = available if memory.is_gpu else CPU_POOL_BYTES
+    candidates = range(1, most_bytes // block_bytes + 1)
+    blocks = config.num_blocks or max(1, bisect_right(candidates, available, key=needed))
 
-    if blocks * block_bytes > room:
+    if needed(blocks) > available:
+        step = largest_step(config, context, blocks)
         raise SettingError(
             f"the model does not fit {memory.name}: weights {weights / GIB:.2f} GiB, activations "
-            f"{activations / GIB:.2f} GiB, and {blocks * block_bytes / GIB:.2f} GiB for "
+            f"{activations(blocks) / GIB:.2f} GiB, and {blocks * block_bytes / GIB:.2f} GiB for "
             f"num_blocks={blocks} of block_size={config.block_size}, with {available / GIB:.2f} "
-            "GiB available"
+            f"GiB available. The activations are for a step of {step.tokens} tokens and "
+            f"{step.sampling_rows} requests, which chunk_size and max_num_seqs limit"
         )
     return blocks
+
+
+def _widest_intermediate(layer: LayerSpec, hidden: int) -> int:
+    qkv, _ = layer.attention.matrices(hidden)
+    return max(qkv.outputs, layer.mlp.width_per_token)
