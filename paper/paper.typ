@@ -84,7 +84,8 @@ not throughput (#sym.times#n.gain_early_return). Dropping padding, so that a fin
 #sym.times#n.gain_no_padding. Admitting a new request into the freed slot gives #sym.times#n.gain_admission,
 the largest part: a decode step is mostly the reading of weights, so an empty slot saves little until it is
 refilled. Paging gives #sym.times#n.gain_paging here, because reserving 8,192 tokens for each request leaves room
-for only #n.reserved_seqs. Chunking gives #sym.times#n.gain_chunking\; its benefit is P99 ITL, which falls from
+for only #n.reserved_seqs, beside the activations of the largest unchunked step.
+Chunking gives #sym.times#n.gain_chunking\; its benefit is P99 ITL, which falls from
 #n.itl_unchunked to #n.itl_chunked ms. The factors depend on the order in which the changes are made.
 
 With equal output lengths the ratio to static batching is #n.variance_none. It is #n.variance_half when their
