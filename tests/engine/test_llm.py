@@ -1,10 +1,13 @@
 import math
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
+from batchline.config import EngineConfig
+from batchline.runtime.executor import SubmittedStep
 from support.generation import GREEDY, PROMPTS, generate
 
 
@@ -114,3 +117,99 @@ def test_driving_the_loop_by_hand(tiny_model, policy):
     streamed = "".join(output.new_text for output in outputs)
     assert streamed == outputs[-1].text == llm.generate("hello", GREEDY)[0].text
     assert llm.engine.scheduler.pool.num_in_use == 0
+
+
+def interrupt_waiting(monkeypatch, calls_before):
+    """Ctrl-C strikes once, while the engine waits for a step."""
+    result = SubmittedStep.result
+    calls = count()
+
+    def interrupted(step):
+        if next(calls) == calls_before:
+            raise KeyboardInterrupt
+        return result(step)
+
+    monkeypatch.setattr(SubmittedStep, "result", interrupted)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"prefix_caching": True}, {"prefill_first": True}, {"policy": "static"}],
+    ids=str,
+)
+def test_overlap_changes_no_token_through_stops_aborts_and_preemption(tiny_model, settings):
+    params = [
+        replace(GREEDY, max_tokens=14 + index, temperature=index % 2, seed=index, logprobs=1)
+        for index in range(10)
+    ]
+    whole = generate(tiny_model, params, PROMPTS * 2)
+    for index in (1, 2, 5):
+        params[index] = replace(params[index], stop_token_ids=[whole[index][2 * index]])
+    llm = LLM(
+        tiny_model,
+        backend="cpu",
+        overlap=True,
+        block_size=4,
+        num_blocks=18,
+        chunk_size=16,
+        **settings,
+    )
+    plain = LLM(tiny_model, backend="cpu").generate(PROMPTS * 2, params)
+
+    ids = [llm.add_request(*pair) for pair in zip(PROMPTS * 2, params, strict=True)]
+    requests = [state.request for state in llm._open.values()]
+    last = {output.request_id: output for _ in range(5) for output in llm.step()}
+    aborted = llm.abort(ids[0])
+    while llm.has_unfinished_requests():
+        last |= {output.request_id: output for output in llm.step()}
+
+    assert aborted.token_ids == whole[0][: len(aborted.token_ids)] != []
+    for output in plain[1:]:
+        ours = last[output.request_id]
+        assert (ours.token_ids, ours.text) == (output.token_ids, output.text)
+        assert ours.finish_reason == output.finish_reason
+        assert ours.logprobs == [pytest.approx(each, abs=1e-3) for each in output.logprobs]
+    assert [output.finish_reason for output in plain].count("stop") == 3
+    assert any(request.preemptions for request in requests)
+    assert not llm.engine.has_work()
+
+
+def test_no_step_stays_in_flight_after_the_last_stop_or_abort(tiny_model):
+    llm = LLM(tiny_model, backend="cpu", overlap=True)
+    (tokens,) = generate(llm, prompts=PROMPTS[:1])
+    stopping = replace(GREEDY, stop_token_ids=tokens[:1])
+    assert generate(llm, stopping, PROMPTS[:1]) == [tokens[:1]]
+    assert not llm.engine.has_work()
+
+    request_id = llm.add_request(PROMPTS[0], GREEDY)
+    llm.step()
+    assert llm.abort(request_id).token_ids == tokens[:1]
+    assert not llm.engine.has_work()
+    assert llm.engine.scheduler.pool.num_in_use == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_loses_no_token_and_no_rejection(tiny_model, overlap, monkeypatch):
+    llm = LLM(tiny_model, backend="cpu", overlap=overlap)
+    expected = generate(llm)
+    interrupt_waiting(monkeypatch, calls_before=3)
+    with pytest.raises(KeyboardInterrupt):
+        generate(llm)
+    assert not (llm.has_unfinished_requests() or llm.engine.has_work())
+
+    interrupt_waiting(monkeypatch, calls_before=1)
+    kept = llm.add_request(PROMPTS[0], GREEDY)
+    llm.step()
+    rejected = llm.add_request([])
+    with pytest.raises(KeyboardInterrupt):
+        llm.step()
+    last = {output.request_id: output for _ in range(7) for output in llm.step()}
+    assert (last[kept].token_ids, last[rejected].finish_reason) == (expected[0], "rejected")
+
+
+def test_overlap_is_on_by_default_on_a_gpu_only(tiny_model):
+    assert not LLM(tiny_model, backend="cpu").engine.overlap
+    assert EngineConfig().overlaps(on_gpu=True)
+    assert not EngineConfig(overlap=False).overlaps(on_gpu=True)
+    with pytest.raises(SettingError, match="overlap must be true, false or null; got 'no'"):
+        EngineConfig(overlap="no")

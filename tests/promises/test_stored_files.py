@@ -12,6 +12,8 @@ from support.sweeps import QUIET, sweep, table
 RELEASE = Path(__file__).with_name("release_8417835")
 COMMANDS = dict(enumerate((RELEASE / "sweeps.txt").read_text().splitlines(), start=1))
 SIMULATED = [line for line, command in COMMANDS.items() if "executor=sim" in command]
+# These models' QKV projections are wider than their MLPs, and the release left no room for that.
+CORRECTED = {8: [{"pool_blocks": "2645431"}, {"pool_blocks": "881798"}]}
 
 
 @pytest.fixture
@@ -25,9 +27,11 @@ def run(line, output_dir):
     assert sweep(output_dir, "study=single", *QUIET, *COMMANDS[line].split()) == 0
 
 
-def assert_holds_the_released_table(folder, line, ignoring=()):
+def assert_holds_the_released_table(folder, line, ignoring=(), corrections=()):
     """A later release may add columns."""
     released = table(RELEASE / "tables", f"{line}.csv")
+    for released_row, correction in zip(released, corrections, strict=False):
+        released_row.update(correction)
     for row, released_row in zip(table(folder), released, strict=True):
         columns = [name for name in released_row if name not in ignoring]
         assert {name: row[name] for name in columns} == {
@@ -52,7 +56,7 @@ def test_a_released_folder_resumes_without_running_a_point(line, copy_of_release
 def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
     fresh = copy_of_release / "fresh"
     run(line, fresh)
-    assert_holds_the_released_table(fresh, line)
+    assert_holds_the_released_table(fresh, line, corrections=CORRECTED.get(line, ()))
     for point in (fresh / "points").iterdir():
         released = RELEASE / "results/points" / point.name
         assert table(point, "requests.csv") == table(released, "requests.csv")

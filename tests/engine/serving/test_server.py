@@ -16,6 +16,7 @@ import pytest
 
 from batchline import LLM
 from batchline.serving.async_engine import AsyncEngine
+from batchline.serving.cli import _parser
 from batchline.serving.server import Server, bind
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, on /v1/completions
@@ -158,6 +159,26 @@ def test_a_disconnect_aborts_a_running_or_a_queued_request(tiny_model, stream):
         queued.close(), running.close()
         server.wait_for('requests_finished_total{reason="aborted"}', 2)
         assert server.metric("kv_blocks_in_use") == 0
+
+
+def test_overlap_serves_the_same_text_and_ends_with_nothing_in_flight(tiny_model):
+    options = ENDLESS | {"max_tokens": 20}
+    with serving(tiny_model) as server:
+        expected = server.complete("hello", **options).choices[0].text
+    with serving(tiny_model, overlap=True) as server:
+        with server.complete("other", stream=True, **ENDLESS) as endless:
+            next(endless)
+            assert server.complete("hello", **options).choices[0].text == expected
+        server.wait_for('requests_finished_total{reason="aborted"}', 1)
+        assert server.metric("kv_blocks_in_use") == 0
+        assert not server.llm.engine.has_work()
+
+
+@pytest.mark.parametrize(
+    ("flags", "overlap"), [([], None), (["--overlap"], True), (["--no-overlap"], False)]
+)
+def test_the_overlap_flag_has_three_states(flags, overlap):
+    assert _parser().parse_args(flags).overlap is overlap
 
 
 def test_200_requests_from_32_clients_of_which_a_third_disconnect(tiny_model):

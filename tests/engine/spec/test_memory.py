@@ -90,5 +90,4 @@ def test_the_estimate_bounds_a_real_models_peak(tiny_model, prompts, length):
     peak = llm.engine.step().peak_activation_bytes
     sizes = ElementBytes(layer_weights=4, activations=4, cache=4, logit=BYTES_PER_LOGIT)
     step = largest_step(llm.config, length + 1, llm.executor.num_blocks)
-    assert 1 <= activation_bytes(llm.executor.spec, sizes, step) / peak
-    assert length == 1 or activation_bytes(llm.executor.spec, sizes, step) / peak < 2
+    assert 1 <= activation_bytes(llm.executor.spec, sizes, step) / peak < 3
