@@ -24,6 +24,7 @@ from batchline_kernels.verification.cases import KERNELS, Case, heavy_tailed_len
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import Trace, trace_launches
 from helpers.findings import Finding, report
+from helpers.first_head import trace_through_first_head
 from helpers.vllm_kernel import where_installed
 from helpers.vllm_traffic import trace_vllm
 
@@ -74,6 +75,8 @@ def audit(
     **options: Unpack[KernelOptions],
 ) -> tuple[Case, Trace]:
     case = audited_case(kernel, kv_lens, q_lens, kv_heads, **options)
+    if kv_heads > 1:
+        return case, trace_through_first_head(case)
     with trace_launches(checks=False) as trace:
         out = case.run(batchline_kernels)
     assert_matches(case, out)

@@ -15,6 +15,7 @@ num_blocks: null
 max_model_len: null
 
 policy: continuous
+policy_args: {}
 kv_admission: paged
 prefix_caching: false
 prefill_first: false
@@ -44,6 +45,7 @@ workload:
   concurrency: null
   shared_prefix: 0
   max_tokens: null
+  hide_lengths: false
 
 slo:
   ttft_ms: null

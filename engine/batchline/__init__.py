@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from batchline.sampling_params import SamplingParams
+from batchline.scheduling import Policy
 
 if TYPE_CHECKING:
     from batchline.llm import LLM
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "Policy", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:

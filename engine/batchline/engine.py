@@ -14,6 +14,7 @@ from batchline.clock import Clock
 from batchline.scheduling.plan import Plan, SpanResult
 from batchline.scheduling.request import Request
 from batchline.scheduling.scheduler import Scheduler
+from batchline.scheduling.state import FinishedStep
 
 
 class Executed(NamedTuple):
@@ -132,6 +133,11 @@ class Engine:
         with self._label("batchline.run"):
             executed = launched.submission.result()
         ran = self.clock.now()
+        planning_s = launched.planned - launched.start
+        model_s = (launched.submitted - launched.planned) + away_s + (ran - waiting_since)
+        if self.scheduler.hooks.observes:  # before the commit, so that a failure loses no token
+            step = FinishedStep(launched.start, planning_s + model_s, launched.plan.spans)
+            self.scheduler.hooks.observe(step)
         withdrawn = self.scheduler.withdrawn()
         with self._label("batchline.commit"):
             updated = self.scheduler.commit(launched.plan, executed.results, ran)
@@ -142,8 +148,8 @@ class Engine:
             withdrawn=withdrawn,
             updated=updated,
             start=launched.start,
-            scheduler_s=(launched.planned - launched.start) + (self._last_commit - ran),
-            model_s=(launched.submitted - launched.planned) + away_s + (ran - waiting_since),
+            scheduler_s=planning_s + (self._last_commit - ran),
+            model_s=model_s,
             peak_activation_bytes=executed.peak_activation_bytes,
         )
 

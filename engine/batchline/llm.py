@@ -15,7 +15,7 @@ from batchline.engine import Engine
 from batchline.runtime.executor import ModelExecutor
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling import Request, make_scheduler
-from batchline.scheduling.policies import load_policy
+from batchline.scheduling.loading import load_policy
 from batchline.scheduling.request import FinishReason
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config
@@ -121,7 +121,11 @@ class LLM:
             self._unreported.append(request)
         else:
             request = self._open_request(tokens, params)
-            self.engine.scheduler.add(request)
+            try:
+                self.engine.scheduler.add(request)
+            except BaseException:  # the policy failed, and the request was never queued
+                del self._open[request.id]
+                raise
         return request.id
 
     def step(self, more_arrivals: bool = False) -> list[RequestOutput]:

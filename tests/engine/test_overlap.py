@@ -80,7 +80,7 @@ def play(seed, policy, overlap):
 
 
 def holds_tokens_back(engine):
-    return engine.scheduler.policy.whole_batches and not engine.scheduler.config.stream_early
+    return engine.scheduler.hooks.policy.whole_batches and not engine.scheduler.config.stream_early
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=str)

@@ -1,6 +1,14 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from batchline.checks import require_choice, require_flags, require_integer, require_number
+from batchline.checks import (
+    SettingError,
+    require_choice,
+    require_flags,
+    require_integer,
+    require_number,
+)
 
 KV_ADMISSIONS = ("paged", "reserve", "reserve_max")
 
@@ -11,6 +19,7 @@ class SchedulerConfig:
     chunk_size: int | None = 256
     max_num_seqs: int = 16
     policy: str | type = "continuous"
+    policy_args: Mapping[str, Any] = field(default_factory=dict, hash=False)
     kv_admission: str = "paged"
     prefix_caching: bool = False
     prefill_first: bool = False
@@ -23,6 +32,8 @@ class SchedulerConfig:
         require_integer("block_size", self.block_size)
         require_integer("chunk_size", self.chunk_size, optional=True)
         require_integer("max_num_seqs", self.max_num_seqs)
+        if not isinstance(self.policy_args, Mapping):
+            raise SettingError(f"policy_args must map names to values; got {self.policy_args!r}")
         require_choice("kv_admission", self.kv_admission, KV_ADMISSIONS)
         require_flags(self, "prefix_caching", "prefill_first", "pad_batches", "stream_early")
         require_number("batch_timeout_ms", self.batch_timeout_ms, 0)

@@ -1,13 +1,13 @@
-"""A policy says in which order requests are admitted, when, and whether as whole batches."""
+"""A policy decides the order and time of admission, each step's budget, and whom to preempt."""
 
-import importlib
 import math
-import runpy
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from batchline.checks import SettingError
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.request import Request
+from batchline.scheduling.state import FinishedStep, RequestView, State
 
 
 class Queue(NamedTuple):
@@ -33,6 +33,21 @@ class Policy:
         """When admission may begin, if the queue stays as it is."""
         return -math.inf
 
+    def current_priority(self, request: RequestView, state: State) -> float:
+        """Override this in place of `priority` to be asked again each step."""
+        return request.arrival
+
+    def token_budget(self, state: State) -> int:
+        """The most tokens that this step may compute. `chunk_size` caps it."""
+        return self.config.chunk_size or sys.maxsize
+
+    def victim(self, running: Sequence[RequestView]) -> RequestView:
+        """Whom to preempt when no block is free. `running` is oldest first."""
+        return running[-1]
+
+    def observe(self, step: FinishedStep) -> None:
+        """Called when a step has run."""
+
 
 class Static(Policy):
     whole_batches = True
@@ -50,29 +65,3 @@ class Dynamic(Policy):
         if queue.waiting >= self.config.slots:
             return -math.inf
         return queue.first.arrival + self.config.batch_timeout_ms / 1000
-
-
-BUILT_IN = {"continuous": Policy, "dynamic": Dynamic, "static": Static}
-
-
-def load_policy(policy: str | type) -> type[Policy]:
-    """A built-in name, `package.module.Class`, `path/to/file.py:Class`, or the class itself."""
-    found: object = policy
-    if isinstance(policy, str):
-        found = _import(policy) if "." in policy else BUILT_IN.get(policy)
-    if not (isinstance(found, type) and issubclass(found, Policy)):
-        raise SettingError(
-            f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as "
-            f"module.Class or file.py:Class; got {policy!r}"
-        )
-    return found
-
-
-def _import(policy: str) -> object:
-    source, _, name = policy.rpartition(":" if ":" in policy else ".")
-    try:
-        if source.endswith(".py"):
-            return runpy.run_path(source)[name]
-        return vars(importlib.import_module(source))[name]
-    except Exception as error:
-        raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error

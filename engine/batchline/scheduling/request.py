@@ -36,6 +36,7 @@ class Request:
     blocks: tuple[int, ...] = ()
     block_hashes: list[bytes] = field(default_factory=list)
     first_scheduled: float | None = None
+    cached_tokens: int = 0  # what the prefix cache gave it when it was last seated
     preemptions: int = 0
     most_computed: int = 0  # before any preemption; computing these again is waste
 

@@ -12,10 +12,12 @@ from collections.abc import Iterable, Sequence, Set
 from batchline.scheduling.block_pool import BlockPool
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.draft import Draft
+from batchline.scheduling.hooks import Hooks
 from batchline.scheduling.limits import LengthLimits
 from batchline.scheduling.plan import Load, Plan, Span, SpanResult
-from batchline.scheduling.policies import Policy, Queue
+from batchline.scheduling.policies import Queue
 from batchline.scheduling.request import Request
+from batchline.scheduling.state import LazySequence, RequestView, State
 from batchline.scheduling.waiting import WaitingLine
 
 
@@ -23,12 +25,12 @@ class Scheduler:
     def __init__(
         self,
         config: SchedulerConfig,
-        policy: Policy,
+        hooks: Hooks,
         num_blocks: int,
         max_model_len: int,
     ) -> None:
         self.config = config
-        self.policy = policy
+        self.hooks = hooks
         self.pool = BlockPool(num_blocks, config.block_size)
         self.limits = LengthLimits(
             context=max_model_len,
@@ -44,7 +46,7 @@ class Scheduler:
         if request.error:
             request.finish_reason = "rejected"
         else:
-            self.waiting.push(request, self.policy.priority(request))
+            self.waiting.push(request, self.hooks.priority(request))
 
     def abort(self, request: Request) -> None:
         if request in self.waiting:
@@ -64,12 +66,21 @@ class Scheduler:
 
     def plan(self, now: float, more_arrivals: bool = False) -> Plan:
         """A plan that has spans must be committed or cancelled."""
-        draft = Draft(now, budget=self.config.chunk_size or sys.maxsize, ending=self._ending())
+        draft = Draft(now, budget=self._ask_policy(now), ending=self._ending())
         self._uncommitted.append(draft)
         self._fill(draft, more_arrivals)
         if not draft.spans:
             self._uncommitted.pop()
         return Plan(tuple(draft.spans.values()), self._load(draft))
+
+    def _ask_policy(self, now: float) -> int:
+        """Puts the queue in order, and returns the step's budget."""
+        if self.hooks.reorders:
+            state = self._state(now)
+            self.waiting.reorder(lambda each: self.hooks.current_priority(self._view(each), state))
+        if self.hooks.sets_budget and self.has_work():
+            return self.hooks.token_budget(self._state(now))
+        return self.config.chunk_size or sys.maxsize
 
     def _ending(self) -> Set[Request]:
         in_flight = self._uncommitted[-1].requests.values() if self._uncommitted else ()
@@ -122,7 +133,7 @@ class Scheduler:
             running=len(self.running),
             more_arrivals=more_arrivals,
         )
-        return self.policy.admission_time(queue)
+        return self.hooks.admission_time(queue)
 
     def _load(self, draft: Draft) -> Load:
         block_size = self.config.block_size
@@ -138,6 +149,24 @@ class Scheduler:
             prefix_hit_tokens=draft.prefix_hit_tokens,
         )
 
+    # What a policy sees
+
+    def _state(self, now: float) -> State:
+        return State(
+            now=now,
+            free_blocks=self.pool.num_free,
+            running=tuple(map(self._view, self.running)),
+            waiting=LazySequence(lambda: map(self._view, self.waiting), len(self.waiting)),
+        )
+
+    def _view(self, request: Request) -> RequestView:
+        return RequestView(request, self._cached_tokens)
+
+    def _cached_tokens(self, request: Request) -> int:
+        if request in self.running or not self.config.prefix_caching:
+            return request.cached_tokens
+        return len(self.pool.cached_prefix(request)) * self.config.block_size
+
     # Memory
 
     def _seat(self, draft: Draft, request: Request, num_blocks: int) -> bool:
@@ -149,6 +178,7 @@ class Scheduler:
         request.blocks = blocks
         request.num_computed = len(cached) * self.config.block_size
         request.num_scheduled = request.num_computed
+        request.cached_tokens = request.num_computed
         if request.first_scheduled is None:  # finding its own blocks again is no hit
             request.first_scheduled = draft.now
             draft.prefix_hit_tokens += request.num_computed
@@ -170,17 +200,21 @@ class Scheduler:
         return True
 
     def _victim(self) -> Request:
-        return next(reversed(self.running))
+        if not self.hooks.picks_victim:
+            return next(reversed(self.running))
+        running = list(self.running)
+        return running[self.hooks.victim(tuple(map(self._view, running)))]
 
     def _evict(self, draft: Draft, victim: Request) -> None:
         """It keeps its tokens, and computes them again when it returns."""
+        priority = self.hooks.priority(victim)  # first, so that a failure loses no request
         submitted = victim.num_scheduled - draft.own_tokens(victim)
         victim.most_computed = max(victim.most_computed, submitted)
         victim.num_computed = 0
         self._vacate(victim)
         victim.preemptions += 1
         draft.preemptions += 1
-        self.waiting.push(victim, self.policy.priority(victim))
+        self.waiting.push(victim, priority)
 
     def _vacate(self, request: Request) -> None:
         self._withdraw(request)

@@ -1,4 +1,5 @@
 import heapq
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ class Place(NamedTuple):
 
 
 class WaitingLine:
-    """Preempted requests first, then by priority, then in order of joining. Nothing scans it."""
+    """Preempted requests first, then by priority, then in order of joining."""
 
     def __init__(self) -> None:
         self._heap: list[Place] = []
@@ -27,6 +28,20 @@ class WaitingLine:
 
     def __contains__(self, request: Request) -> bool:
         return request in self._members
+
+    def __iter__(self) -> Iterator[Request]:
+        """In order. It walks down the heap, so the first few cost little however many wait."""
+        frontier = [(self._heap[0], 0)] if self._heap else []
+        while frontier:
+            place, index = heapq.heappop(frontier)
+            for child in range(2 * index + 1, min(2 * index + 3, len(self._heap))):
+                heapq.heappush(frontier, (self._heap[child], child))
+            if place.request in self._members:
+                yield place.request
+
+    def reorder(self, priority: Callable[[Request], float]) -> None:
+        places = [place for place in self._heap if place.request in self._members]
+        self._heap = sorted(place._replace(priority=priority(place.request)) for place in places)
 
     def push(self, request: Request, priority: float) -> None:
         is_new = request.preemptions == 0

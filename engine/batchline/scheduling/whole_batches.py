@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.draft import Draft
+from batchline.scheduling.hooks import Hooks
 from batchline.scheduling.plan import Load, Span
-from batchline.scheduling.policies import Policy
 from batchline.scheduling.request import Request
 from batchline.scheduling.scheduler import Scheduler
 
@@ -29,11 +29,11 @@ class WholeBatchScheduler(Scheduler):
     def __init__(
         self,
         config: SchedulerConfig,
-        policy: Policy,
+        hooks: Hooks,
         num_blocks: int,
         max_model_len: int,
     ) -> None:
-        super().__init__(config, policy, num_blocks, max_model_len)
+        super().__init__(config, hooks, num_blocks, max_model_len)
         self._held: dict[Request, None] = {}  # finished, and returned when the batch drains
         self._padding: dict[Request, Padding] = {}
         self._riders: list[Request] = []  # of the step being planned

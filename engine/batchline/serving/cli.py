@@ -1,6 +1,7 @@
 """batchline-serve: an OpenAI-compatible server over Batchline's engine."""
 
 import argparse
+import json
 import os
 import sys
 from dataclasses import fields
@@ -38,15 +39,18 @@ def _parser() -> argparse.ArgumentParser:
         help="seconds that open requests get after SIGTERM",
     )
     engine = parser.add_argument_group("engine settings, as in docs/sweeps.md")
+    defaults = EngineConfig()
     for field in fields(EngineConfig):
         add_flag = partial(
             engine.add_argument,
             f"--{field.name.replace('_', '-')}",
-            default=field.default,
+            default=getattr(defaults, field.name),
             help="default: %(default)s",
         )
         if field.type in (bool, bool | None):
             add_flag(action=argparse.BooleanOptionalAction)
+        elif field.name == "policy_args":
+            add_flag(type=json.loads, metavar="JSON")
         elif field.type == int | None:
             add_flag(type=_optional_integer)
         else:

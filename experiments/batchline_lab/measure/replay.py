@@ -57,11 +57,17 @@ def replay(
     vocab: int,
     concurrency: int | None = None,
     closed_loop: bool = False,
+    stated_max_tokens: int | None = None,
     on_finish: Callable[[], None] = lambda: None,
 ) -> Run:
-    """At most `concurrency` requests are open. In a closed loop, a free client sends at once."""
+    """At most `concurrency` requests are open. In a closed loop, a free client sends at once.
+
+    With `stated_max_tokens` every request claims that, and ends as if it had met an end token.
+    """
     scheduler = engine.scheduler
     requests = _make_requests(items, scheduler.limits.context, vocab)
+    if stated_max_tokens is not None:
+        _hide_lengths(requests, stated_max_tokens)
     servable = [request for request in requests if not request.error]
     clients = Clients(servable, concurrency, closed_loop)
     origin = engine.clock.now()
@@ -111,6 +117,16 @@ def _make_requests(items: Sequence[Item], context: int, vocab: int) -> list[Requ
         )
         requests.append(request)
     return requests
+
+
+def _hide_lengths(requests: Sequence[Request], stated_max_tokens: int) -> None:
+    def ends_at(output: list[int], length: int) -> Callable[[int], bool]:
+        return lambda _: len(output) == length
+
+    params = SamplingParams(max_tokens=stated_max_tokens, temperature=0, ignore_eos=True)
+    for request in requests:
+        request.stops_at = ends_at(request.output, request.params.max_tokens)
+        request.params = params
 
 
 def _why_unservable(item: Item, context: int, vocab: int) -> str | None:

@@ -13,7 +13,7 @@ def flatten(config: Config) -> Config:
             flat[key] = value
             continue
         section = dict(value)
-        if "name" in section:
+        if "name" in section and key != "policy_args":
             flat[key] = section.pop("name")
             published = section.pop("published", None)
             if published not in (None, section.get("path")):  # the user replaced the path

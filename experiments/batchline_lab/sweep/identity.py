@@ -4,10 +4,13 @@ Users' folders resume by these ids, so nothing here may change for a point that 
 """
 
 import hashlib
+import inspect
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from batchline.scheduling.loading import load_policy
 from batchline_lab.results.record import Config
 from batchline_lab.sweep.fingerprints import (
     hardware_fingerprint,
@@ -73,5 +76,15 @@ def _without_new_defaults(
 
 
 def _policy_source(policy: str | type) -> str | None:
-    file = Path(str(policy).rpartition(":")[0])
-    return file.read_text() if file.is_file() else None
+    """The file that it names, and those of its base classes that are not Batchline's own."""
+    named = Path(str(policy).rpartition(":")[0])
+    files = [named] if named.is_file() else []
+    for kind in load_policy(policy).__mro__:
+        module = inspect.getmodule(kind)
+        file = getattr(module, "__file__", None)
+        if file and kind.__module__.partition(".")[0] not in (
+            "batchline",
+            *sys.stdlib_module_names,
+        ):
+            files.append(Path(file))
+    return "".join(file.read_text() for file in dict.fromkeys(files)) if files else None

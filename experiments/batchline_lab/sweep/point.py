@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from batchline.scheduling.policies import load_policy
+from batchline.scheduling.loading import load_policy
 from batchline.simulation.cost_model import CostModel
 from batchline.spec.config_json import ConfigJson
 from batchline.spec.loading import load_config, load_spec

@@ -36,12 +36,14 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
             encode=encoder.encode,
         )
         engine = source.fresh_engine()
+        longest = workload.max_tokens or engine.scheduler.limits.context
         run = replay(
             engine=engine,
             items=items,
             vocab=point.spec.vocab,
             concurrency=workload.concurrency,
             closed_loop=workload.closed_loop,
+            stated_max_tokens=longest if workload.hide_lengths else None,
             on_finish=begin_run(len(items)),
         )
         metrics = measure(run, settings.slo, settings.engine.max_num_seqs)

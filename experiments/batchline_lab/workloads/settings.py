@@ -24,6 +24,7 @@ class WorkloadSettings(Section):
     output_cv: NotNegative = 0.0
     shared_prefix: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
     max_tokens: PositiveInt | None = None
+    hide_lengths: bool = False
     path: str | None = None
     time_scale: NotNegative = 1.0
     time_unit: Literal["s", "ms"] | None = None

@@ -1,0 +1,46 @@
+"""Traces a paged call by interpreting the programs of its first KV head alone.
+
+KV heads share no data and do the same work, and the split planner still plans for all of them.
+"""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+from triton.runtime.interpreter import GridExecutor, interpreter_builder
+
+import batchline_kernels
+from batchline_kernels.verification.cases import Case
+from batchline_kernels.verification.tolerance import assert_matches
+from batchline_kernels.verification.tracer import Trace, trace_launches
+
+PLANNER = "plan_splits_kernel"  # one program, for every head
+
+
+def trace_through_first_head(case: Case) -> Trace:
+    """The whole call's trace. The first head's output is checked."""
+    kv_heads = case.k.shape[2]
+    set_program = interpreter_builder.set_grid_idx
+    with trace_launches(checks=False) as trace:
+        launch = GridExecutor.__call__
+
+        def thinned(executor: GridExecutor, *args: object, **kwargs: object) -> None:
+            executor.grid = (-(-executor.grid[0] // kv_heads),)
+            launch(executor, *args, **kwargs)
+
+        def spread(x: int, y: int, z: int) -> None:
+            set_program(x * kv_heads, y, z)
+
+        with (
+            patch.object(GridExecutor, "__call__", thinned),
+            patch.object(interpreter_builder, "set_grid_idx", spread),
+        ):
+            out = case.run(batchline_kernels)
+
+    group = case.q.shape[1] // kv_heads
+    first = replace(case, q=case.q[:, :group], k=case.k[:, :, :1], v=case.v[:, :, :1])
+    assert_matches(first, out[:, :group])
+    for traced in trace.launches:
+        if traced.kernel != PLANNER:
+            for (program, _, _), work in list(traced.programs.items()):
+                traced.programs.update({(program + head, 0, 0): work for head in range(kv_heads)})
+    return trace
