@@ -24,6 +24,8 @@ from batchline_kernels.verification.cases import Case, CaseOptions, shape_only_c
 from batchline_kernels.verification.hot_loops import Loop
 from batchline_kernels.verification.machine_code import Evidence, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiling_for
+from helpers.fused_cases import FUSED_CASES, FusedShape
+from helpers.fused_contestants import triton_kernels
 from helpers.loop_report import LoopReport, report_loops
 from helpers.vllm_kernel import where_installed
 from helpers.vllm_loops import compile_vllm
@@ -39,7 +41,7 @@ DECODE_LOOP_TARGETS = LOOP_TARGETS | {"fp16+fp8": 600, "bf16+fp8": 750}
 ARCHS_HELD_TO_SPEED = ("sm_80", "sm_90")
 VARIANTS_HELD_TO_SPEED = ("bf16", "fp16")
 HEADER = (
-    "arch    kernel           head variant        tile           "
+    "arch    kernel            head variant        tile           "
     "regs spills  shared matrix   async-bits load-bits"
 )
 
@@ -75,7 +77,7 @@ class Compiled(NamedTuple):
     def __str__(self) -> str:
         build, evidence, _ = self
         return (
-            f"{build.arch:7} {build.kernel:16} {build.head_size:4} {build.variant:14} "
+            f"{build.arch:7} {build.kernel:17} {build.head_size:4} {build.variant:14} "
             f"{build.tile:14} {evidence.registers:4} {evidence.spill_bytes:6} "
             f"{evidence.shared_bytes:7} {evidence.matrix_instruction:8} "
             f"{evidence.async_load_bits:10} {evidence.load_bits:9}"
@@ -103,6 +105,9 @@ class Compiled(NamedTuple):
         build, evidence, _ = self
         if evidence.shared_bytes > GPUS[build.arch].shared_bytes:
             yield "does not fit in shared memory"
+        if build.kernel in FUSED_CASES:
+            yield from self._fused_misses()
+            return
         if build.variant not in VARIANTS_HELD_TO_SPEED or build.arch not in ARCHS_HELD_TO_SPEED:
             return
         if build.head_size <= 128 and evidence.spill_bytes:
@@ -113,6 +118,12 @@ class Compiled(NamedTuple):
         loads_well = evidence.kv_async and evidence.async_load_bits == 128
         if build.kernel in KERNELS and not loads_well:
             yield "does not load K and V by 128-bit asynchronous copies"
+
+    def _fused_misses(self) -> Iterator[str]:
+        if self.evidence.spill_bytes:
+            yield "spills"
+        if self.build.arch in ARCHS_HELD_TO_SPEED and self.evidence.load_bits != 128:
+            yield "does not load by 128 bits"
 
 
 def variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, CaseOptions]:
@@ -157,6 +168,33 @@ def compile_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator
             if name == kernel and arch in ARCHS_WITH_LOOPS and variant != "fp32":
                 loops = list(report_loops(binary, branch_tiles(kernel, tile)))
             yield Compiled(build, read_evidence(binary), loops)
+
+
+def fused_variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, FusedShape]:
+    has_heads = kernel == "rotate_and_store"
+    if dim != 128 and not has_heads:
+        return {}
+    shape = FusedShape(rows=3, dtype=torch.bfloat16, heads=HEADS, kv_heads=KV_HEADS, dim=dim)
+    found = {"bf16": shape}
+    if subset:
+        return found
+    found["fp16"] = shape._replace(dtype=torch.float16)
+    found["fp32"] = shape._replace(dtype=torch.float32)
+    if has_heads and dim == 128:
+        found["bf16+norm"] = shape._replace(head_norm=True)
+        found["bf16+int8"] = shape._replace(kv_dtype=torch.int8)
+        if arch != "sm_80":
+            found["bf16+fp8"] = shape._replace(kv_dtype=torch.float8_e4m3fn)
+    return found
+
+
+def compile_fused_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[Compiled]:
+    for variant, shape in fused_variants(arch, kernel, dim, subset).items():
+        with compiling_for(arch) as binaries:
+            FUSED_CASES[kernel](triton_kernels(), shape, "meta").run()
+        (binary,) = binaries
+        build = Build(arch, kernel, head_size=dim, variant=variant, tile="-")
+        yield Compiled(build, read_evidence(binary), loops=[])
 
 
 def compile_vllm_variants(archs: list[str], subset: bool) -> Iterator[Compiled]:
@@ -244,8 +282,11 @@ def main() -> int:
     head_sizes = (128,) if arguments.subset else HEAD_SIZES
     kernels = []
     missed = 0
-    for arch, kernel, dim in product(arguments.arch, ATTENTION_KERNELS, head_sizes):
-        for compiled in compile_variants(arch, kernel, dim, arguments.subset):
+    for arch, kernel, dim in product(
+        arguments.arch, (*ATTENTION_KERNELS, *FUSED_CASES), head_sizes
+    ):
+        compile_all = compile_fused_variants if kernel in FUSED_CASES else compile_variants
+        for compiled in compile_all(arch, kernel, dim, arguments.subset):
             notes = [f"MISS: {miss}" for miss in compiled.misses()]
             print(compiled, *notes, flush=True)
             for report in compiled.loops:

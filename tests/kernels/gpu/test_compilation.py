@@ -1,6 +1,7 @@
 """Compiler evidence and the traffic audit. None of it needs a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,19 @@ from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, save_tu
 from batchline_kernels.options import KERNELS, Tile
 
 ROOT = Path(__file__).parents[3]
+# Without the report's disassembly, and at the head size that compiles fastest.
+ONLY_COMPILE = """
+import sys
+sys.path.append("bench")
+from compile_report import *
+
+with compiling_for(sys.argv[1]) as binaries:
+    for kernel in ATTENTION_KERNELS:
+        launch_once(kernel, dict(heads=HEADS, kv_heads=KV_HEADS, dim=64, dtype=torch.bfloat16))
+    for make_case in FUSED_CASES.values():
+        make_case(triton_kernels(), FusedShape(3, torch.bfloat16), "meta").run()
+print(*(binary.name.removesuffix("_kernel") for binary in binaries))
+"""
 
 
 def run_script(*arguments):
@@ -27,11 +41,33 @@ def run_script(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+def every_kernel_in_the_source():
+    files = (ROOT / "kernels/batchline_kernels/gpu").glob("*.py")
+    source = "".join(path.read_text() for path in files)
+    names = set(re.findall(r"^def (\w+)_kernel\(", source, re.MULTILINE))
+    assert names > {*KERNELS, "mixed_attention", "plan_splits", "merge_splits", "write_kv"}
+    return names
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+def test_every_kernel_compiles(arch):
+    assert set(run_script("-c", ONLY_COMPILE, arch).split()) == every_kernel_in_the_source()
+
+
+@pytest.mark.parametrize(
+    "arch",
+    [
+        "sm_90",
+        *(
+            pytest.param(arch, marks=pytest.mark.slow)
+            for arch in ("sm_80", "sm_89", "sm_100", "gfx942")
+        ),
+    ],
+)
 def test_every_kernel_compiles_and_meets_its_targets(arch):
     report = run_script("bench/compile_report.py", "--check", "--subset", "--arch", arch)
     assert " 0 targets missed" in report
-    for kernel in (*KERNELS, "mixed_attention", "plan_splits", "merge_splits", "write_kv"):
+    for kernel in every_kernel_in_the_source():
         assert f" {kernel} " in report
     if arch in ("sm_80", "sm_90", "sm_100"):
         assert report.count("    loop of ") >= 5
