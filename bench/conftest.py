@@ -89,7 +89,7 @@ def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.C
     )
     for entry, rates, _ in harness.measurements:
         terminalreporter.line(
-            f"{entry.kernel:16}{entry.problem:26}{entry.contestant:18}{rates.ms:9.3f} ms "
+            f"{entry.kernel:18}{entry.problem:26}{entry.contestant:18}{rates.ms:9.3f} ms "
             f"{rates.tflop_per_s:8.3f} TFLOP/s {rates.of_matmul_ceiling:4.0%}"
             f"{rates.gb_per_s:8.1f} GB/s {rates.of_read_ceiling:4.0%}"
         )

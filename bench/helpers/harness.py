@@ -12,7 +12,9 @@ from batchline_kernels import reference
 from batchline_kernels.verification.cases import Case
 from helpers.contestant import Unavailable
 from helpers.contestants import our_backend, prepare
-from helpers.measurements import CPU_PEERS, GPU_PEERS, OURS, Entry, Measurement, rates
+from helpers.fused_contestants import cpu_kernels, plain_kernels, triton_kernels
+from helpers.fused_problems import FusedProblem, fused_problems
+from helpers.measurements import CPU_PEERS, GPU_PEERS, OURS, PLAIN, Entry, Measurement, rates
 from helpers.microbench import Call, Stopwatch, measure_ceilings, stream_source
 from helpers.problems import Problem, Write, checked_write, problems
 from helpers.spot_check import check
@@ -37,6 +39,15 @@ def every_problem_and_contestant(kernel: str) -> pytest.MarkDecorator:
     for problem in problems(kernel, "gpu" if ON_GPU else "cpu"):
         for name in (OURS, *peers):
             pairs.append(pytest.param(problem, name, id=f"{problem.name}-{name}"))
+    return pytest.mark.parametrize(("problem", "contestant"), pairs)
+
+
+def every_fused_problem_and_contestant(kernel: str) -> pytest.MarkDecorator:
+    pairs = [
+        pytest.param(problem, name, id=f"{problem.name}-{name}")
+        for problem in fused_problems(kernel, "gpu" if ON_GPU else "cpu")
+        for name in (OURS, PLAIN)
+    ]
     return pytest.mark.parametrize(("problem", "contestant"), pairs)
 
 
@@ -83,6 +94,17 @@ class Harness:
         rounds = self._time(benchmark, entry, checked.run, in_turns=lambda: None)
         found = rates(0, checked.moved_bytes, rounds.median, self.ceilings)
         self._keep(benchmark, Measurement(entry, found), rounds)
+
+    def fused(self, benchmark: BenchmarkFixture, problem: FusedProblem, name: str) -> None:
+        """Ours and plain PyTorch take turns."""
+        ours = problem.checked(triton_kernels() if ON_GPU else cpu_kernels(), DEVICE)
+        plain = problem.checked(plain_kernels(), DEVICE)
+        timed, other = (ours, plain) if name == OURS else (plain, ours)
+        entry = Entry(problem.kernel, problem.name, name)
+        rounds = self._time(benchmark, entry, timed.run, in_turns=other.run)
+        found = rates(0, timed.moved_bytes, rounds.median, self.ceilings)
+        batchline_ms = None if name == OURS else 1000 * rounds.median_in_turns
+        self._keep(benchmark, Measurement(entry, found, batchline_ms), rounds)
 
     def _time(
         self,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from helpers.microbench import Ceilings
 
 OURS = "batchline"
+PLAIN = "reference"  # the same operation in plain PyTorch
 MIXED = "mixed_attention"  # as a kernel's name
 OURS_SEPARATELY = "batchline_separate"  # a mixed step, with a kernel for each part
 CPU_BASELINES = ("sdpa_padded", "sdpa_per_sequence")

@@ -9,6 +9,7 @@ from helpers.measurements import (
     MIXED,
     OURS,
     OURS_SEPARATELY,
+    PLAIN,
     Entry,
     Measurement,
 )
@@ -29,7 +30,7 @@ def compare(measurements: Iterable[Measurement]) -> Iterator[Finding]:
     for entry in measured:
         if entry.contestant != OURS:
             continue
-        names = [OURS_SEPARATELY] if entry.kernel == MIXED else GPU_PEERS
+        names = [OURS_SEPARATELY] if entry.kernel == MIXED else [*GPU_PEERS, PLAIN]
         rivals = [entry._replace(contestant=name) for name in names]
         rivals = [rival for rival in rivals if rival in measured]
         if rivals:

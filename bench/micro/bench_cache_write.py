@@ -2,11 +2,11 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from helpers.harness import Harness
-from helpers.measurements import OURS
+from helpers.measurements import OURS, PLAIN
 from helpers.problems import WRITES, Write
 
 
-@pytest.mark.parametrize("contestant", [OURS, "reference"])
+@pytest.mark.parametrize("contestant", [OURS, PLAIN])
 @pytest.mark.parametrize("write", WRITES, ids=lambda write: f"{write.tokens}-{write.kv_dtype}")
 def test_cache_write(
     benchmark: BenchmarkFixture,

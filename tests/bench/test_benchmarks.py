@@ -76,11 +76,14 @@ def test_we_are_compared_with_the_best_peer_and_one_launch_with_two():
         measured(OURS, 2, problem="alone"),
         measured(OURS, 2, kernel=MIXED, problem="step"),
         measured(OURS_SEPARATELY, 3, kernel=MIXED, problem="step"),
+        measured(OURS, 1, kernel="add_and_norm", problem="64"),
+        measured("reference", 4, kernel="add_and_norm", problem="64"),
     ]
     ratios = list(compare(measurements))
     assert {ratio.name: ratio.value for ratio in ratios} == {
         "paged_decode 64x1024 over flashinfer": 0.5,
         "mixed_attention step over batchline_separate": 1.5,
+        "add_and_norm 64 over reference": 4,
     }
     assert not any(ratio.missed() for ratio in ratios)
 

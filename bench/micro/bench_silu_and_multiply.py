@@ -1,0 +1,14 @@
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from helpers.fused_problems import FusedProblem
+from helpers.harness import Harness, every_fused_problem_and_contestant
+
+
+@every_fused_problem_and_contestant("silu_and_multiply")
+def test_silu_and_multiply(
+    benchmark: BenchmarkFixture,
+    harness: Harness,
+    problem: FusedProblem,
+    contestant: str,
+) -> None:
+    harness.fused(benchmark, problem, contestant)
