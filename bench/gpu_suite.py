@@ -22,7 +22,7 @@ from helpers.stage_command import stage_command
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / name) for name in ("kernels", "engine", "bench")]
 # Seconds. Time that a stage leaves unused goes to the next.
-STAGES = {"tests": 120, "ceilings": 20, "microbenchmarks": 230, "tiles": 110, "engine": 95}
+STAGES = {"tests": 120, "ceilings": 20, "microbenchmarks": 215, "engine": 170, "tiles": 55}
 
 Status = Literal["ok", "failed", "timed out"]
 

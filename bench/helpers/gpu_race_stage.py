@@ -2,10 +2,8 @@
 
 import json
 import os
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -16,11 +14,15 @@ from batchline_kernels.verification.cases import Case, CaseOptions, make_case
 from helpers.contestant import Contestant
 from helpers.contestants import ours, prepare
 from helpers.flashinfer_peer import flashinfer_candidates
+from helpers.fused_cases import FUSED_CASES
+from helpers.fused_contestants import plain_kernels, triton_kernels
+from helpers.fused_problems import fused_problems
 from helpers.gpu_stage_file import Stage
 from helpers.measurements import (
     MIXED,
     OURS,
     OURS_SEPARATELY,
+    PLAIN,
     Entry,
     Rates,
     measurement_entry,
@@ -28,6 +30,7 @@ from helpers.measurements import (
 )
 from helpers.microbench import Ceilings, measure_ceilings
 from helpers.mixed_steps import one_launch, separate_launches
+from helpers.peer_process import run_alone
 from helpers.problems import (
     HEADS,
     WRITES,
@@ -38,7 +41,6 @@ from helpers.problems import (
     mixed_problems,
 )
 from helpers.spot_check import check
-from helpers.stage_command import stage_command
 
 
 class LonePeer(NamedTuple):
@@ -51,10 +53,6 @@ class LonePeer(NamedTuple):
 
 class Setting(NamedTuple):
     setting: str
-
-
-class Failure(NamedTuple):
-    error: str
 
 
 BESIDE_OURS = ("sdpa_flash", "sdpa_cudnn")
@@ -76,6 +74,7 @@ def run_microbenchmarks(stage: Stage) -> None:
     give_turn(stage, "flash_attn_3")
     give_turn(stage, "flash_attn")
     _time_mixed_steps(stage, ceilings)
+    _time_fused_kernels(stage, ceilings)
     give_turn(stage, "flashinfer")
     _race(stage, [OURS, *BESIDE_OURS], listed[len(foremost) :], ceilings)
     _time_writes(stage, ceilings)
@@ -85,12 +84,13 @@ def run_microbenchmarks(stage: Stage) -> None:
 
 def give_turn(stage: Stage, name: str) -> None:
     """Each problem that the peer does not reach gets a row that says why."""
-    reason = _run_alone(stage, name)
+    peer = LONE_PEERS[name]
+    failure = run_alone(stage, name, peer.package, peer.share)
     reached = {measurement_entry(row) for row in stage.rows()}
     for problem in _problems_of(stage, name):
         entry = Entry(problem.kernel, problem.name, name)
         if entry not in reached:
-            stage.save(entry, Failure(reason))
+            stage.save(entry, failure)
 
 
 def race_alone(stage: Stage, name: str) -> None:
@@ -109,21 +109,6 @@ def compile_flashinfer(stage: Stage) -> None:
         for candidate in flashinfer_candidates(make_case(kernel, [256], **options)):
             with suppress(RuntimeError, ValueError):  # its turn reports them
                 candidate().run()
-
-
-def _run_alone(stage: Stage, name: str) -> str:
-    """Returns the explanation for any rows that the peer has left out."""
-    peer = LONE_PEERS[name]
-    if find_spec(peer.package) is None:
-        return f"Unavailable: {peer.package} is not installed"
-    torch.cuda.empty_cache()
-    seconds = peer.share * stage.seconds_left()
-    command = stage_command(stage.name, stage.folder, stage.rehearse, seconds)
-    try:
-        status = subprocess.run([*command, "--peer", name], timeout=seconds).returncode
-    except subprocess.TimeoutExpired:
-        return f"TimeoutExpired: its turn of {seconds:.0f} s ran out"
-    return f"its process ended with status {status}"
 
 
 def _problems_of(stage: Stage, name: str) -> list[Problem]:
@@ -170,6 +155,16 @@ def _checked_rates(stage: Stage, contestant: Contestant, case: Case, ceilings: C
     check(case, contestant.output())
     seconds = stage.time(contestant.run)
     return rates(case.useful_flops(), case.minimum_bytes(), seconds, ceilings)
+
+
+def _time_fused_kernels(stage: Stage, ceilings: Ceilings) -> None:
+    listed = [problem for kernel in FUSED_CASES for problem in fused_problems(kernel, stage.size)]
+    for problem in listed:
+        for name, kernels in ((OURS, triton_kernels()), (PLAIN, plain_kernels())):
+            entry = Entry(problem.kernel, problem.name, name)
+            with stage.measuring(entry, required=name == OURS) as keep:
+                case = problem.checked(kernels, stage.device)
+                keep(rates(0, case.moved_bytes, stage.time(case.run), ceilings))
 
 
 def _time_writes(stage: Stage, ceilings: Ceilings) -> None:

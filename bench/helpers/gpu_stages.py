@@ -14,6 +14,7 @@ from helpers.gpu_race_stage import LONE_PEERS, compile_flashinfer, race_alone, r
 from helpers.gpu_stage_file import Stage
 from helpers.gpu_tile_stage import tune_tiles
 from helpers.microbench import measure_ceilings
+from helpers.vllm_engine import VLLM, time_vllm
 
 KERNEL_TESTS = (
     "tests/kernels/test_ragged_prefill.py",
@@ -21,6 +22,8 @@ KERNEL_TESTS = (
     "tests/kernels/test_paged_decode.py",
     "tests/kernels/gpu/test_splits.py",
     "tests/kernels/gpu/test_mixed_attention.py",
+    "tests/kernels/gpu/test_fused_kernels.py",
+    "tests/kernels/gpu/test_noise_race.py",
     "tests/kernels/gpu/test_triton_attention.py",
     "tests/kernels/gpu/test_triton_cache_write.py",
     "tests/kernels/gpu/test_triton_casts.py",
@@ -62,10 +65,12 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--deadline", type=float, required=True, help="seconds since the epoch")
-    parser.add_argument("--peer", choices=list(LONE_PEERS), help="only this peer's microbenchmarks")
+    parser.add_argument("--peer", choices=[*LONE_PEERS, VLLM], help="only this peer's turn")
     arguments = parser.parse_args()
     stage = Stage(arguments.stage, arguments.folder, arguments.rehearse, arguments.deadline)
-    if arguments.peer:
+    if arguments.peer == VLLM:
+        time_vllm(stage)
+    elif arguments.peer:
         race_alone(stage, arguments.peer)
     else:
         STAGES[arguments.stage](stage)

@@ -12,11 +12,21 @@ import pytest
 from batchline_kernels.gpu.tuning_table import load_tuning_table
 from batchline_kernels.options import Tile
 from gpu_suite import SOURCES, STAGES, report_speeds, run_stage
-from helpers.gpu_race_stage import Failure, give_turn
+from helpers.fused_cases import FUSED_CASES
+from helpers.gpu_race_stage import give_turn
 from helpers.gpu_stage_file import Stage
 from helpers.gpu_tile_stage import TileSearch
-from helpers.measurements import MIXED, OURS, OURS_SEPARATELY, Entry, load_measurements, rates
+from helpers.measurements import (
+    MIXED,
+    OURS,
+    OURS_SEPARATELY,
+    PLAIN,
+    Entry,
+    load_measurements,
+    rates,
+)
 from helpers.microbench import Ceilings
+from helpers.peer_process import Failure
 from support.sweeps import ROOT
 
 RELEASED_MICROBENCHMARKS = ROOT / "tests/promises/release_8417835/microbenchmarks.json"
@@ -61,9 +71,20 @@ sys.exit(gpu_suite.main())
     timed = [measurement.entry for measurement in load_measurements(out / "microbenchmarks.json")]
     assert {entry.contestant for entry in timed if entry.kernel == MIXED} == {OURS, OURS_SEPARATELY}
     assert {entry.contestant for entry in timed} >= {"sdpa_flash", "flex_attention"}
+    assert set(timed) >= {
+        Entry(kernel, "toy", name) for kernel in FUSED_CASES for name in (OURS, PLAIN)
+    }
     engine = json.loads((out / "engine.json").read_text())
     assert not engine["is_timing"]
-    assert [row["graphs"] for row in engine["rows"]] == [False, True]
+    ours = [row for row in engine["rows"] if row["engine"] == OURS]
+    assert all(row.keys() >= {"shape", "graphs", "batch", "output_tokens_per_s"} for row in ours)
+    modes = [(True, True), (True, False), (False, False)]
+    assert [(row["graphs"], row["overlap"]) for row in ours] == modes * 3
+    assert [0 < row["idle_share"] < 1 for row in ours if row["profiled"]] == [True] * 3
+    assert [row["load"] for row in engine["rows"] if row["engine"] == "vllm"] == [
+        "mixed",
+        "uniform",
+    ]
 
 
 def test_a_stage_that_fails_or_overruns_is_reported(tmp_path):
