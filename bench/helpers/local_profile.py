@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 from batchline.config import EngineConfig
 from batchline.runtime.executor import ModelExecutor
 from batchline.runtime.kv_cache import read_memory
-from batchline.scheduling.plan import Plan, synthetic_span
+from batchline.scheduling.plan import Plan, Span, synthetic_span
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.hardware import REQUIRED_OPERATORS, Hardware, Overhead
 from batchline.simulation.operators import Roofline
@@ -101,7 +101,7 @@ class Calibration:
 
 
 def _plan(shapes: Sequence[tuple[int, int]], block_size: int) -> Plan:
-    spans = []
+    spans: list[Span] = []
     first_block = 0
     for start, length in shapes:
         past_block = first_block + -(-(start + length) // block_size)
