@@ -19,6 +19,7 @@ PLANNER = "plan_splits_kernel"  # one program, for every head
 def trace_through_first_head(case: Case) -> Trace:
     """The whole call's trace. The first head's output is checked."""
     kv_heads = case.k.shape[2]
+    set_grid = interpreter_builder.set_grid_dim
     set_program = interpreter_builder.set_grid_idx
     with trace_launches(checks=False) as trace:
         launch = GridExecutor.__call__
@@ -27,11 +28,15 @@ def trace_through_first_head(case: Case) -> Trace:
             executor.grid = (-(-executor.grid[0] // kv_heads),)
             launch(executor, *args, **kwargs)
 
+        def whole(x: int, y: int, z: int) -> None:
+            set_grid(x * kv_heads, y, z)
+
         def spread(x: int, y: int, z: int) -> None:
             set_program(x * kv_heads, y, z)
 
         with (
             patch.object(GridExecutor, "__call__", thinned),
+            patch.object(interpreter_builder, "set_grid_dim", whole),
             patch.object(interpreter_builder, "set_grid_idx", spread),
         ):
             out = case.run(batchline_kernels)

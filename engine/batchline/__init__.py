@@ -1,5 +1,6 @@
 """The engine. `LLM` is imported on first use, so the scheduler and the simulator load no torch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from batchline.sampling_params import SamplingParams
@@ -7,13 +8,13 @@ from batchline.scheduling import Policy
 
 if TYPE_CHECKING:
     from batchline.llm import LLM
+    from batchline.verification.policy_check import check_policy
 
-__all__ = ["LLM", "Policy", "SamplingParams"]
+__all__ = ["LLM", "Policy", "SamplingParams", "check_policy"]
+ON_FIRST_USE = {"LLM": "llm", "check_policy": "verification.policy_check"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "LLM":
+    if name not in ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from batchline.llm import LLM
-
-    return LLM
+    return getattr(importlib.import_module(f"{__name__}.{ON_FIRST_USE[name]}"), name)

@@ -1,92 +1,15 @@
-"""An executor with no model: it writes into the blocks that it is given, and reads back from there.
+"""Engines on the fake executor, and short ways to drive them."""
 
-Like a key, each entry depends on everything before it: it is the whole context up to its token. So
-a wrong block, slot or order of steps gives a wrong token, or fails an assertion here.
-"""
-
-import pickle
-import zlib
-from dataclasses import dataclass
 from itertools import count
 
 from batchline import SamplingParams
 from batchline.clock import VirtualClock
-from batchline.engine import Engine, Executed
+from batchline.engine import Engine
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.plan import UNKNOWN, SpanResult
+from batchline.verification.fake_executor import FakeExecutor, expected_output, next_token
 
-
-def next_token(context):
-    return zlib.crc32(repr(list(context)).encode()) % 5
-
-
-def expected_output(prompt, length):
-    tokens = list(prompt)
-    for _ in range(length):
-        tokens.append(next_token(tokens))
-    return tokens[len(prompt) :]
-
-
-@dataclass
-class FakeStep:
-    results: list
-    end: float
-    clock: VirtualClock
-
-    def result(self):
-        self.clock.wait_until(self.end)
-        return Executed(self.results)
-
-
-class FakeExecutor:
-    def __init__(self, block_size, clock, step_s):
-        self.block_size = block_size
-        self.clock = clock
-        self.step_s = step_s
-        self.cache = {}  # by (block, offset)
-        self.last_sampled = {}  # in the last plan, by request id
-        self.busy_until = 0.0
-
-    def submit(self, plan):
-        plan = pickle.loads(pickle.dumps(plan))  # as another rank would get it
-        written = [self.slot(span, at) for span in plan.spans for at in range(span.start, span.end)]
-        read = {self.slot(span, at) for span in plan.spans for at in range(span.start)}
-        assert len(set(written)) == len(written), "two writers"
-        assert not read.intersection(written), "a cached slot was overwritten"
-        results = [self.run(span) for span in plan.spans]
-        self.last_sampled = {
-            span.request_id: result.tokens[0]
-            for span, result in zip(plan.spans, results, strict=True)
-            if result.tokens
-        }
-        self.busy_until = max(self.busy_until, self.clock.now()) + self.step_s
-        return FakeStep(results, self.busy_until, self.clock)
-
-    def run(self, span):
-        assert span.tokens
-        assert list(span.positions) == list(range(span.start, span.end))
-        context = self.read_context(span) if span.useful + span.recomputed else ("not its own",)
-        sampled = []
-        for index, token in enumerate(span.tokens):
-            token = self.last_sampled[span.request_id] if token == UNKNOWN else token
-            context += (token,)
-            self.cache[self.slot(span, span.start + index)] = context
-            sampled.append(next_token(context))
-        return SpanResult() if span.sample_at is None else self.result_of(span, sampled)
-
-    def result_of(self, span, sampled):
-        """`sampled` has the successor of each of the span's tokens."""
-        return SpanResult(tokens=(sampled[span.sample_at],))
-
-    def read_context(self, span):
-        entries = [self.cache[self.slot(span, at)] for at in range(span.start)]
-        context = entries[-1] if entries else ()
-        assert entries == [context[: at + 1] for at in range(len(context))]
-        return context
-
-    def slot(self, span, at):
-        return span.blocks[at // self.block_size], at % self.block_size
+__all__ = ["FakeExecutor", "expected_output", "next_token"]
 
 
 class FakeEngine(Engine):

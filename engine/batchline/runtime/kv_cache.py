@@ -12,7 +12,7 @@ from batchline.spec.memory import ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec
 
 QUANTISED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-BYTES_PER_LOGIT = 32  # the sampler's worst case: float32 copies, and a sort with int64 indices
+BYTES_PER_LOGIT = 52  # the logit, and top-p's sort of the whole vocabulary with int64 indices
 
 
 class LayerCache(NamedTuple):

@@ -1,0 +1,90 @@
+"""An executor with no model: it writes into the blocks that it is given, and reads back from there.
+
+Like a key, each entry depends on everything before it: it is the whole context up to its token. So
+a wrong block, slot or order of steps gives a wrong token, or fails an assertion here.
+"""
+
+import pickle
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchline.clock import Clock
+from batchline.engine import Executed
+from batchline.scheduling.plan import UNKNOWN, Plan, Span, SpanResult
+
+Context = tuple[int, ...]
+NOT_ITS_OWN = (-2,)  # the context of filler
+
+
+def next_token(context: Sequence[int]) -> int:
+    return zlib.crc32(repr(list(context)).encode()) % 5
+
+
+def expected_output(prompt: Sequence[int], length: int) -> list[int]:
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+@dataclass
+class FakeStep:
+    results: list[SpanResult]
+    end: float
+    clock: Clock
+
+    def result(self) -> Executed:
+        self.clock.wait_until(self.end)
+        return Executed(self.results)
+
+
+class FakeExecutor:
+    def __init__(self, block_size: int, clock: Clock, step_s: float) -> None:
+        self.block_size = block_size
+        self.clock = clock
+        self.step_s = step_s
+        self.cache: dict[tuple[int, int], Context] = {}  # by (block, offset)
+        self.last_sampled: dict[int, int] = {}  # in the last plan, by request id
+        self.busy_until = 0.0
+
+    def submit(self, plan: Plan) -> FakeStep:
+        plan = pickle.loads(pickle.dumps(plan))  # as another rank would get it
+        written = [self.slot(span, at) for span in plan.spans for at in range(span.start, span.end)]
+        read = {self.slot(span, at) for span in plan.spans for at in range(span.start)}
+        assert len(set(written)) == len(written), "two writers"
+        assert not read.intersection(written), "a cached slot was overwritten"
+        results = [self.run(span) for span in plan.spans]
+        self.last_sampled = {
+            span.request_id: result.tokens[0]
+            for span, result in zip(plan.spans, results, strict=True)
+            if result.tokens
+        }
+        self.busy_until = max(self.busy_until, self.clock.now()) + self.step_s
+        return FakeStep(results, self.busy_until, self.clock)
+
+    def run(self, span: Span) -> SpanResult:
+        assert span.tokens
+        assert list(span.positions) == list(range(span.start, span.end))
+        context = self.read_context(span) if span.useful + span.recomputed else NOT_ITS_OWN
+        sampled = []
+        for index, token in enumerate(span.tokens):
+            token = self.last_sampled[span.request_id] if token == UNKNOWN else token
+            context += (token,)
+            self.cache[self.slot(span, span.start + index)] = context
+            sampled.append(next_token(context))
+        return SpanResult() if span.sample_at is None else self.result_of(span, sampled)
+
+    def result_of(self, span: Span, sampled: list[int]) -> SpanResult:
+        """`sampled` has the successor of each of the span's tokens."""
+        assert span.sample_at is not None
+        return SpanResult(tokens=(sampled[span.sample_at],))
+
+    def read_context(self, span: Span) -> Context:
+        entries = [self.cache[self.slot(span, at)] for at in range(span.start)]
+        context = entries[-1] if entries else ()
+        assert entries == [context[: at + 1] for at in range(len(context))]
+        return context
+
+    def slot(self, span: Span, at: int) -> tuple[int, int]:
+        return span.blocks[at // self.block_size], at % self.block_size
