@@ -9,7 +9,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -33,10 +33,9 @@ from helpers.findings import Finding, report
 from helpers.host_counter import Counts, counting, launches_stubbed
 from helpers.host_steps import BLOCK_SIZE, long_decodes, narrow_llama, step_of
 
-SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "logprobs": 5}
 STEPS = {
-    "decode": step_of(decodes=64, **SAMPLING),
-    "mixed": step_of(decodes=64, prompts=2, chunks=1, **SAMPLING),
+    "decode": step_of(decodes=64),
+    "mixed": step_of(decodes=64, prompts=2, chunks=1),
 }
 
 
@@ -60,7 +59,7 @@ def sampler_findings() -> Iterator[Finding]:
     def count_sampler(rows: int) -> Counts:
         logits = torch.empty(rows, 128_256, dtype=torch.bfloat16, device="meta")
         with counting() as counts:
-            sample(logits, step_of(decodes=rows, **SAMPLING).spans, engine_seed=0).read()
+            sample(logits, step_of(decodes=rows).spans, engine_seed=0).read()
         return counts
 
     few, many = count_sampler(8), count_sampler(64)
@@ -148,14 +147,24 @@ def time_findings() -> Iterator[Finding]:
     mixed_layer = sum(times.values()) - times["ragged prefill"] + times["add and norm"]
     yield Finding("all the wrappers of a 32-layer mixed step, ms", 32 * mixed_layer / 1000)
 
+    name = "building a batch of 256 sequences of 4k, ms"
+    yield Finding(name, build_ms(list(islice(long_decodes(seqs=256), 200))), most=0.3)
+    yield Finding(
+        name="the same between the scheduler's steps, on colder caches, ms",
+        value=build_ms(islice(long_decodes(seqs=256), 200)),
+    )
+
+
+@torch.inference_mode()
+def build_ms(plans: Iterable[Plan]) -> float:
+    """It includes the table's update and gather, which on a GPU are only launched."""
     batches = BatchBuilder(BLOCK_SIZE, torch.device("cpu"), Routing())
     seconds = []
-    for plan in islice(long_decodes(seqs=256), 200):
+    for plan in plans:
         start = time.perf_counter()
         batches.build(plan.spans)
         seconds.append(time.perf_counter() - start)
-    build_ms = 1000 * statistics.median(seconds)
-    yield Finding("building a batch of 256 sequences of 4k, ms", build_ms, most=0.3)
+    return 1000 * statistics.median(seconds)
 
 
 def all_findings(counts_only: bool) -> Iterator[Finding]:

@@ -63,7 +63,7 @@ class MetaDevice(TorchDispatchMode):
     """It stands in for what "meta" lacks: pinned memory, and values to copy back."""
 
     def __init__(self, counts: Counts) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._counts = counts
         self._pinned: list[Tensor] = []
 

@@ -20,14 +20,15 @@ from batchline.spec.loading import load_config
 
 BLOCK_SIZE = 16
 CONTEXT = 4096
+SAMPLING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, logprobs=5)
 # The host's work depends on none of these, and the heads stay those of Llama-3-8B.
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 2048, "head_dim": 128}
 
 
-def narrow_llama(layers: int, device: str, **settings: Any) -> ModelExecutor:
+def narrow_llama(layers: int, device: str, num_blocks: int = 4, **settings: Any) -> ModelExecutor:
     """Its pool is tiny, so its launches must be stubbed out or compiled without being run."""
     fields = dict(load_config("meta-llama/Llama-3.1-8B", prefer_built_in=True).fields)
-    config = EngineConfig(**{"num_blocks": 4, "random_weights": True} | settings)
+    config = EngineConfig(num_blocks=num_blocks, random_weights=True, **settings)
     with tempfile.TemporaryDirectory() as folder:
         shape = fields | NARROW | {"num_hidden_layers": layers}
         Path(folder, "config.json").write_text(json.dumps(shape))
@@ -35,14 +36,14 @@ def narrow_llama(layers: int, device: str, **settings: Any) -> ModelExecutor:
         return ModelExecutor(folder, config, backend)
 
 
-def step_of(decodes: int = 0, prompts: int = 0, chunks: int = 0, **sampling: Any) -> Plan:
+def step_of(decodes: int = 0, prompts: int = 0, chunks: int = 0) -> Plan:
     """Contexts are long enough for every split and merge to be launched."""
     shapes = [(CONTEXT, 1)] * decodes + [(0, 64)] * prompts + [(CONTEXT, 64)] * chunks
     spans = []
     for number, (start, length) in enumerate(shapes):
         blocks = tuple(range(-(-(start + length) // BLOCK_SIZE)))
         span = synthetic_span(start, length, blocks, number)
-        spans.append(span._replace(params=SamplingParams(**sampling)))
+        spans.append(span._replace(params=SAMPLING))
     return Plan(tuple(spans))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,9 +62,10 @@ class BatchBuilder:
         )
 
     def _slots(self, stream: Stream, table_rows: Integers) -> Integers:
-        entries, within = np.divmod(stream.places, self._block_size)
-        blocks = self._tables.on_host[table_rows[stream.spans], entries]
-        slots: Integers = blocks * self._block_size + within
+        entries = stream.places // self._block_size
+        table = self._tables.on_host
+        blocks = table.take(table_rows[stream.spans] * table.shape[1] + entries)
+        slots: Integers = (blocks - entries) * self._block_size + stream.places
         return slots
 
     def _group(self, name: str, stream: Stream, sent: Mapping[str, Tensor]) -> Group:

@@ -74,7 +74,7 @@ class BlockTables:
 
     def gather(self, rows: Tensor, width: int) -> Tensor:
         """Entries past a request's last block are stale, and no kernel reads them."""
-        return self._on_device[:, :width].index_select(0, rows)
+        return self._on_device.narrow(1, 0, width).index_select(0, rows)
 
     def _rows_for(self, request_ids: Sequence[int]) -> list[int]:
         present = set(request_ids)

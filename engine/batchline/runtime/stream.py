@@ -1,7 +1,8 @@
 """A plan's spans as one stream of tokens, sorted by the kernel that each span goes to."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, islice
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +38,9 @@ class Stream(NamedTuple):
 
 
 def make_stream(spans: Sequence[Span], routing: Routing) -> Stream:
-    ids, tokens, positions, starts, blocks, sample_at, *_ = zip(*spans, strict=True)
+    ids, tokens, positions, starts, blocks, sample_at = islice(zip(*spans, strict=True), 6)
     flat_tokens = list(chain.from_iterable(tokens))
-    if len(flat_tokens) > len(spans) or None in sample_at:
+    if len(flat_tokens) > len(spans) or sample_at.count(0) < len(spans):
         return _sorted_stream(spans, routing)
 
     # Most steps only decode, and then a span is a token.
@@ -54,7 +55,7 @@ def make_stream(spans: Sequence[Span], routing: Routing) -> Stream:
         kv_lens=places + 1,
         offsets=rows,
         tokens=integers(flat_tokens),
-        positions=integers([only for (only,) in positions]),
+        positions=np.fromiter(map(itemgetter(0), positions), np.int64, len(spans)),
         spans=rows[:-1],
         places=places,
     )

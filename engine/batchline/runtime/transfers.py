@@ -12,7 +12,7 @@ ALIGNMENT = 4  # int32s. Triton compiles again for a tensor that does not start 
 
 def upload(arrays: Sequence[NDArray[np.integer]], device: torch.device) -> list[Tensor]:
     """Flat arrays, as int32, in one copy. Send floats as `array.view(np.int32)`."""
-    parts = []
+    parts: list[NDArray[np.integer]] = []
     wanted = []
     for array in arrays:
         wanted.append(len(parts))

@@ -1,5 +1,6 @@
 """Attention on our Triton kernels. A step's first layer checks and plans; the rest only launch."""
 
+import torch
 from torch import Tensor
 
 import batchline_kernels
@@ -7,7 +8,7 @@ from batchline.runtime.attention import PagedAttention
 from batchline.runtime.batch import Batch, Group
 from batchline.runtime.kv_cache import LayerCache
 from batchline_kernels.gpu.prepared import Prepared, prepare_paged, prepare_ragged
-from batchline_kernels.options import DecodeOptions, Options, PagedOptions
+from batchline_kernels.options import DecodeOptions, Options
 
 
 class TritonAttention(PagedAttention):
@@ -18,7 +19,7 @@ class TritonAttention(PagedAttention):
         self._kind = (cache.k.shape, options.get("window"), self._sinks is None)
 
     def __call__(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = q.new_empty(q.shape)
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
         # Decodes go first: under a graph their spare rows are the chunks', which overwrite them.
         if batch.decodes:
             self._paged("paged_decode", batch, batch.decodes, out, q)
@@ -53,14 +54,11 @@ class TritonAttention(PagedAttention):
 
     def _prepare_paged(self, kernel: str, group: Group, q: Tensor) -> Prepared:
         """Offsets count from the stream's first row, so that no layer has to slice a tensor."""
-        options = PagedOptions(
-            k_scale=self.cache.k_scale,
-            v_scale=self.cache.v_scale,
-            **self.options,
-        )
+        options = DecodeOptions(k_scale=self.cache.k_scale, v_scale=self.cache.v_scale)
+        options.update(self.options)
         offsets = None
         if kernel == "paged_decode":
-            options = DecodeOptions(host_kv_lens=group.host_kv_lens, **options)
+            options["host_kv_lens"] = group.host_kv_lens
         else:
             offsets = group.cu_seqlens_q + group.rows.start
         return prepare_paged(

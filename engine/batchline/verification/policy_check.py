@@ -54,8 +54,8 @@ def check_policy(
 
 
 def check_variants(variants: Sequence[Variant], examples: int) -> None:
-    run_state_machine_as_test(  # type: ignore[no-untyped-call]
-        lambda: Twins(variants),
+    run_state_machine_as_test(
+        lambda: Twins(variants),  # type: ignore[arg-type]
         settings=settings(
             max_examples=examples,
             stateful_step_count=25,

@@ -42,13 +42,14 @@ class Prepared(NamedTuple):
         sinks: Tensor | None = None,  # float32
     ) -> None:
         first = self.first
+        scoring = first.scoring if sinks is None else first.scoring._replace(sinks=sinks)
         operands = Operands(
             out=out,
             lse=None,
-            q=_laid_out_as(first.q, q, scales=None),
+            q=_laid_out_as(first.q, q, None),
             k=_laid_out_as(first.k, k, k_scale),
             v=_laid_out_as(first.v, v, v_scale),
-            scoring=first.scoring if sinks is None else first.scoring._replace(sinks=sinks),
+            scoring=scoring,
         )
         self.launch(operands)
 

@@ -19,8 +19,8 @@ def pool_gib(is_gpu, free_gib=79, **settings):
 
 def test_pool_sizes():
     assert pool_gib(is_gpu=False) == 1
-    assert pool_gib(is_gpu=True) == pytest.approx(79 - 8 - 14.96, abs=0.1)
-    assert pool_gib(is_gpu=True, gpu_memory_fraction=0.5) == pytest.approx(79 - 40 - 14.96, abs=0.1)
+    assert pool_gib(is_gpu=True) == pytest.approx(79 - 8 - 14.96 - 0.13, abs=0.01)  # and a step
+    assert pool_gib(is_gpu=True, gpu_memory_fraction=0.5) == pytest.approx(23.91, abs=0.01)
     assert pool_gib(is_gpu=True, max_num_seqs=2, max_model_len=4096) == 1  # all that they could use
 
 
