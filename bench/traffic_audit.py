@@ -202,8 +202,8 @@ def vllm_findings(quick: bool) -> Iterator[Finding]:
 
 def count_compilations() -> int:
     """Counted in another process, because this one has the interpreter on."""
-    script = Path(__file__).parent / "helpers/count_compilations.py"
-    return int(subprocess.check_output([sys.executable, script]))
+    command = [sys.executable, "-m", "helpers.count_compilations"]
+    return int(subprocess.check_output(command, cwd=Path(__file__).parent))
 
 
 def all_findings(quick: bool) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from batchline.runtime.kv_cache import LayerCache
 from batchline.scheduling import Request, make_scheduler
 from batchline.simulation.executor import zero_tokens
 from batchline_kernels.verification.offline import compiled_forms
+from helpers.host_counter import Counts, MetaDevice
 
 ARRIVALS_PER_STEP = [0] * 20 + [1, 1, 8]  # drawn from at random
 
@@ -30,7 +31,7 @@ def count_compilations(steps: int = 1000) -> int:
     attention = backend.attention(LayerCache(pool, pool), {})
     batches = BatchBuilder(config.block_size, device, backend.routing)
     ids = count()
-    with compiled_forms("sm_90") as forms:
+    with MetaDevice(Counts()), compiled_forms("sm_90") as forms:
         for step in range(steps):
             arrivals = draw.choice(ARRIVALS_PER_STEP)
             if arrivals == 0 and not scheduler.has_work():

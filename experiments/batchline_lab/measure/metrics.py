@@ -91,6 +91,9 @@ class Metrics(RecordMetrics):
     bandwidth_utilisation: NotRequired[float]
     # From a capacity search.
     capacity_rps: NotRequired[float]
+    capacity_rps_low: NotRequired[float]
+    capacity_rps_high: NotRequired[float]
+    capacity_is_upper_bound: NotRequired[bool]
     saturation_rps: NotRequired[float]
 
 

@@ -127,7 +127,7 @@ class SlotLog:
 
 
 def request_columns(requests: Sequence[Request], origin: float) -> Columns:
-    milliseconds = 1000 * np.array([_latencies(request) for request in requests])
+    milliseconds = 1000 * np.array([latencies_of(request) for request in requests])
     return {
         "request": np.array([request.id for request in requests]),
         "arrival_s": np.array([request.arrival - origin for request in requests]),
@@ -142,7 +142,7 @@ def request_columns(requests: Sequence[Request], origin: float) -> Columns:
 
 def token_gaps_ms(requests: Sequence[Request]) -> NDArray[np.float64]:
     """Every gap between two tokens of a completed request."""
-    gaps = [_gaps(request) for request in requests if not request.error]
+    gaps = [gaps_of(request) for request in requests if not request.error]
     return 1000 * np.concatenate([np.empty(0), *gaps])
 
 
@@ -152,11 +152,11 @@ def _slot_state(span: Span) -> str:
     return "decode" if len(span.tokens) == 1 and span.start >= span.prompt_length else "prefill"
 
 
-def _gaps(request: Request) -> NDArray[np.float64]:
+def gaps_of(request: Request) -> NDArray[np.float64]:
     return np.diff(np.frombuffer(request.token_times))
 
 
-def _latencies(request: Request) -> Latencies:
+def latencies_of(request: Request) -> Latencies:
     released = request.token_times
     if request.error or not released:
         return Latencies()
@@ -169,6 +169,6 @@ def _latencies(request: Request) -> Latencies:
         queue=queue,
         ttft=ttft,
         tpot=(e2el - ttft) / (len(released) - 1),
-        max_itl=_gaps(request).max(),
+        max_itl=gaps_of(request).max(),
         e2el=e2el,
     )

@@ -1,7 +1,7 @@
 """Feeds a workload to an engine at its arrival times, on the engine's clock, real or virtual."""
 
 import math
-from collections import deque
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from batchline import SamplingParams
 from batchline.engine import Engine
 from batchline.scheduling import Request
+from batchline_lab.measure.clients import Clients, NextTurn
 from batchline_lab.measure.records import Columns, SlotLog, StepLog, request_columns, token_gaps_ms
 from batchline_lab.workloads.build import Item
 from batchline_lab.workloads.prompts import SyntheticPrompt
@@ -25,32 +26,6 @@ class Run(NamedTuple):
     unservable: int  # failed under any scheduler setting: failed in the trace, or beyond the model
 
 
-class Clients:
-    """Those who send the requests. Each waits for its answer before it sends another."""
-
-    def __init__(self, requests: Sequence[Request], count: int | None, closed_loop: bool) -> None:
-        self.unsent = deque(requests)
-        self._free = count or math.inf
-        self._closed_loop = closed_loop
-        self._freed_at: float | None = None
-
-    def next_arrival(self) -> float:
-        return self.unsent[0].arrival if self.unsent and self._free else math.inf
-
-    def send_what_is_due(self, engine: Engine) -> None:
-        while self.next_arrival() <= engine.clock.now():
-            request = self.unsent.popleft()
-            if self._closed_loop and self._freed_at is not None:
-                request.arrival = self._freed_at
-            engine.scheduler.add(request)
-            if request.finish_reason is None:
-                self._free -= 1
-
-    def receive(self, finished: Request) -> None:
-        self._free += 1
-        self._freed_at = finished.token_times[-1]
-
-
 def replay(
     engine: Engine,
     items: Sequence[Item],
@@ -58,7 +33,7 @@ def replay(
     concurrency: int | None = None,
     closed_loop: bool = False,
     stated_max_tokens: int | None = None,
-    on_finish: Callable[[], None] = lambda: None,
+    on_finish: Callable[[Request], None] = lambda _: None,
 ) -> Run:
     """At most `concurrency` requests are open. In a closed loop, a free client sends at once.
 
@@ -69,7 +44,13 @@ def replay(
     if stated_max_tokens is not None:
         _hide_lengths(requests, stated_max_tokens)
     servable = [request for request in requests if not request.error]
-    clients = Clients(servable, concurrency, closed_loop)
+    next_turns = {
+        earlier: NextTurn(request, item.think_s)
+        for earlier, request, item in zip(requests, requests[1:], items[1:], strict=False)
+        if item.think_s is not None
+    }
+    openings = [request for request in servable if items[request.id].think_s is None]
+    clients = Clients(openings, next_turns, concurrency, closed_loop)
     origin = engine.clock.now()
     for request in requests:
         request.arrival += origin
@@ -77,7 +58,7 @@ def replay(
     slots = SlotLog()
 
     clients.send_what_is_due(engine)
-    while clients.unsent or engine.has_work():
+    while clients.have_more() or engine.has_work():
         next_arrival = clients.next_arrival()
         if step := engine.step(more_arrivals=next_arrival < math.inf):
             steps.add(step)
@@ -85,7 +66,7 @@ def replay(
             for request in step.updated:
                 if request.finish_reason:
                     clients.receive(request)
-                    on_finish()
+                    on_finish(request)
         else:
             engine.wait_for_work(next_arrival)
         clients.send_what_is_due(engine)
@@ -105,7 +86,11 @@ def _make_requests(items: Sequence[Item], context: int, vocab: int) -> list[Requ
         return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
     requests = []
+    history = 0  # tokens of the conversation so far
     for index, item in enumerate(items):
+        if item.think_s is not None:
+            item = item._replace(prompt=array("i", [0]) * history + array("i", item.prompt[:]))
+        history = min(context, len(item.prompt) + item.output_len)
         error = _why_unservable(item, context, vocab)
         request = Request(
             id=index,
@@ -135,6 +120,9 @@ def _why_unservable(item: Item, context: int, vocab: int) -> str | None:
         return "no prompt or no output in the trace"
     if len(prompt) + item.output_len > context:
         return f"prompt and output exceed the context of {context} tokens"
-    if not isinstance(prompt, SyntheticPrompt) and not 0 <= min(prompt) <= max(prompt) < vocab:
+    if (
+        not isinstance(prompt, SyntheticPrompt | array)
+        and not 0 <= min(prompt) <= max(prompt) < vocab
+    ):
         return f"a token id is outside the vocabulary of {vocab}"
     return None

@@ -51,6 +51,8 @@ def point_id(config: Config, point: Point | None = None) -> str:
             "hardware": hardware_fingerprint(costs.hardware, costs.overhead) if costs else None,
             "policy": _policy_source(point.settings.engine.policy),
         }
+        if point.settings.capacity.search:
+            identity["capacity_method"] = 2  # the first overstated it, so its points run again
     return digest(identity)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from batchline_lab.measure.capacity import Trial
+from batchline_lab.measure.probes import LONG_PROBE
 from batchline_lab.measure.replay import Run
 from batchline_lab.sweep.encoder import Encoder
 from batchline_lab.sweep.engines import EngineSource
@@ -28,12 +29,19 @@ def write_notes(point: Point, source: EngineSource, encoder: Encoder, first: Tri
         notes.append(_on_trace(point.trace))
     if any(first.run.requests["error"]):
         notes.append(_on_failures(first.run))
-    if first.metrics.get("capacity_rps", 0) > 1.1 * first.metrics.get("saturation_rps", 0):
-        notes.append(
-            "A capacity is above the throughput at saturation, so it may not last: "
-            "use more requests."
-        )
+    if first.metrics.get("capacity_is_upper_bound"):
+        notes.append(_on_short_probes(point))
     return notes
+
+
+def _on_short_probes(point: Point) -> str:
+    cause = "longer ones would take too long; workload.num_requests sets their least length"
+    if point.trace is not None and len(point.trace.requests) < LONG_PROBE:
+        cause = f"the trace has {len(point.trace.requests):,} requests"
+    return (
+        "A capacity marked <= is an upper bound, from runs too short to tell a steady queue from "
+        f"a growing one: {cause}."
+    )
 
 
 def _on_trace(trace: Trace) -> str:

@@ -7,6 +7,7 @@ from batchline.simulation.cost_model import CostModel
 from batchline.spec.config_json import ConfigJson
 from batchline.spec.loading import load_config, load_spec
 from batchline.spec.model import ModelSpec
+from batchline_lab.measure.probes import LONG_PROBE
 from batchline_lab.results.tracking import resolve_mode
 from batchline_lab.sweep.engines import read_costs
 from batchline_lab.sweep.settings import Settings
@@ -28,7 +29,10 @@ def read_point(settings: Settings) -> Point:
     workload = settings.workload
     trace = None
     if workload.path:
-        trace = read_trace(workload.path, workload.num_requests, workload.time_unit)
+        rows = workload.num_requests
+        if settings.capacity.search:
+            rows = max(rows or 0, LONG_PROBE)
+        trace = read_trace(workload.path, rows, workload.time_unit, workload.skip)
     needs_no_weights = settings.simulated or settings.engine.random_weights
     spec = load_spec(settings.model.path, prefer_built_in=needs_no_weights)
     return Point(

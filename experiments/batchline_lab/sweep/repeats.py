@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from batchline_lab.measure.capacity import Trial, search_capacity
-from batchline_lab.measure.metrics import Metrics, measure
-from batchline_lab.measure.replay import Run, replay
+from batchline_lab.measure.capacity import Trial
+from batchline_lab.measure.metrics import Metrics
+from batchline_lab.measure.replay import Run
 from batchline_lab.results.progress import BeginRun
 from batchline_lab.results.record import Facts
 from batchline_lab.sweep.encoder import choose_encoder
-from batchline_lab.sweep.engines import add_engine_metrics, real_source, simulated_source
+from batchline_lab.sweep.engines import real_source, simulated_source
 from batchline_lab.sweep.notes import write_notes
 from batchline_lab.sweep.point import Point
-from batchline_lab.workloads.build import build_workload
+from batchline_lab.sweep.trials import Trials
 
 
 class Outcome(NamedTuple):
@@ -26,36 +26,12 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
     source = simulated_source(settings, point.costs) if point.costs else real_source(settings)
     encoder = choose_encoder(point)
 
-    def run_once(seed: int, rate: float | None) -> Trial:
-        workload = settings.workload.model_copy(update={"rate": rate})
-        items = build_workload(
-            settings=workload,
-            seed=seed,
-            vocab=point.spec.vocab,
-            trace=point.trace,
-            encode=encoder.encode,
-        )
-        engine = source.fresh_engine()
-        longest = workload.max_tokens or engine.scheduler.limits.context
-        run = replay(
-            engine=engine,
-            items=items,
-            vocab=point.spec.vocab,
-            concurrency=workload.concurrency,
-            closed_loop=workload.closed_loop,
-            stated_max_tokens=longest if workload.hide_lengths else None,
-            on_finish=begin_run(len(items)),
-        )
-        metrics = measure(run, settings.slo, settings.engine.max_num_seqs)
-        add_engine_metrics(metrics, engine)
-        return Trial(run, metrics)
+    trials = Trials(settings, source, point.spec.vocab, encoder.encode, begin_run)
 
     def run_repeat(repeat: int) -> Trial:
         # A real repeat shows timing noise. The simulator has none, so it draws another workload.
         seed = settings.engine.seed + (repeat if settings.simulated else 0)
-        if settings.capacity.search:
-            return search_capacity(lambda rate: run_once(seed, rate), settings.capacity)
-        return run_once(seed, settings.workload.rate)
+        return trials.run(seed, point.trace)
 
     first = run_repeat(0)
     later = [run_repeat(repeat).metrics for repeat in range(1, settings.repeats)]

@@ -77,6 +77,10 @@ def _refuse_conflicts(settings: Settings) -> None:
         raise SettingError("workload=trace needs workload.path")
     if workload.name != "trace" and not workload.num_requests:
         raise SettingError(f"workload={workload.name} needs workload.num_requests")
+    for key, owner in (("range_ratio", "fixed"), ("turns", "multi_turn"), ("skip", "trace")):
+        is_set = getattr(workload, key) != WorkloadSettings.model_fields[key].default
+        if is_set and workload.name != owner:
+            raise SettingError(f"workload.{key} applies to workload={owner} only")
     if workload.rate is not None and workload.time_scale != 1:
         raise SettingError("set workload.rate or workload.time_scale, not both")
 

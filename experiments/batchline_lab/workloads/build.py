@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from batchline_lab.workloads.lengths import draw_input_lengths, draw_output_lengths
 from batchline_lab.workloads.prompts import Encode, SyntheticPrompt, text_prompts
@@ -17,6 +18,9 @@ class Item(NamedTuple):
     arrival: float
     prompt: Sequence[int]
     output_len: int  # 0 for a request that failed where the trace was recorded
+    # For a later turn of the conversation in the item before: the wait after that one's answer.
+    # Its prompt is then only what it adds, and its arrival is its conversation's.
+    think_s: float | None = None
 
 
 def build_workload(
@@ -43,10 +47,16 @@ def build_workload(
             prompts = [noise.prompt(index, length) for index, length in enumerate(inputs)]
     if settings.max_tokens:
         outputs = [min(output, settings.max_tokens) for output in outputs]
-    arrivals = _arrivals(settings, len(outputs), trace, for_arrivals)
+    turns = settings.turns
+    openings = _arrivals(settings, -(-len(outputs) // turns), trace, for_arrivals)
     return [
-        Item(arrival, prompt, output)
-        for arrival, prompt, output in zip(arrivals, prompts, outputs, strict=True)
+        Item(
+            arrival=openings[index // turns],
+            prompt=prompt,
+            output_len=output,
+            think_s=settings.think_s if index % turns else None,
+        )
+        for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))
     ]
 
 
@@ -100,6 +110,7 @@ def _recorded_output(
 def _arrivals(
     settings: WorkloadSettings, count: int, trace: Trace | None, random: Generator
 ) -> list[float]:
+    """Of each conversation's first turn. `rate` counts every turn."""
     recorded = np.zeros(count)
     if trace is not None:
         recorded = np.array([request.time or 0.0 for request in trace.requests])
@@ -108,13 +119,13 @@ def _arrivals(
         times = np.zeros(count)
     elif settings.rate is None:
         times = recorded * settings.time_scale
-    elif recorded[-1] > 0:  # keep the trace's bursts, at another mean rate
-        times = recorded * (count - 1) / (settings.rate * recorded[-1])
     else:
-        gaps = random.gamma(
-            shape=settings.burstiness,
-            scale=1 / (settings.rate * settings.burstiness),
-            size=count - 1,
-        )
-        times = np.concatenate([[0.0], gaps.cumsum()])
+        # A trace keeps its bursts. Either way the gaps are scaled to give exactly the rate.
+        pattern = recorded if recorded[-1] > 0 else _drawn_times(count, settings.burstiness, random)
+        times = pattern * (count - 1) * settings.turns / (settings.rate * (pattern[-1] or 1.0))
     return [float(time) for time in times]
+
+
+def _drawn_times(count: int, burstiness: float, random: Generator) -> NDArray[np.float64]:
+    gaps = random.gamma(shape=burstiness, size=count - 1)
+    return np.concatenate([[0.0], np.maximum(gaps, 1e-200).cumsum()])  # tiny shapes give zeros

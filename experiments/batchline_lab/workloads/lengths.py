@@ -21,6 +21,8 @@ def draw_input_lengths(settings: WorkloadSettings, random: Generator) -> list[in
     quantiles = _stratified(settings.num_requests or 0, random)
     if settings.name == "heavy_tail":
         return _whole_tokens(_clipped_gamma(quantiles, settings.input_len))
+    if settings.range_ratio < 1:
+        return _uniform(quantiles, settings.input_len, settings.range_ratio)
     return _whole_tokens(_lognormal(quantiles, settings.input_len, settings.input_cv))
 
 
@@ -28,6 +30,8 @@ def draw_output_lengths(settings: WorkloadSettings, random: Generator) -> list[i
     quantiles = _stratified(settings.num_requests or 0, random)
     if settings.name == "heavy_tail":
         return _whole_tokens(_clipped_pareto(quantiles, settings.output_len))
+    if settings.range_ratio < 1:
+        return _uniform(quantiles, settings.output_len, settings.range_ratio)
     return _whole_tokens(_lognormal(quantiles, settings.output_len, settings.output_cv))
 
 
@@ -39,6 +43,12 @@ def _stratified(count: int, random: Generator) -> Floats:
     bands = random.permutation(count)
     within_band = random.uniform(1e-9, 1, count)
     return np.asarray((bands + within_band) / count)
+
+
+def _uniform(quantiles: Floats, longest: int, share: float) -> list[int]:
+    shortest = max(1, round(longest * share))
+    lengths = shortest + np.floor(quantiles * (longest - shortest + 1))
+    return _whole_tokens(lengths.clip(max=longest))
 
 
 def _lognormal(quantiles: Floats, mean: float, cv: float) -> Floats:

@@ -7,13 +7,14 @@ from pydantic import Field, PositiveInt
 from batchline_lab.section import NotNegative, Positive, Section
 
 MAX_REQUESTS = 2_000_000
+MAX_SKIPPED = 100_000_000
 MAX_TOKENS = 10_000_000  # in one prompt or one output
 
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 
 
 class WorkloadSettings(Section):
-    name: Literal["chat", "fixed", "heavy_tail", "trace"]
+    name: Literal["chat", "fixed", "heavy_tail", "multi_turn", "trace"]
     num_requests: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] | None = None
     rate: Annotated[float, Field(gt=0)] | None = None
     burstiness: Positive = 1.0
@@ -22,10 +23,14 @@ class WorkloadSettings(Section):
     output_len: Length = 128
     input_cv: NotNegative = 0.0
     output_cv: NotNegative = 0.0
+    range_ratio: Annotated[float, Field(gt=0, le=1)] = 1.0
+    turns: PositiveInt = 1
+    think_s: NotNegative = 0.0
     shared_prefix: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
     max_tokens: PositiveInt | None = None
     hide_lengths: bool = False
     path: str | None = None
+    skip: Annotated[int, Field(ge=0, le=MAX_SKIPPED)] = 0
     time_scale: NotNegative = 1.0
     time_unit: Literal["s", "ms"] | None = None
     tokenizer: str | None = None

@@ -23,20 +23,23 @@ class Trace(NamedTuple):
 
 
 def read_trace(
-    path: str | Path, num_requests: int | None = None, time_unit: str | None = None
+    path: str | Path, num_requests: int | None = None, time_unit: str | None = None, skip: int = 0
 ) -> Trace:
-    """Takes the first `num_requests` rows in file order, and then sorts them."""
+    """Takes `num_requests` rows in file order, after the first `skip`, and then sorts them."""
     path = Path(path).expanduser()
     layout = None
     requests: list[TraceRequest] = []
     with open_source(path, whole=num_requests is None) as source:
-        for layout, values, line in islice(read_records(source, time_unit), num_requests):
+        past = None if num_requests is None else skip + num_requests
+        for layout, values, line in islice(read_records(source, time_unit), skip, past):
             if len(requests) == MAX_REQUESTS:
                 cause = f"at most {MAX_REQUESTS:,} requests are read; set workload.num_requests"
                 raise TraceError(path, cause, line)
             requests.append(layout.read(values, line))
     if layout is None:
-        raise TraceError(path, "it holds no requests")
+        raise TraceError(
+            path, f"it holds no requests{f' past workload.skip={skip}' if skip else ''}"
+        )
     if requests[0].time is not None:
         requests = _in_order_from_zero(requests)
     return Trace(layout.format.name, requests, layout.format.hash_tokens)

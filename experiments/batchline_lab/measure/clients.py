@@ -1,0 +1,78 @@
+"""Those who send a workload's requests."""
+
+import heapq
+import math
+from array import array
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from batchline.engine import Engine
+from batchline.scheduling import Request
+
+
+class NextTurn(NamedTuple):
+    request: Request  # its prompt begins with room for the conversation so far
+    think_s: float
+
+
+class Clients:
+    """Each waits for its answer before it sends another, and stays with its conversation."""
+
+    def __init__(
+        self,
+        openings: Sequence[Request],
+        next_turns: Mapping[Request, NextTurn],
+        count: int | None,
+        closed_loop: bool,
+    ) -> None:
+        self._openings = deque(openings)
+        self._next_turns = next_turns
+        self._thinking: list[tuple[float, int, Request]] = []  # a heap, by arrival
+        self._free = count or math.inf
+        self._closed_loop = closed_loop
+        self._freed_at: float | None = None
+
+    def have_more(self) -> bool:
+        return bool(self._openings or self._thinking)
+
+    def next_arrival(self) -> float:
+        opening = self._openings[0].arrival if self._openings and self._free else math.inf
+        return min(opening, self._thinking[0][0]) if self._thinking else opening
+
+    def send_what_is_due(self, engine: Engine) -> None:
+        while (moment := self.next_arrival()) <= engine.clock.now():
+            if self._thinking and self._thinking[0][0] == moment:
+                *_, request = heapq.heappop(self._thinking)
+            else:
+                request = self._open_conversation()
+            engine.scheduler.add(request)
+            if request.finish_reason:
+                self._end_conversation(request)
+
+    def receive(self, finished: Request) -> None:
+        answered_at = finished.token_times[-1]
+        turn = self._next_turns.get(finished)
+        if turn is None or turn.request.error or finished.error:
+            self._freed_at = answered_at
+            self._end_conversation(finished)
+            return
+        history = array("i", [*finished.prompt[:], *finished.output])
+        assert isinstance(turn.request.prompt, array)
+        turn.request.prompt[: len(history)] = history
+        turn.request.arrival = answered_at + turn.think_s
+        heapq.heappush(self._thinking, (turn.request.arrival, turn.request.id, turn.request))
+
+    def _open_conversation(self) -> Request:
+        request = self._openings.popleft()
+        if self._closed_loop and self._freed_at is not None:
+            request.arrival = self._freed_at
+        self._free -= 1
+        return request
+
+    def _end_conversation(self, last: Request) -> None:
+        self._free += 1
+        while turn := self._next_turns.get(last):
+            last = turn.request
+            last.finish_reason = "rejected"
+            last.error = last.error or "an earlier turn failed"
