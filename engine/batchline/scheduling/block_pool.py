@@ -66,6 +66,8 @@ class BlockPool:
         """Offer the blocks that a step has filled. Only a commit knows that their keys exist."""
         first = computed_before // self.block_size
         past = request.num_computed // self.block_size
+        if first == past:
+            return
         digests = self._hashes(request, first, past)
         for block, digest in zip(request.blocks[first:past], digests, strict=True):
             if digest not in self._block_of:

@@ -38,9 +38,9 @@ class LengthLimits:
         """The length at which it must end. Its last token is never computed, so needs no slot."""
         return min(len(request.prompt) + request.params.max_tokens, self.context, self.capacity + 1)
 
-    def finish_if_reached(self, request: Request) -> None:
+    def finish_at_limit(self, request: Request) -> None:
         if len(request.output) == request.params.max_tokens or request.num_tokens == self.context:
             request.finish_reason = "length"
-        elif request.num_tokens > self.capacity:
+        else:
             request.finish_reason = "kv_exhausted"
             request.error = f"the request outgrew the whole KV pool of {self.capacity} tokens"

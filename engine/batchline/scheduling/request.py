@@ -23,6 +23,7 @@ class Request:
     stops_at: Callable[[int], bool] | None = None  # is handed each new token, once
 
     # What has happened. No executor writes here: results arrive through `Scheduler.commit`.
+    prompt_length: int = field(init=False)
     num_tokens: int = field(init=False)  # prompt and output
     num_computed: int = 0  # tokens whose keys and values are in `blocks`
     output: list[int] = field(default_factory=list)
@@ -33,6 +34,7 @@ class Request:
 
     # What the scheduler has set aside for it.
     num_scheduled: int = 0  # those computed, and those in plans that are not yet committed
+    longest: int = 0  # the length at which it must end
     blocks: tuple[int, ...] = ()
     block_hashes: list[bytes] = field(default_factory=list)
     first_scheduled: float | None = None
@@ -41,19 +43,20 @@ class Request:
     most_computed: int = 0  # before any preemption; computing these again is waste
 
     def __post_init__(self) -> None:
-        self.num_tokens = len(self.prompt)
+        self.prompt_length = len(self.prompt)
+        self.num_tokens = self.prompt_length
 
     @property
     def is_decoding(self) -> bool:
         """All that is left to schedule is a token that the model sampled."""
-        return self.num_scheduled >= max(len(self.prompt), self.num_tokens - 1)
+        return self.num_scheduled >= max(self.prompt_length, self.num_tokens - 1)
 
     @property
     def tokens_left(self) -> int:
         return self.params.max_tokens - len(self.output)
 
     def tokens(self, start: int, end: int) -> tuple[int, ...]:
-        prompt_length = len(self.prompt)
+        prompt_length = self.prompt_length
         if start >= prompt_length:
             return tuple(self.output[start - prompt_length : end - prompt_length])
         return (*self.prompt[start:end], *self.output[: max(0, end - prompt_length)])
@@ -72,15 +75,39 @@ class Request:
             blocks=self.blocks,
             sample_at=count - 1 if count and end >= self.num_tokens else None,
             params=self.params,
-            prompt_length=len(self.prompt),
+            prompt_length=self.prompt_length,
             useful=count - recomputed,
             recomputed=recomputed,
         )
+
+    def schedule_decode(self, block_size: int) -> Span | None:
+        """`schedule(1)`, if that is of its newest output and needs no block. Most spans are."""
+        start = self.num_scheduled
+        is_newest = start == self.num_tokens - 1 and start >= self.most_computed and self.output
+        if not is_newest or start >= len(self.blocks) * block_size:
+            return None
+        self.num_scheduled = start + 1
+        fields = (
+            self.id,
+            (self.output[-1],),
+            range(start, start + 1),
+            start,
+            self.blocks,
+            0,  # sample_at
+            self.params,
+            self.prompt_length,
+            1,  # useful
+            0,  # recomputed
+        )
+        return tuple.__new__(Span, fields)  # a third of the cost of Span(...)
 
     def roll_back(self) -> None:
         """Forget whatever was scheduled and not committed."""
         self.num_scheduled = self.num_computed
 
     def release_tokens(self, now: float) -> None:
-        while len(self.token_times) < len(self.output):
+        held_back = len(self.output) - len(self.token_times)
+        if held_back == 1:
             self.token_times.append(now)
+        else:
+            self.token_times.extend([now] * held_back)

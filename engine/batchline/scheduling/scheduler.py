@@ -46,6 +46,7 @@ class Scheduler:
         if request.error:
             request.finish_reason = "rejected"
         else:
+            request.longest = self.limits.longest(request)
             self.waiting.push(request, self.hooks.priority(request))
 
     def abort(self, request: Request) -> None:
@@ -103,6 +104,9 @@ class Scheduler:
                 self._schedule(draft, request)
 
     def _schedule(self, draft: Draft, request: Request) -> None:
+        if draft.budget and (decode := request.schedule_decode(self.config.block_size)):
+            draft.add(request, decode)
+            return
         count = min(self._unscheduled(request), draft.budget)
         if count and self._grow(draft, request, request.num_scheduled + count):
             draft.add(request, request.schedule(count))
@@ -111,7 +115,7 @@ class Scheduler:
         if request.num_scheduled < request.num_tokens:
             return request.num_tokens - request.num_scheduled
         # An uncommitted plan samples its next token. That can be scheduled, unless it is the last.
-        return 1 if request.num_scheduled + 1 < self.limits.longest(request) else 0
+        return 1 if request.num_scheduled + 1 < request.longest else 0
 
     def _admit(self, draft: Draft, more_arrivals: bool) -> None:
         while draft.budget and not draft.preemptions and len(self.running) < self.config.slots:
@@ -138,7 +142,7 @@ class Scheduler:
     def _load(self, draft: Draft) -> Load:
         block_size = self.config.block_size
         # Shared blocks are full, so counting the empty slots counts no block twice.
-        empty = sum(len(each.blocks) * block_size - each.num_scheduled for each in self.running)
+        empty = sum([len(each.blocks) * block_size - each.num_scheduled for each in self.running])
         gone_by_then = sum(request.id not in draft.spans for request in draft.ending)
         return Load(
             running=len(self.running) - gone_by_then,
@@ -259,7 +263,12 @@ class Scheduler:
 
     def _record(self, request: Request, span: Span, result: SpanResult) -> None:
         for token in result.tokens:
-            self._append(request, token)
+            request.output.append(token)
+            request.num_tokens += 1
+            if request.stops_at is not None and request.stops_at(token):
+                request.finish_reason = "stop"
+            elif request.num_tokens >= request.longest:
+                self.limits.finish_at_limit(request)
             if request.finish_reason:
                 break
         if result.logprobs:
@@ -268,21 +277,14 @@ class Scheduler:
         # The newest token is a later step's input, so whatever the span computed from there on
         # was a wrong guess.
         computed_before = request.num_computed
-        request.num_computed = min(span.end, request.num_tokens - 1)
+        end = span.start + len(span.tokens)
+        request.num_computed = end if end < request.num_tokens else request.num_tokens - 1
         if self.config.prefix_caching:
             self.pool.publish(request, computed_before)
 
         foreseen = 0 if span.sample_at is None else 1  # what a later plan has counted on
         if request.finish_reason or len(result.tokens) != foreseen:
             self._withdraw(request)
-
-    def _append(self, request: Request, token: int) -> None:
-        request.output.append(token)
-        request.num_tokens += 1
-        if request.stops_at is not None and request.stops_at(token):
-            request.finish_reason = "stop"
-        else:
-            self.limits.finish_if_reached(request)
 
     def _release(self, advanced: list[Request], now: float) -> list[Request]:
         for request in advanced:

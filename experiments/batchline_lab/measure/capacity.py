@@ -59,6 +59,8 @@ def search_capacity(
     pilot = run_probe(math.inf, lengths.pilot)
     length_at = lengths.fitted_to(pilot.run)
     longer = length_at(steady_throughput(pilot.run))
+    if longer > 2 * enough_requests(pilot):  # the probes check the rest
+        longer //= 2
     saturated = run_probe(math.inf, longer) if longer > lengths.pilot else pilot
     saturation = steady_throughput(saturated.run)
     rates = (LOWEST * saturation, HIGHEST * saturation)
@@ -89,14 +91,17 @@ def search_capacity(
     chosen = found.trial or run_probe(rates[0], min(requests, lengths.pilot))
     metrics = chosen.metrics
     spread = _spread_of_heaviest_load(chosen.run)
-    enough = max(ENOUGH_REQUESTS, ENOUGH_TURNOVERS * metrics["peak_running"])
     metrics["meets_slo"] = found.met > 0
     metrics["capacity_rps"] = found.met
     metrics["capacity_rps_low"] = found.met / (1 + spread)
     metrics["capacity_rps_high"] = min(found.missed, saturation) * (1 + spread)
-    metrics["capacity_is_upper_bound"] = found.met > 0 and requests < enough
+    metrics["capacity_is_upper_bound"] = found.met > 0 and requests < enough_requests(chosen)
     metrics["saturation_rps"] = saturation
     return chosen
+
+
+def enough_requests(trial: Trial) -> int:
+    return max(ENOUGH_REQUESTS, ENOUGH_TURNOVERS * trial.metrics["peak_running"])
 
 
 def _bisect(

@@ -13,7 +13,7 @@ from batchline_lab.measure.replay import Run
 LONG_PROBE = 6000  # requests
 SIMULATED_PILOT = 200
 # A simulated probe's cost, counted in spans so that it is the same on every machine.
-SIMULATED_WORK = 1_500_000
+SIMULATED_WORK = 2_100_000
 SPANS_PER_STEP = 12  # a step costs the simulator as much as this many
 REAL_PROBE_S = 30.0
 

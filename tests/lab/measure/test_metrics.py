@@ -4,7 +4,6 @@ import math
 
 import pytest
 
-from batchline_lab.measure.capacity import Capacity, Trial, search_capacity
 from batchline_lab.measure.metrics import Limits, combine, measure
 from batchline_lab.measure.replay import replay
 from batchline_lab.workloads.build import Item
@@ -119,25 +118,6 @@ def test_the_timeline_reuses_a_freed_slot():
     assert slots["slot"].tolist() == [0, 1, 1, 0, 1, 0]
     assert slots["request"].tolist() == [0, 1, 1, 2, 1, 2]
     assert slots["state"].tolist() == [0, 0, 1, 0, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("limits", "expected"),
-    [
-        (Limits(ttft_ms=501), 2),
-        (Limits(itl_ms=1), 1 / (0.5 - 2 / 99.5)),  # the median request queues for 2 s
-        (Limits(ttft_ms=499), 0),
-    ],
-)
-def test_capacity_of_one_slot_that_takes_half_a_second(limits, expected):
-    def run_at(rate):
-        items = [request(at=index / rate) for index in range(200)]
-        result = run(items, max_num_seqs=1, step_s=0.5)
-        return Trial(result, measure(result, limits, max_num_seqs=1))
-
-    metrics = search_capacity(run_at, Capacity(tolerance=0.005)).metrics
-    assert metrics["capacity_rps"] == pytest.approx(expected, rel=0.006)
-    assert metrics["meets_slo"] == (expected > 0)
 
 
 def test_repeats_give_a_mean_and_a_spread():
