@@ -38,7 +38,7 @@ def test_range_ratio_spreads_both_lengths_evenly():
 def test_skip_passes_over_rows_and_restarts_the_clock(tmp_path):
     path = tmp_path / "trace.csv"
     path.write_text("timestamp,input_len,output_len\n0,1,1\n5,2,1\n7,3,1\n8,4,1\n")
-    rows = read_trace(path, num_requests=2, skip=1).requests
+    rows = read_trace(path, num_requests=2, time_unit="s", skip=1).requests
     assert [(row.time, row.input_len) for row in rows] == [(0, 2), (2, 3)]
     with pytest.raises(SettingError, match=r"no requests past workload\.skip=4"):
         read_trace(path, skip=4)
