@@ -1,7 +1,7 @@
 """A run's metrics: first those of `vllm bench serve`, under its names, then our own."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -94,7 +94,7 @@ class Metrics(RecordMetrics):
     saturation_rps: NotRequired[float]
 
 
-# Metrics by column name: means over repeats, `..._std`, and any that another release stored.
+# Metrics by column name: means over repeats, their spreads and intervals, and another release's.
 Figures = Mapping[str, float | None]
 
 STANDARD_METRICS = tuple(StandardMetrics.__annotations__)
@@ -130,7 +130,7 @@ def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
         "total_output_tokens": output_tokens,
         "request_throughput": completed / duration,
         "output_throughput": output_tokens / duration,
-        "request_goodput": _count_within_limits(requests, limits) / duration,
+        "request_goodput": int(within_limits(requests, limits).sum()) / duration,
         "mean_ttft_ms": _mean(ttft),
         "median_ttft_ms": _percentile(ttft, 50),
         "p99_ttft_ms": _percentile(ttft, 99),
@@ -159,12 +159,12 @@ def _percentile(values: NDArray[np.float64], percent: float) -> float:
     return float(np.percentile(values, percent)) if len(values) else math.nan
 
 
-def _count_within_limits(requests: Columns, limits: Limits) -> int:
+def within_limits(requests: Columns, limits: Limits) -> NDArray[np.bool_]:
     late = np.zeros(len(requests["e2el_ms"]), bool)
     for latency, limit in limits.stated().items():
         column = "max_itl_ms" if latency == "itl" else f"{latency}_ms"
         late |= requests[column] > limit  # false for NaN: a request of one token has no gap
-    return int((~late).sum())
+    return ~late
 
 
 def _step_metrics(
@@ -197,22 +197,3 @@ def _step_metrics(
 
 def as_figures(metrics: Metrics) -> Mapping[str, float]:
     return cast(Mapping[str, float], metrics)
-
-
-def combine(repeats: Sequence[Metrics]) -> Figures:
-    """Means, with `_std` (the sample standard deviation) where there are several repeats."""
-    samples = {name: [as_figures(repeat)[name] for repeat in repeats] for name in repeats[0]}
-    combined = {name: _over_repeats(values) for name, values in samples.items()}
-    if len(repeats) > 1:
-        for name in SPREAD_OF:
-            if name in samples:
-                combined[f"{name}_std"] = float(np.std(samples[name], ddof=1))
-    return combined
-
-
-def _over_repeats(values: Sequence[float]) -> float:
-    if isinstance(values[0], bool):  # every repeat must meet the limits
-        return all(values)
-    if len(set(values)) == 1:  # a count stays an integer
-        return values[0]
-    return float(np.mean(values))

@@ -9,6 +9,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from pydantic import JsonValue
 
+from batchline_lab.measure.intervals import Deviations
 from batchline_lab.measure.metrics import Figures
 from batchline_lab.results.provenance import Provenance
 
@@ -38,6 +39,7 @@ class PointRecord(TypedDict):
     facts: Facts
     notes: list[str]
     provenance: Provenance
+    batch_deviations: NotRequired[list[Deviations]]  # of each repeat
     traceback: NotRequired[str]
 
 

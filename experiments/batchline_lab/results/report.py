@@ -5,22 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
-from batchline_lab.results.axes import show
+from batchline_lab.results.answers import answer_lines
 from batchline_lab.results.point_result import PointResult
-
-HEADERS = {
-    "capacity_rps": "capacity\nreq/s",
-    "output_throughput": "output\ntok/s",
-    "request_goodput": "goodput\nreq/s",
-    "median_ttft_ms": "median\nTTFT ms",
-    "p99_ttft_ms": "P99\nTTFT ms",
-    "median_tpot_ms": "median\nTPOT ms",
-    "p99_itl_ms": "P99\nITL ms",
-}
+from batchline_lab.results.screen_table import print_tables
 
 
 def print_summary(
@@ -30,17 +19,9 @@ def print_summary(
     notes: Iterable[str],
     root: Path,
 ) -> None:
-    has_limits = any(map(_has_limits, results))
-    console.print(_table(results, axes, has_limits), soft_wrap=False)
-    for note in dict.fromkeys(notes):
-        console.print(note)
-
-    winners = [result for result in results if result.best]
-    title = "Best within the limits" if has_limits else "Best"
-    for winner in winners:
-        console.print(f"{title}: {winner.describe(axes) or 'the only point'}")
-    if has_limits and not winners and any(result.is_timed for result in results):
-        console.print("No setting meets the limits.")
+    print_tables(console, results, axes)
+    for line in [*dict.fromkeys(notes), *answer_lines(results, axes)]:
+        console.print(line)
 
     console.print(f"Results: {root / 'results.csv'}")
     console.print(f"Plots, and each point's records: {root}")
@@ -62,61 +43,3 @@ def explain_failures(results: Sequence[PointResult], axes: Sequence[str]) -> lis
         more = f" and {len(others)} more" if others else ""
         messages.append(f"{cause} (at {first}{more})")
     return messages
-
-
-def _has_limits(result: PointResult) -> bool:
-    return any(
-        name.startswith("slo.") and name.endswith("_ms") and value is not None
-        for name, value in result.settings.items()
-    )
-
-
-def _table(results: Sequence[PointResult], axes: Sequence[str], has_limits: bool) -> Table:
-    metrics = list(HEADERS)
-    if not any("capacity_rps" in result.metrics for result in results):
-        metrics.remove("capacity_rps")
-    if not has_limits:
-        metrics.remove("request_goodput")
-
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for axis in axes:
-        table.add_column(axis.replace("_", "_\n", 1), justify="right", overflow="fold")
-    for metric in metrics:
-        table.add_column(HEADERS[metric], justify="right", overflow="fold")
-    table.add_column("", justify="left", overflow="fold")
-    for result in results:
-        settings = [show(result.settings.get(axis)) for axis in axes]
-        figures = [_figure(result, metric) for metric in metrics]
-        table.add_row(*settings, *figures, _verdict(result))
-    return table
-
-
-def _figure(result: PointResult, metric: str) -> str:
-    value = result.metrics.get(metric)
-    if value is None:
-        return "-"
-    decimals = _decimals(value)
-    text = f"{value:,.{decimals}f}"
-    spread = result.metrics.get(f"{metric}_std")
-    return text if spread is None else f"{text} +-{spread:,.{decimals}f}"
-
-
-def _decimals(value: float) -> int:
-    if value >= 100:
-        return 0
-    return 1 if value >= 10 else 2
-
-
-def _verdict(result: PointResult) -> str:
-    if not result.ran:
-        return "failed"
-    if not result.is_timed:
-        return "not a timing"
-    if result.best:
-        return "best"
-    marks = []
-    if result.pareto:
-        marks.append("Pareto")
-    if not result.meets_slo:
-        marks.append("misses")
-    return ", ".join(marks)

@@ -47,6 +47,7 @@ def _cells(result: PointResult) -> dict[str, object]:
         "error": result.error,
         "pareto": result.pareto,
         "best": result.best,
+        "tied": result.tied,
         **result.metrics,
         **result.settings,
         **result.facts,

@@ -17,7 +17,8 @@ def write_notes(point: Point, source: EngineSource, encoder: Encoder, first: Tri
     notes = [source.note]
     if source.facts["timing"] == "measured" and point.settings.repeats == 1:
         notes.append(
-            "Each point ran once, so small differences may be noise: repeats=3 shows the spread."
+            "Each point ran once, so the intervals miss the machine's drift between runs: "
+            "repeats=3 takes it in."
         )
     if encoder.is_estimate:
         notes.append(

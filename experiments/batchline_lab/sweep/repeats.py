@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from batchline_lab.measure.capacity import Trial, search_capacity
-from batchline_lab.measure.metrics import Metrics, measure
+from batchline_lab.measure.intervals import Deviations, run_intervals
+from batchline_lab.measure.metrics import as_figures, measure
 from batchline_lab.measure.replay import Run, replay
+from batchline_lab.measure.resample import resample_trace
 from batchline_lab.results.progress import BeginRun
 from batchline_lab.results.record import Facts
 from batchline_lab.sweep.encoder import choose_encoder
@@ -12,10 +14,13 @@ from batchline_lab.sweep.engines import add_engine_metrics, real_source, simulat
 from batchline_lab.sweep.notes import write_notes
 from batchline_lab.sweep.point import Point
 from batchline_lab.workloads.build import build_workload
+from batchline_lab.workloads.traces import Trace
 
 
 class Outcome(NamedTuple):
-    repeats: list[Metrics]
+    repeats: list[dict[str, float]]  # metrics, with their intervals
+    deviations: list[Deviations]
+    independent: bool  # each repeat drew new requests
     first_run: Run
     facts: Facts
     notes: list[str]
@@ -26,13 +31,13 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
     source = simulated_source(settings, point.costs) if point.costs else real_source(settings)
     encoder = choose_encoder(point)
 
-    def run_once(seed: int, rate: float | None) -> Trial:
+    def run_once(seed: int, trace: Trace | None, rate: float | None) -> Trial:
         workload = settings.workload.model_copy(update={"rate": rate})
         items = build_workload(
             settings=workload,
             seed=seed,
             vocab=point.spec.vocab,
-            trace=point.trace,
+            trace=trace,
             encode=encoder.encode,
         )
         engine = source.fresh_engine()
@@ -53,14 +58,25 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
     def run_repeat(repeat: int) -> Trial:
         # A real repeat shows timing noise. The simulator has none, so it draws another workload.
         seed = settings.engine.seed + (repeat if settings.simulated else 0)
+        trace = point.trace
+        if trace is not None and settings.simulated and repeat > 0:
+            trace = resample_trace(trace, seed)
         if settings.capacity.search:
-            return search_capacity(lambda rate: run_once(seed, rate), settings.capacity)
-        return run_once(seed, settings.workload.rate)
+            return search_capacity(lambda rate: run_once(seed, trace, rate), settings.capacity)
+        return run_once(seed, trace, settings.workload.rate)
 
     first = run_repeat(0)
-    later = [run_repeat(repeat).metrics for repeat in range(1, settings.repeats)]
+    repeats = []
+    deviations = []
+    for repeat in range(settings.repeats):
+        trial = run_repeat(repeat) if repeat else first
+        intervals = run_intervals(trial.run.requests, trial.run.gaps_ms, settings.slo)
+        repeats.append({**as_figures(trial.metrics), **intervals.bounds})
+        deviations.append(intervals.deviations)
     return Outcome(
-        repeats=[first.metrics, *later],
+        repeats=repeats,
+        deviations=deviations,
+        independent=settings.simulated and point.trace is None,
         first_run=first.run,
         facts=source.facts,
         notes=write_notes(point, source, encoder, first),

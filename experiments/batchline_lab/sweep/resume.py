@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from batchline.checks import SettingError
-from batchline_lab.measure.metrics import as_figures, combine
+from batchline_lab.measure.over_repeats import combine
 from batchline_lab.results.progress import BeginRun
 from batchline_lab.results.provenance import provenance
 from batchline_lab.results.record import RESULTS_FORMAT_VERSION, Config, PointRecord
@@ -43,8 +43,9 @@ def reuse_or_run(
     except Exception as error:
         return _save_failure(store, record, error)
     record["status"] = "ok"
-    record["metrics"] = combine(outcome.repeats)
-    record["repeats"] = [as_figures(repeat) for repeat in outcome.repeats]
+    record["metrics"] = combine(outcome.repeats, outcome.independent)
+    record["repeats"] = list(outcome.repeats)
+    record["batch_deviations"] = outcome.deviations
     record["facts"] = outcome.facts
     record["notes"] = outcome.notes
     store.save(record, outcome.first_run)

@@ -5,7 +5,8 @@ import math
 import pytest
 
 from batchline_lab.measure.capacity import Capacity, Trial, search_capacity
-from batchline_lab.measure.metrics import Limits, combine, measure
+from batchline_lab.measure.metrics import Limits, measure
+from batchline_lab.measure.over_repeats import combine
 from batchline_lab.measure.replay import replay
 from batchline_lab.workloads.build import Item
 from support.fake_executor import fake_engine
