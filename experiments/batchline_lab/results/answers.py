@@ -136,7 +136,7 @@ def _on_the_best(rivals: Sequence[PointResult], axes: Sequence[str]) -> list[str
 
 
 def _on_the_most_per_gpu(rivals: Sequence[PointResult], axes: Sequence[str]) -> list[str]:
-    sizes = {rival.settings.get("tensor_parallel") for rival in rivals}
+    sizes = {_size(rival) for rival in rivals}
     winners = [rival for rival in rivals if rival.best]
     if len(sizes) < 2 or not winners:
         return []
@@ -144,7 +144,12 @@ def _on_the_most_per_gpu(rivals: Sequence[PointResult], axes: Sequence[str]) -> 
     leader = max(winners, key=lambda winner: winner.figure(score))
     others = [rival for rival in rivals if rival.meets_slo and rival is not leader]
     others.sort(key=lambda rival: -rival.figure(score))
-    tied = [rival for rival in others if _ties(leader, rival, score)]
+    # Among those of the leader's own size, the ties are already known.
+    tied = [
+        rival
+        for rival in others
+        if (rival.tied if _size(rival) == _size(leader) else _ties(leader, rival, score))
+    ]
 
     title = "Most per GPU within the limits" if leader.has_limits else "Most per GPU"
     if tied:
@@ -160,15 +165,17 @@ def _on_the_most_per_gpu(rivals: Sequence[PointResult], axes: Sequence[str]) -> 
     return lines
 
 
+def _size(result: PointResult) -> str:
+    return result.describe(["tensor_parallel"])
+
+
 def _against_other_sizes(leader: PointResult, others: Sequence[PointResult], score: str) -> str:
     """`others` are in falling order of `score`."""
-    own = leader.describe(["tensor_parallel"])
-    runner_up = next(
-        (rival for rival in others if rival.describe(["tensor_parallel"]) != own), None
-    )
+    own = _size(leader)
+    runner_up = next((rival for rival in others if _size(rival) != own), None)
     if runner_up is None:
         return f"Only {own} meets the limits."
-    other = runner_up.describe(["tensor_parallel"])
+    other = _size(runner_up)
     base = runner_up.figure(score)
     if base == 0:
         return f"{other} serves nothing within the limits."

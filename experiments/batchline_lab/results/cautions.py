@@ -10,15 +10,19 @@ LIMITED_LATENCIES = ("ttft", "tpot", "itl", "e2el")
 STATISTIC_AT: dict[object, str] = {50: "median", 99: "p99"}
 
 
+def cautions_on_samples(results: Sequence[PointResult]) -> list[str]:
+    fewest = min((result.figure("completed") for result in results), default=REQUESTS_FOR_A_P99)
+    if fewest >= REQUESTS_FOR_A_P99:
+        return []
+    return [
+        f"warning: a P99 rests on too few samples: {fewest:,.0f} requests, "
+        f"where it needs {REQUESTS_FOR_A_P99:,} (workload.num_requests)."
+    ]
+
+
 def cautions(results: Sequence[PointResult]) -> list[str]:
     timed = [result for result in results if result.is_timed]
-    lines = []
-    fewest = min((result.figure("completed") for result in timed), default=REQUESTS_FOR_A_P99)
-    if fewest < REQUESTS_FOR_A_P99:
-        lines.append(
-            f"warning: a P99 rests on too few samples: {fewest:,.0f} requests, "
-            f"where it needs {REQUESTS_FOR_A_P99:,} (workload.num_requests)."
-        )
+    lines = cautions_on_samples(timed)
     if any("output_throughput_low" not in result.metrics for result in timed):
         lines.append("Some points were stored without intervals. A new output_dir gives them one.")
     if any(result.capacity_is_upper_bound for result in timed):

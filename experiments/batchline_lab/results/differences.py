@@ -9,6 +9,9 @@ from batchline_lab.measure.intervals import margin
 from batchline_lab.results.point_result import PointResult
 
 NEAR_TIE = 0.01
+# An allowance, not a measurement: a machine's drift slows every batch of a run alike, so one real
+# run cannot tell it from an effect.
+ONE_RUN_DRIFT = 0.10
 
 
 class Difference(NamedTuple):
@@ -28,12 +31,12 @@ def difference(first: PointResult, second: PointResult, metric: str) -> Differen
     """Paired where both served the same requests, so that the luck of the draw cancels."""
     half = _paired_margin(first, second, metric)
     if half is None:
-        return unpaired_difference(first, second, metric)
+        return _unpaired_difference(first, second, metric)
     value = second.figure(metric) - first.figure(metric)
     return Difference(value, low=value - half, high=value + half, paired=True)
 
 
-def unpaired_difference(first: PointResult, second: PointResult, metric: str) -> Difference:
+def _unpaired_difference(first: PointResult, second: PointResult, metric: str) -> Difference:
     before = first.figure(metric)
     after = second.figure(metric)
     one = first.interval(metric)
@@ -49,12 +52,11 @@ def unpaired_difference(first: PointResult, second: PointResult, metric: str) ->
 
 
 def clearly_differs(first: PointResult, second: PointResult, metric: str) -> bool:
-    """By more than 1%, and by more than chance as far as the points record it."""
-    # One real run cannot show the machine's drift, and pairing would take that for an effect.
-    drifts = first.is_one_real_run or second.is_one_real_run
-    gap = (unpaired_difference if drifts else difference)(first, second, metric)
+    """By enough to matter, and by more than chance as far as the points record it."""
+    least = ONE_RUN_DRIFT if first.is_one_real_run or second.is_one_real_run else NEAR_TIE
+    gap = difference(first, second, metric)
     larger = max(first.figure(metric), second.figure(metric))
-    return abs(gap.value) > NEAR_TIE * larger and (gap.excludes_zero or math.isnan(gap.low))
+    return abs(gap.value) > least * larger and (gap.excludes_zero or math.isnan(gap.low))
 
 
 def _paired_margin(first: PointResult, second: PointResult, metric: str) -> float | None:
