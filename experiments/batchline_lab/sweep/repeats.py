@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from batchline_lab.measure.capacity import Trial
-from batchline_lab.measure.metrics import Metrics
+from batchline_lab.measure.intervals import Deviations, run_intervals
+from batchline_lab.measure.metrics import as_figures
 from batchline_lab.measure.replay import Run
+from batchline_lab.measure.resample import resample_trace
 from batchline_lab.results.progress import BeginRun
 from batchline_lab.results.record import Facts
 from batchline_lab.sweep.encoder import choose_encoder
@@ -15,7 +17,9 @@ from batchline_lab.sweep.trials import Trials
 
 
 class Outcome(NamedTuple):
-    repeats: list[Metrics]
+    repeats: list[dict[str, float]]  # metrics, with their intervals
+    deviations: list[Deviations]
+    independent: bool  # each repeat drew new requests
     first_run: Run
     facts: Facts
     notes: list[str]
@@ -31,12 +35,23 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
     def run_repeat(repeat: int) -> Trial:
         # A real repeat shows timing noise. The simulator has none, so it draws another workload.
         seed = settings.engine.seed + (repeat if settings.simulated else 0)
-        return trials.run(seed, point.trace)
+        trace = point.trace
+        if trace is not None and settings.simulated and repeat > 0:
+            trace = resample_trace(trace, seed)
+        return trials.run(seed, trace)
 
     first = run_repeat(0)
-    later = [run_repeat(repeat).metrics for repeat in range(1, settings.repeats)]
+    repeats = []
+    deviations = []
+    for repeat in range(settings.repeats):
+        trial = run_repeat(repeat) if repeat else first
+        intervals = run_intervals(trial.run.requests, trial.run.gaps_ms, settings.slo)
+        repeats.append({**as_figures(trial.metrics), **intervals.bounds})
+        deviations.append(intervals.deviations)
     return Outcome(
-        repeats=[first.metrics, *later],
+        repeats=repeats,
+        deviations=deviations,
+        independent=settings.simulated and point.trace is None,
         first_run=first.run,
         facts=source.facts,
         notes=write_notes(point, source, encoder, first),
