@@ -2,10 +2,22 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import fields
+from typing import Any
 
 
 class SettingError(ValueError):
     """A setting or input that the user can correct. Commands print it without a traceback."""
+
+
+def as_plain(value: Any) -> Any:
+    """A NumPy or PyTorch number or array as Python's own. Anything else stays as it is."""
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+
+
+def make_fields_plain(frozen: Any) -> None:
+    for field in fields(frozen):
+        object.__setattr__(frozen, field.name, as_plain(getattr(frozen, field.name)))
 
 
 def require_integer(name: str, value: object, least: float = 1, *, optional: bool = False) -> None:

@@ -2,11 +2,12 @@
 
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 from batchline.checks import SettingError
 from batchline.clock import WallClock
@@ -23,6 +24,7 @@ from batchline.text.stream import TextStream
 from batchline.text.tokenizer import Tokenizer, read_eos_ids
 
 Prompt = str | Sequence[int]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,14 @@ class _OpenRequest:
 
 
 class LLM:
-    """`model` is a hub id or a folder, and `settings` are the fields of `EngineConfig`."""
+    """`model` is a hub id or a folder, and `settings` are the fields of `EngineConfig`.
+
+    Calls from several threads take turns.
+    """
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        if not isinstance(model, str | PathLike) or not str(model):
+            raise SettingError(f"model must be a hub id or a folder; got {model!r}")
         self.model = str(model)
         self.config = EngineConfig(**settings)
         load_policy(self.config.policy)  # refuse a bad name before the weights load
@@ -75,6 +82,8 @@ class LLM:
         self._ids = count()
         self._open: dict[int, _OpenRequest] = {}
         self._unreported: list[Request] = []  # kept here, so that Ctrl-C in a step loses none
+        self._turn = threading.RLock()
+        self._in_order = True  # no change has been cut short
         logging.getLogger("batchline").info(self.executor.backend.describe())
 
     def generate(
@@ -84,18 +93,20 @@ class LLM:
     ) -> list[RequestOutput]:
         """One finished output per prompt, in order. `params` is one object, or one per prompt."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(prompts)
+        if not isinstance(params, Sequence) or isinstance(params, str):
+            params = [_checked(params)] * len(prompts)
+        params = list(map(_checked, params))
         if len(params) != len(prompts):
             raise SettingError(f"params holds {len(params)} entries for {len(prompts)} prompts")
-        if self.has_unfinished_requests():
-            raise RuntimeError("generate would swallow the outputs of requests from add_request")
-        try:
-            ids = [self.add_request(*pair) for pair in zip(prompts, params, strict=True)]
-            finished = self._run_to_the_end()
-        finally:  # after Ctrl-C the engine stays usable
-            for request_id in list(self._open):
-                self.abort(request_id)
+        with self._turn:
+            if self.has_unfinished_requests():
+                raise RuntimeError("generate would swallow the outputs of add_request's requests")
+            try:
+                ids = [self.add_request(*pair) for pair in zip(prompts, params, strict=True)]
+                finished = self._run_to_the_end()
+            finally:  # after Ctrl-C the engine stays usable
+                for request_id in list(self._open):
+                    self.abort(request_id)
         return [finished[request_id] for request_id in ids]
 
     def chat(
@@ -109,7 +120,45 @@ class LLM:
 
     def add_request(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
         """Queue a request and return its id. A rejection comes back from the next `step`."""
-        params = params or SamplingParams()
+        checked = _checked(params)
+        return self._change(lambda: self._add(prompt, checked))
+
+    def step(self, more_arrivals: bool = False) -> list[RequestOutput]:
+        """Finish at most one step. With `more_arrivals`, `static` holds out for a full batch."""
+        return self._change(lambda: self._step(more_arrivals))
+
+    def abort(self, request_id: int) -> RequestOutput | None:
+        """Free the request's blocks and return its last output. None if that was already given."""
+        return self._change(lambda: self._abort(request_id))
+
+    def _change(self, change: Callable[[], Result]) -> Result:
+        """Ctrl-C can strike between any two lines, so a change that fails is not patched up."""
+        with self._turn:
+            if not self._in_order:  # the recovery itself was cut short
+                self._recover()
+            try:
+                self._in_order = False
+                result = change()
+                self._in_order = True
+            finally:
+                if not self._in_order:
+                    self._recover()
+            return result
+
+    def _recover(self) -> None:
+        """Every open request starts over from the tokens that it has released."""
+        self.engine.discard_step_in_flight()
+        self.engine.scheduler.reset()
+        self._unreported = [state.request for state in self._open.values()]
+        for state in self._open.values():
+            state.request.start_over()
+            state.stream = self._follow_text(state.request)
+        for request in self._unreported:
+            if request.finish_reason is None:
+                self.engine.scheduler.resume(request)
+        self._in_order = True
+
+    def _add(self, prompt: Prompt, params: SamplingParams) -> int:
         try:
             if params.stop:
                 self.require_tokenizer()
@@ -128,8 +177,7 @@ class LLM:
                 raise
         return request.id
 
-    def step(self, more_arrivals: bool = False) -> list[RequestOutput]:
-        """Finish at most one step. With `more_arrivals`, `static` holds out for a full batch."""
+    def _step(self, more_arrivals: bool) -> list[RequestOutput]:
         self._unreported += self.engine.scheduler.collect(self.engine.clock.now())
         if step := self.engine.step(more_arrivals):
             self._unreported += step.updated
@@ -138,8 +186,7 @@ class LLM:
         self._unreported = []
         return [self._report(request) for request in updated if request.id in self._open]
 
-    def abort(self, request_id: int) -> RequestOutput | None:
-        """Free the request's blocks and return its last output. None if that was already given."""
+    def _abort(self, request_id: int) -> RequestOutput | None:
         if request_id not in self._open:
             return None
         request = self._open[request_id].request
@@ -187,7 +234,21 @@ class LLM:
             self.engine.wait_for_work()
 
     def _open_request(self, tokens: list[int], params: SamplingParams) -> Request:
-        stream = TextStream(self.tokenizer.decode, tokens, params.stop) if self.tokenizer else None
+        request = Request(
+            id=next(self._ids),
+            prompt=tokens,
+            params=params,
+            arrival=self.engine.clock.now(),
+        )
+        self._open[request.id] = _OpenRequest(request, self._follow_text(request))
+        return request
+
+    def _follow_text(self, request: Request) -> TextStream | None:
+        """Gives the request its stop rule, over a stream that has read its output so far."""
+        params = request.params
+        stream = None
+        if self.tokenizer:
+            stream = TextStream(self.tokenizer.decode, request.prompt, params.stop)
         stop_ids = set(params.stop_token_ids)
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
@@ -195,15 +256,10 @@ class LLM:
         def stops_at(token: int) -> bool:
             return token in stop_ids or (stream is not None and stream.add(token))
 
-        request = Request(
-            id=next(self._ids),
-            prompt=tokens,
-            params=params,
-            arrival=self.engine.clock.now(),
-            stops_at=stops_at,
-        )
-        self._open[request.id] = _OpenRequest(request, stream)
-        return request
+        for token in request.output:
+            stops_at(token)
+        request.stops_at = stops_at
+        return stream
 
     def _report(self, request: Request) -> RequestOutput:
         finished = request.finish_reason is not None
@@ -221,3 +277,12 @@ class LLM:
             error=request.error,
             logprobs=None if request.params.logprobs is None else list(request.logprobs),
         )
+
+
+def _checked(params: object) -> SamplingParams:
+    if params is None:
+        return SamplingParams()
+    if not isinstance(params, SamplingParams):
+        hint = "; write SamplingParams(**params)" if isinstance(params, Mapping) else ""
+        raise SettingError(f"params must be a SamplingParams, not a {type(params).__name__}{hint}")
+    return params

@@ -2,7 +2,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchline.checks import SettingError, require_flags, require_integer, require_number
+from batchline.checks import (
+    SettingError,
+    as_plain,
+    make_fields_plain,
+    require_flags,
+    require_integer,
+    require_number,
+)
 
 MAX_LOGPROBS = 20
 
@@ -20,6 +27,7 @@ class SamplingParams:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
         require_integer("max_tokens", self.max_tokens)
         require_number("temperature", self.temperature, 0)
         require_integer("top_k", self.top_k, optional=True)
@@ -39,7 +47,8 @@ class SamplingParams:
             raise SettingError(
                 f"stop_token_ids must be a list of token ids; got {self.stop_token_ids!r}"
             )
-        for token in self.stop_token_ids:
+        stop_token_ids = tuple(map(as_plain, self.stop_token_ids))
+        for token in stop_token_ids:
             require_integer("each of stop_token_ids", token, 0)
         object.__setattr__(self, "stop", tuple(stop))
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        object.__setattr__(self, "stop_token_ids", stop_token_ids)

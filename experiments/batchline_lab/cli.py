@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import hydra
@@ -16,6 +17,7 @@ from batchline.checks import SettingError
 from batchline_lab.sweep.arguments import Arguments, quoted, split_arguments
 from batchline_lab.sweep.grid import GridRefused, MeasureGrid, current_job
 from batchline_lab.sweep.launch import Launch, open_launch
+from batchline_lab.sweep.reaper import reaping_workers
 
 INFORMATION_FLAGS = {
     "-h",
@@ -49,27 +51,39 @@ def main() -> int:
     except USER_ERRORS as error:
         print(f"error: {_explain(error)}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 def _sweep(arguments: Arguments) -> int:
     folder = shlex.quote(str(arguments.output_dir))
     resume = f"Finished points are kept: run the same command with output_dir={folder} to resume."
+    has_workers = any("hydra/launcher=" in override for override in arguments.overrides)
     with open_launch(arguments.output_dir) as launch:
         try:
-            _run_jobs(launch, arguments)
+            with reaping_workers() if has_workers else nullcontext():
+                _run_jobs(launch, arguments)
+            failures = launch.finish()
         except KeyboardInterrupt:
+            _keep_what_finished(launch)
             print(f"\nInterrupted. {resume}", file=sys.stderr)
             return 130
         except USER_ERRORS:
+            _keep_what_finished(launch)
             raise
         except Exception as error:  # a worker died, or the disk is full
+            _keep_what_finished(launch)
             print(f"error: the sweep stopped: {type(error).__name__}: {error}", file=sys.stderr)
             print(resume, file=sys.stderr)
             return 1
-        failures = launch.finish()
     for failure in failures:
         print(f"error: {failure}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _keep_what_finished(launch: Launch) -> None:
+    with suppress(OSError, KeyboardInterrupt):  # the points themselves are already saved
+        launch.write_table_so_far()
 
 
 def _run_jobs(launch: Launch, arguments: Arguments) -> None:

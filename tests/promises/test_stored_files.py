@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from batchline_lab.measure import probes
+from batchline_lab.results.store import Store
 from support.sweeps import QUIET, sweep, table
 
 RELEASE = Path(__file__).with_name("release_8417835")
 COMMANDS = dict(enumerate((RELEASE / "sweeps.txt").read_text().splitlines(), start=1))
 SIMULATED = [line for line, command in COMMANDS.items() if "executor=sim" in command]
+DRAWN_RATE = 4  # its arrivals now have exactly the rate
+CAPACITY = 7  # the release overstated it
+UNCHANGED = [line for line in SIMULATED if line not in (DRAWN_RATE, CAPACITY)]
 # These models' QKV projections are wider than their MLPs, and the release left no room for that.
 CORRECTED = {8: [{"pool_blocks": "2645431"}, {"pool_blocks": "881798"}]}
 
@@ -43,7 +48,7 @@ def records_written_at(folder):
     return {path: path.stat().st_mtime_ns for path in folder.glob("points/*/steps.npz")}
 
 
-@pytest.mark.parametrize("line", COMMANDS)
+@pytest.mark.parametrize("line", COMMANDS.keys() - {CAPACITY})
 def test_a_released_folder_resumes_without_running_a_point(line, copy_of_release):
     results = copy_of_release / "results"
     before = records_written_at(results)
@@ -52,7 +57,7 @@ def test_a_released_folder_resumes_without_running_a_point(line, copy_of_release
     assert_holds_the_released_table(results, line)
 
 
-@pytest.mark.parametrize("line", SIMULATED)
+@pytest.mark.parametrize("line", UNCHANGED)
 def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
     fresh = copy_of_release / "fresh"
     run(line, fresh)
@@ -65,6 +70,28 @@ def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
             for name, expected in np.load(released / archive).items():
                 assert columns[name].dtype == expected.dtype
                 np.testing.assert_allclose(columns[name], expected, rtol=1e-9, err_msg=name)
+
+
+def test_a_released_capacity_opens_and_is_not_reused(copy_of_release, monkeypatch):
+    results = copy_of_release / "results"
+    (released,) = table(RELEASE / "tables", f"{CAPACITY}.csv")
+    monkeypatch.setattr(probes, "SIMULATED_WORK", 20_000)
+    run(CAPACITY, results)
+    (row,) = table(results)
+    assert row["point"] != released["point"]
+    assert float(row["completed"]) > float(released["completed"])
+    store = Store(results)
+    record = store.load(released["point"])
+    assert store.is_whole(record)
+    assert record["metrics"]["capacity_rps"] == pytest.approx(float(released["capacity_rps"]))
+
+
+def test_points_with_the_released_arrivals_are_pointed_out(copy_of_release, capsys):
+    run(DRAWN_RATE, copy_of_release / "results")
+    assert "workload.rate only on average" in capsys.readouterr().out
+    run(DRAWN_RATE, copy_of_release / "fresh")
+    run(DRAWN_RATE, copy_of_release / "fresh")
+    assert "only on average" not in capsys.readouterr().out
 
 
 def test_a_released_tuning_table_gives_its_tiles(monkeypatch):

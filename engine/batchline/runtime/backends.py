@@ -126,7 +126,9 @@ def check_flash(config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> None
     if dtype.itemsize != 2 or config.kv_dtype != "auto":
         raise SettingError("backend=flash needs dtype float16 or bfloat16, and kv_dtype=auto")
     if not _is_installed("flash_attn"):
-        raise SettingError("backend=flash needs flash-attn: install the `flash` extra")
+        raise SettingError(
+            "backend=flash needs flash-attn: pip install --no-build-isolation flash-attn"
+        )
 
 
 def _plain_backend(

@@ -15,7 +15,9 @@ class BlockPool:
         self._references = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))  # a stack, so little memory is ever touched
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unused; oldest first
-        self._block_of: dict[bytes, int] = {}
+        # Requests that compute one prefix side by side each have a copy. Either all of a hash's
+        # copies are in use, or it has one, which is evictable.
+        self._copies: dict[bytes, list[int]] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
@@ -48,18 +50,19 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] > 0:
                 continue
-            if block in self._hash_of:
+            if block in self._hash_of and len(self._copies[self._hash_of[block]]) == 1:
                 self._evictable[block] = None
             else:
+                self._unpublish(block)
                 self._empty.append(block)
 
     def cached_prefix(self, request: Request) -> list[int]:
         """The last token is never taken from the cache: its logits are needed."""
         found = []
         for digest in self._hashes(request, 0, (request.num_tokens - 1) // self.block_size):
-            if digest not in self._block_of:
+            if digest not in self._copies:
                 break
-            found.append(self._block_of[digest])
+            found.append(self._copies[digest][0])
         return found
 
     def publish(self, request: Request, computed_before: int) -> None:
@@ -70,15 +73,26 @@ class BlockPool:
             return
         digests = self._hashes(request, first, past)
         for block, digest in zip(request.blocks[first:past], digests, strict=True):
-            if digest not in self._block_of:
-                self._block_of[digest] = block
+            copies = self._copies.setdefault(digest, [])
+            if block not in copies:
+                copies.append(block)
                 self._hash_of[block] = digest
+            if (idle := copies[0]) in self._evictable:
+                del self._evictable[idle]
+                self._unpublish(idle)
+                self._empty.append(idle)
+
+    def _unpublish(self, block: int) -> None:
+        if digest := self._hash_of.pop(block, None):
+            self._copies[digest].remove(block)
+            if not self._copies[digest]:
+                del self._copies[digest]
 
     def _take(self) -> int:
         if self._empty:
             return self._empty.pop()
         block, _ = self._evictable.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        self._unpublish(block)
         return block
 
     def _hashes(self, request: Request, first: int, past: int) -> Iterable[bytes]:

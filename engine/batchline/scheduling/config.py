@@ -4,6 +4,7 @@ from typing import Any
 
 from batchline.checks import (
     SettingError,
+    make_fields_plain,
     require_choice,
     require_flags,
     require_integer,
@@ -29,6 +30,7 @@ class SchedulerConfig:
     batch_timeout_ms: float = 50.0
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
         require_integer("block_size", self.block_size)
         require_integer("chunk_size", self.chunk_size, optional=True)
         require_integer("max_num_seqs", self.max_num_seqs)

@@ -34,6 +34,7 @@ class Request:
 
     # What the scheduler has set aside for it.
     num_scheduled: int = 0  # those computed, and those in plans that are not yet committed
+    priority: float = 0.0  # when it last joined the queue
     longest: int = 0  # the length at which it must end
     blocks: tuple[int, ...] = ()
     block_hashes: list[bytes] = field(default_factory=list)
@@ -104,6 +105,20 @@ class Request:
     def roll_back(self) -> None:
         """Forget whatever was scheduled and not committed."""
         self.num_scheduled = self.num_computed
+
+    def start_over(self) -> None:
+        """After its scheduler was reset. It keeps the tokens that were released, and no block."""
+        released = len(self.token_times)
+        if released < len(self.output) and self.finish_reason != "aborted":
+            self.finish_reason = None
+            self.error = None
+            del self.output[released:]
+        del self.logprobs[len(self.output) :]
+        self.num_tokens = self.prompt_length + len(self.output)
+        self.num_computed = 0
+        self.num_scheduled = 0
+        self.blocks = ()
+        self.block_hashes.clear()
 
     def release_tokens(self, now: float) -> None:
         held_back = len(self.output) - len(self.token_times)

@@ -257,6 +257,18 @@ class Scheduler:
         for request in self.running:
             request.roll_back()
 
+    def reset(self) -> None:
+        """Forgets every request and block, whatever state an interruption left them in."""
+        self.pool = BlockPool(self.pool.num_blocks, self.config.block_size)
+        self.waiting = WaitingLine()
+        self.running = {}
+        self._uncommitted.clear()
+
+    def resume(self, request: Request) -> None:
+        """Queues it again after a reset. The policy, which may be what failed, is not asked."""
+        request.longest = self.limits.longest(request)
+        self.waiting.push(request, request.priority)
+
     def collect(self, now: float) -> list[Request]:
         """Results that an abort set free between steps. Only whole batches hold any back."""
         return []

@@ -44,6 +44,7 @@ class WaitingLine:
         self._heap = sorted(place._replace(priority=priority(place.request)) for place in places)
 
     def push(self, request: Request, priority: float) -> None:
+        request.priority = priority
         is_new = request.preemptions == 0
         ticket = next(self._tickets)
         if not is_new:  # the youngest is preempted first, so later victims go in front

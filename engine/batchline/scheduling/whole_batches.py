@@ -43,6 +43,10 @@ class WholeBatchScheduler(Scheduler):
         self._held.pop(request, None)
         self._drain_if_done()
 
+    def reset(self) -> None:
+        super().reset()
+        self._held.clear()
+
     def has_work(self) -> bool:
         return super().has_work() or bool(self._held)
 

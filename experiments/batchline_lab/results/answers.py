@@ -71,7 +71,11 @@ def merit(results: Sequence[PointResult]) -> str:
 
 def pareto_front(costs: Sequence[Costs]) -> list[bool]:
     """Which points no other matches on every cost and beats on one."""
-    return [not any(_dominates(other, own) for other in costs) for own in costs]
+    front: set[Costs] = set()
+    for own in sorted(set(costs)):  # whatever beats a point comes before it
+        if not any(_dominates(other, own) for other in front):
+            front.add(own)
+    return [own in front for own in costs]
 
 
 def _dominates(one: Costs, other: Costs) -> bool:

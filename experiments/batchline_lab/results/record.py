@@ -40,6 +40,7 @@ class PointRecord(TypedDict):
     notes: list[str]
     provenance: Provenance
     batch_deviations: NotRequired[list[Deviations]]  # of each repeat
+    scaled_arrivals: NotRequired[bool]  # its gaps were scaled to give exactly `workload.rate`
     traceback: NotRequired[str]
 
 

@@ -1,7 +1,10 @@
 """The points in an output folder."""
 
+import csv
 import io
 import shutil
+import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +51,22 @@ class Store:
                 f"which need a newer Batchline: {path}"
             )
         return record
+
+    def is_whole(self, record: PointRecord) -> bool:
+        """Whether a point that ran still has all of its records."""
+        folder = self.folder(record["point"])
+        first_run = record["repeats"][0]
+        try:
+            for name in ("steps", "slots"):
+                with zipfile.ZipFile(folder / f"{name}.npz") as archive:
+                    if archive.testzip():
+                        return False
+            with (folder / "requests.csv").open(newline="", encoding="utf-8") as file:
+                header, *rows = csv.reader(file, strict=True)
+        except (OSError, ValueError, csv.Error, zipfile.BadZipFile, zlib.error):
+            return False
+        requests = (first_run["completed"] or 0) + (first_run["failed"] or 0)
+        return len(rows) == requests and len(rows[-1]) == len(header)
 
     def columns(self, point: str, name: str) -> Columns:
         with np.load(self.folder(point) / f"{name}.npz") as archive:

@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from batchline.checks import SettingError
+
+GROUPS = ("model", "workload", "hardware", "study")
+
 
 class Arguments(NamedTuple):
     output_dir: Path  # needed before Hydra starts
@@ -25,11 +29,19 @@ def split_arguments(arguments: Sequence[str]) -> Arguments:
             output_dir = value
         elif argument.startswith("-") or not (equals or argument.startswith("~")):
             flags.append(argument)
+        elif _removes_a_group(key, value):
+            group = key.lstrip("~")
+            raise SettingError(f"{group} must name one of its options: --help lists them")
         elif key.endswith(".path") and os.path.exists(os.path.expanduser(value)):
             overrides.append(f"{key}={quoted(value)}")
         else:
             overrides.append(argument)
     return Arguments(_output_path(output_dir), overrides, flags)
+
+
+def _removes_a_group(key: str, value: str) -> bool:
+    is_null = not value or "null" in value.lower().split(",")
+    return key.lstrip("~") in GROUPS and (is_null or key.startswith("~"))
 
 
 def quoted(path: str) -> str:

@@ -9,13 +9,14 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from pydantic import BaseModel
 
 from batchline_lab.results.axes import show
 from batchline_lab.results.record import Config
 
 MOST_POINTS = 10_000
+BATCH_SIZES = {"basic": 16, "joblib": 128}  # a cluster takes the whole grid at once
 GRID_FILE = "grid.json"
 NOT_OF_A_POINT = ("output_dir", "cases")
 
@@ -45,11 +46,25 @@ class MeasureGrid(Callback):
         except Exception as error:
             raise GridRefused(f"cannot expand the grid: {error}") from None
         points = math.prod(sizes.values())
+        if points == 0:
+            empty = min(sizes, key=lambda axis: sizes[axis])
+            raise GridRefused(f"{empty} is swept over no values, so there is nothing to run")
         if points > MOST_POINTS:
             widest = max(sizes, key=lambda axis: sizes[axis])
             raise GridRefused(f"a sweep may have at most {MOST_POINTS:,} points; narrow {widest}")
         grid = Grid(points=points, axes=list(sizes))
         Path(config.hydra.sweep.dir, GRID_FILE).write_text(grid.model_dump_json())
+        if points > BATCH_SIZES["basic"]:
+            print(f"Sweeping {points:,} points.", flush=True)
+        _start_early(config)
+
+
+def _start_early(config: DictConfig) -> None:
+    """Hydra composes each config of a batch before it runs one, at some 60 ms each."""
+    launcher = config.hydra.runtime.choices["hydra/launcher"]
+    if launcher in BATCH_SIZES and config.hydra.sweeper.get("max_batch_size", 0) is None:
+        with read_write(config.hydra.sweeper):
+            config.hydra.sweeper.max_batch_size = BATCH_SIZES[launcher]
 
 
 def _axis_sizes(config: DictConfig) -> dict[str, int]:

@@ -1,6 +1,9 @@
 """One launch of a sweep. Its jobs may run in other processes, so they meet only through files."""
 
+import csv
+import math
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,11 +25,16 @@ from batchline_lab.sweep.grid import Job
 from batchline_lab.sweep.publish import draw_point, draw_sweep, track_point
 from batchline_lab.sweep.resume import reuse_or_run
 
+# While a sweep runs its table is rebuilt this seldom, which keeps that a small share of the time.
+REBUILD_EVERY_S = 1.0
+REBUILD_EVERY_S_PER_POINT = 0.03
+
 
 @dataclass(frozen=True)
 class Launch:
     store: Store
     folder: Path  # holds the record of each finished job
+    earlier: tuple[str, ...]  # the points of the table that it found
 
     def run_job(self, job: Job) -> None:
         console = make_console()
@@ -34,15 +42,23 @@ class Launch:
         obtained = reuse_or_run(self.store, job.config, request_progress(console, heading))
         content = to_json(obtained.record)
         write_atomically(self.folder / f"{job.number}.point", content)
-        # The table is rebuilt from every point so far, so a long sweep does it a hundred times.
-        if job.number % (job.total // 100 + 1) == 0:
-            write_table(self.store.root / "results.csv", build_table(self._records()))
+        if self._table_age_s() > REBUILD_EVERY_S + REBUILD_EVERY_S_PER_POINT * job.number:
+            self.write_table_so_far()
 
         record = from_json(content)  # as it is stored, with null for NaN
         console.print(point_line(heading, record, obtained.reused))
         if record["status"] == "ok":
             track_point(self.store, record, job.label, console)
             draw_point(self.store, PointResult.from_record(record), console)
+
+    def write_table_so_far(self) -> None:
+        """Until the launch has finished, the rows that it found stay, after its own."""
+        records = self._records()
+        reached = {record["point"] for record in records}
+        found = [self.store.load(point) for point in self.earlier if point not in reached]
+        if records:
+            results = build_table(records + [record for record in found if record])
+            write_table(self.store.root / "results.csv", results)
 
     def finish(self) -> list[str]:
         """Writes, draws and prints the results. Returns why points failed."""
@@ -61,6 +77,10 @@ class Launch:
             print_summary(console, results, axes, notes, self.store.root)
         shutil.rmtree(self.folder, ignore_errors=True)
         return explain_failures(results, axes)
+
+    def _table_age_s(self) -> float:
+        table = self.store.root / "results.csv"
+        return time.time() - table.stat().st_mtime if table.exists() else math.inf
 
     def _records(self) -> list[PointRecord]:
         """This launch's points, in the grid's order. The folder's other points stay out."""
@@ -82,4 +102,14 @@ def open_launch(output_dir: Path) -> Iterator[Launch]:
         raise SettingError(f"output_dir={output_dir} cannot be written: {error.strerror}") from None
     with lock:
         remove_unfinished(output_dir)
-        yield Launch(Store(output_dir), folder)
+        yield Launch(Store(output_dir), folder, earlier=_points_in(output_dir / "results.csv"))
+
+
+def _points_in(table: Path) -> tuple[str, ...]:
+    """None if it is absent, or was saved by another program as something else."""
+    try:
+        with table.open(newline="", encoding="utf-8") as file:
+            points = [row.get("point") or "" for row in csv.DictReader(file)]
+    except (OSError, ValueError, csv.Error):
+        return ()
+    return tuple(point for point in points if point.isalnum())

@@ -1,5 +1,6 @@
 """Gets a point's record: from the output folder if the point has run, and else by running it."""
 
+import math
 import traceback
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from batchline_lab.results.provenance import provenance
 from batchline_lab.results.record import RESULTS_FORMAT_VERSION, Config, PointRecord
 from batchline_lab.results.store import Store
 from batchline_lab.sweep.identity import point_id
-from batchline_lab.sweep.point import read_point
+from batchline_lab.sweep.point import Point, read_point
 from batchline_lab.sweep.repeats import run_point
 from batchline_lab.sweep.settings import parse_settings
 
@@ -32,9 +33,10 @@ def reuse_or_run(
 
     identity = point_id(config, point)
     stored = store.load(identity)
-    if stored is not None and stored["status"] == "ok":
+    if stored is not None and stored["status"] == "ok" and store.is_whole(stored):
         store.save_record(stored | {"config": _updated(stored["config"], config)})
-        return Obtained(stored | {"config": config}, reused=True)
+        notes = stored["notes"] + _on_unscaled_arrivals(stored, point)
+        return Obtained(stored | {"config": config, "notes": notes}, reused=True)
 
     record = _empty_record(identity, config)
     try:
@@ -46,10 +48,22 @@ def reuse_or_run(
     record["metrics"] = combine(outcome.repeats, outcome.independent)
     record["repeats"] = list(outcome.repeats)
     record["batch_deviations"] = outcome.deviations
+    record["scaled_arrivals"] = True
     record["facts"] = outcome.facts
     record["notes"] = outcome.notes
     store.save(record, outcome.first_run)
     return Obtained(record)
+
+
+def _on_unscaled_arrivals(stored: PointRecord, point: Point) -> list[str]:
+    has_own_times = point.trace is not None and bool(point.trace.requests[-1].time)
+    is_drawn = point.settings.workload.rate not in (None, math.inf) and not has_own_times
+    if not is_drawn or "scaled_arrivals" in stored:
+        return []
+    return [
+        "Some points are from a release whose arrivals had workload.rate only on average. "
+        "To compare them with new ones, use a new output_dir."
+    ]
 
 
 def _empty_record(identity: str, config: Config) -> PointRecord:

@@ -45,3 +45,17 @@ def test_equal_blocks_after_different_prefixes_are_not_shared():
     serve(engine, [1] * 4 + [5] * 5)
     serve(engine, [2] * 4 + [6] * 5)
     assert serve(engine, [2] * 4 + [5] * 5) == 4
+
+
+def test_a_prefix_computed_twice_at_once_outlives_the_first_of_the_two():
+    engine = fake_engine(prefix_caching=True, chunk_size=None, num_blocks=19)
+    prefix = [1] * 32
+    submit(engine, [*prefix, 2], 1)
+    submit(engine, [*prefix, 3], 30)
+    engine.step()
+    submit(engine, [4] * 36, 1)  # takes every block that the first gave back
+    engine.step()
+    third = submit(engine, [*prefix, 0], 2)
+    assert engine.step().plan.load.prefix_hit_tokens == 32
+    drain(engine)
+    assert third.output == expected_output(third.prompt, 2)
