@@ -12,7 +12,7 @@ from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
 from batchline.simulation.hardware import load_hardware, load_overhead
 from batchline.spec.loading import load_spec
-from batchline_lab.measure.intervals import margin, run_intervals
+from batchline_lab.measure.intervals import Deviations, paired_margin, run_intervals
 from batchline_lab.measure.metrics import Limits, as_figures, measure
 from batchline_lab.measure.replay import replay
 from batchline_lab.workloads.build import build_workload
@@ -35,7 +35,7 @@ CASES = ((24, math.inf), (200, 0.5), (200, 0.9), (1000, 0.5), (1000, 0.9))
 
 class Sample(NamedTuple):
     figures: dict[str, float]
-    deviations: dict[str, list[float]]
+    deviations: Deviations
 
 
 def simulate(costs: CostModel, chunk_size: int, requests: int, rate: float, seed: int) -> Sample:
@@ -62,7 +62,7 @@ def paired_coverage(firsts: Sequence[Sample], seconds: Sequence[Sample], metric:
     margins = []
     for first, second in zip(firsts, seconds, strict=True):
         differences.append(second.figures[metric] - first.figures[metric])
-        margins.append(margin(np.subtract(second.deviations[metric], first.deviations[metric])))
+        margins.append(paired_margin(first.deviations[metric], second.deviations[metric]))
     return float(np.mean(np.abs(differences - np.mean(differences)) <= margins))
 
 

@@ -20,9 +20,11 @@ Floats = NDArray[np.float64]
 # Few, so that a batch outlasts a queue's memory.
 BATCHES = 6
 QUANTILES = {"median": 0.5, "p99": 0.99}
+MOST_JACKKNIFED = 200_000  # samples; more are thinned
 
-# By metric, how far each batch alone would move it. Two runs of one workload pair by these.
-Deviations = dict[str, list[float]]
+# By metric, how far each batch alone would move it: [way of judging that, batch]. Two runs of one
+# workload pair by these.
+Deviations = dict[str, list[list[float]]]
 
 
 class Interval(NamedTuple):
@@ -43,6 +45,11 @@ class RunIntervals(NamedTuple):
 def margin(values: Sequence[float] | Floats) -> float:
     """Half the width of Student's 95% interval for the mean of independent values."""
     return _student(len(values)) * _standard_error(values)
+
+
+def paired_margin(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> float:
+    """For the difference of a metric between two runs, from its `Deviations` in each."""
+    return max(margin(way) for way in np.subtract(second, first))
 
 
 def run_intervals(requests: Columns, gaps_ms: Floats, limits: Limits) -> RunIntervals:
@@ -121,7 +128,7 @@ def _ratio(amounts: Floats, sizes: Floats) -> Estimate | None:
     value = float(amounts.sum() / sizes.sum())
     deviations = _residuals(amounts, sizes)
     half = margin(deviations)
-    return Estimate(Interval(max(0.0, value - half), value + half), deviations)
+    return Estimate(Interval(max(0.0, value - half), value + half), deviations[None])
 
 
 def _latency_estimates(samples: Floats, sizes: Floats) -> dict[str, Estimate | None]:
@@ -154,7 +161,35 @@ def _quantile(parts: Sequence[Floats], ordered: Floats, level: float) -> Estimat
     high += _beyond_the_sample(ordered, tail=1 / (1 + odds * factor))
 
     slope = (high - low) / (2 * _student(len(parts)) * error)
-    return Estimate(Interval(low, high), slope * shares)
+
+    # Shares are blind to how far the slowest samples lie out, so these two widen the interval.
+    jackknife = _jackknife(parts, level)
+    half = margin(jackknife)
+    low = max(0.0, min(low, value - half))
+    high = max(high, value + half, value + _margin_of_bursts(parts, level, above))
+    return Estimate(Interval(low, high), np.stack([slope * shares, jackknife]))
+
+
+def _jackknife(parts: Sequence[Floats], level: float) -> Floats:
+    """How far each batch pulls the quantile, seen by leaving it out."""
+    stride = math.ceil(sum(map(len, parts)) / MOST_JACKKNIFED)
+    thinned = [part[::stride] for part in parts]
+    without = np.array(
+        [
+            np.quantile(np.concatenate(thinned[:index] + thinned[index + 1 :]), level)
+            for index in range(len(parts))
+        ]
+    )
+    return np.asarray((len(parts) - 1) * (without.mean() - without))
+
+
+def _margin_of_bursts(parts: Sequence[Floats], level: float, above: Floats) -> float:
+    """A tail that comes from few batches is averaged over those alone."""
+    if not above.any():
+        return 0.0
+    sources = above.sum() ** 2 / (above**2).sum()
+    own = [np.quantile(part, level) for part in parts if len(part)]
+    return margin(own) * math.sqrt(len(own) / sources)
 
 
 def _latency_at(ordered: Floats, level: float) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchline_lab.measure.intervals import margin
+from batchline_lab.measure.intervals import margin, paired_margin
 from batchline_lab.results.point_result import PointResult
 
 NEAR_TIE = 0.01
@@ -29,7 +29,7 @@ class Difference(NamedTuple):
 
 def difference(first: PointResult, second: PointResult, metric: str) -> Difference:
     """Paired where both served the same requests, so that the luck of the draw cancels."""
-    half = _paired_margin(first, second, metric)
+    half = _margin_in_pairs(first, second, metric)
     if half is None:
         return _unpaired_difference(first, second, metric)
     value = second.figure(metric) - first.figure(metric)
@@ -59,16 +59,12 @@ def clearly_differs(first: PointResult, second: PointResult, metric: str) -> boo
     return abs(gap.value) > least * larger and (gap.excludes_zero or math.isnan(gap.low))
 
 
-def _paired_margin(first: PointResult, second: PointResult, metric: str) -> float | None:
-    if not _line_up(first, second):
-        return None
+def _margin_in_pairs(first: PointResult, second: PointResult, metric: str) -> float | None:
     one = first.batch_deviations(metric)
     other = second.batch_deviations(metric)
-    if not one or not other:
+    if not one or not other or not _line_up(first, second):
         return None
-    margins = [
-        margin(np.subtract(after, before)) for before, after in zip(one, other, strict=False)
-    ]
+    margins = [paired_margin(before, after) for before, after in zip(one, other, strict=False)]
     within = float(np.mean(margins))
     if len(first.repeats) < 2:
         return within

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from batchline_lab.measure.intervals import Deviations, Interval
 from batchline_lab.measure.metrics import Figures
 from batchline_lab.results.axes import flatten, show
@@ -88,11 +90,11 @@ class PointResult:
         whole, share = self._as_stored(metric)
         return [share * (repeat[whole] or 0.0) for repeat in self.repeats]
 
-    def batch_deviations(self, metric: str) -> list[list[float]]:
+    def batch_deviations(self, metric: str) -> list[list[list[float]]]:
         """For each repeat that has them."""
         whole, share = self._as_stored(metric)
         known = [repeat[whole] for repeat in self.deviations if whole in repeat]
-        return [[share * deviation for deviation in repeat] for repeat in known]
+        return [np.multiply(share, repeat).tolist() for repeat in known]
 
     def _as_stored(self, metric: str) -> tuple[str, float]:
         """The stored metric that this one is a share of, and the share."""
