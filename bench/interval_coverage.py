@@ -63,7 +63,8 @@ def paired_coverage(firsts: Sequence[Sample], seconds: Sequence[Sample], metric:
     for first, second in zip(firsts, seconds, strict=True):
         differences.append(second.figures[metric] - first.figures[metric])
         margins.append(paired_margin(first.deviations[metric], second.deviations[metric]))
-    return float(np.mean(np.abs(differences - np.mean(differences)) <= margins))
+    errors = np.abs(np.array(differences) - np.mean(differences))
+    return float(np.mean(errors <= np.array(margins)))
 
 
 def main() -> None:

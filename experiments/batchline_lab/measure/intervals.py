@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
 from batchline_lab.measure.metrics import Limits, within_limits
@@ -60,8 +60,8 @@ def run_intervals(requests: Columns, gaps_ms: Floats, limits: Limits) -> RunInte
     batch = (np.arange(count) * batches // count)[done]
     completed = {name: column[done] for name, column in requests.items()}
 
-    def total(values: Floats) -> Floats:
-        return np.bincount(batch, weights=values, minlength=batches).astype(np.float64)
+    def total(values: ArrayLike) -> Floats:
+        return np.bincount(batch, np.asarray(values), minlength=batches).astype(np.float64)
 
     seconds = total(_seconds_charged(completed))
     estimates = {
