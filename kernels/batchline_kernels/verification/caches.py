@@ -21,12 +21,11 @@ class Cache(NamedTuple):
         backend.write_kv(k, v, self.k, self.v, slots, k_scale=self.k_scale, v_scale=self.v_scale)
 
     def has_the_bits_of(self, other: "Cache") -> bool:
-        """Compares bytes, so that NaN equals NaN."""
         for mine, theirs in zip(self, other, strict=True):
             if mine is None or theirs is None:
                 if mine is not theirs:
                     return False
-            elif not torch.equal(mine.view(torch.uint8), theirs.view(torch.uint8)):
+            elif not same_bits(mine, theirs):
                 return False
         return True
 
@@ -35,6 +34,12 @@ class Placement(NamedTuple):
     block_table: Tensor  # (seqs, blocks per sequence)
     slots: Tensor  # every token's, one sequence after another
     num_blocks: int  # in the pool
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Compares bytes, so that NaN equals NaN."""
+    integers = getattr(torch, f"int{8 * first.element_size()}")
+    return torch.equal(first.view(integers), second.view(integers))
 
 
 def shuffled_blocks(kv_lens: Sequence[int], block_size: int, seed: int = 0) -> Placement:

@@ -20,6 +20,7 @@ __all__ = [
     "Pages",
     "heavy_tailed_lengths",
     "make_case",
+    "on_device",
     "shape_only_case",
 ]
 
@@ -68,16 +69,16 @@ class Case:
 
     def run(self, backend: ModuleType, **options: Unpack[DecodeOptions]) -> Tensor:
         """The output. `backend` is a module with the three functions, such as `reference`."""
-        result = self._call(backend, options)
+        result = self.call(backend, **options)
         return result if isinstance(result, Tensor) else result[0]
 
     def run_with_lse(self, backend: ModuleType) -> tuple[Tensor, Tensor]:
-        result = self._call(backend, {"return_lse": True})
+        result = self.call(backend, return_lse=True)
         if isinstance(result, Tensor):
-            raise AssertionError(f"{backend.__name__}.{self.kernel} ignores return_lse")
+            raise AssertionError(f"{self.kernel} of {backend.__name__} ignores return_lse")
         return result
 
-    def _call(self, backend: ModuleType, options: DecodeOptions) -> Result:
+    def call(self, backend: ModuleType, **options: Unpack[DecodeOptions]) -> Result:
         function = getattr(backend, self.kernel)
         result: Result = function(*self.arguments, **(self.options | options))
         return result
@@ -145,6 +146,7 @@ def make_case(
     q = draw(sum(q_lens), heads)
     k = draw(sum(kv_lens), kv_heads)
     v = draw(sum(kv_lens), kv_heads)
+    q_offsets = _offsets(q_lens, device)
     packed = Case(
         kernel=kernel,
         q_lens=q_lens,
@@ -152,8 +154,8 @@ def make_case(
         q=q,
         k=k,
         v=v,
-        cu_seqlens_q=_offsets(q_lens, device),
-        cu_seqlens_k=_offsets(kv_lens, device),
+        cu_seqlens_q=q_offsets,
+        cu_seqlens_k=q_offsets if list(q_lens) == list(kv_lens) else _offsets(kv_lens, device),
         pages=None,
         options=options,
     )
@@ -184,21 +186,26 @@ def shape_only_case(
     **keywords: Unpack[CaseOptions],
 ) -> Case:
     """A case on the "meta" device, for offline compilation. Reading any of its tensors raises."""
-    case = make_case(kernel, kv_lens, q_lens, **keywords)
+    return on_device(make_case(kernel, kv_lens, q_lens, **keywords), "meta")
+
+
+def on_device(case: Case, device: str) -> Case:
+    q_offsets = case.cu_seqlens_q.to(device)
+    shares_offsets = case.cu_seqlens_k is case.cu_seqlens_q
     options = case.options.copy()
     for name in ("alibi_slopes", "sinks", "k_scale", "v_scale"):
         if isinstance(tensor := options.get(name), Tensor):
-            options[name] = tensor.to("meta")
+            options[name] = tensor.to(device)
     pages = case.pages
     if pages is not None:
-        pages = Pages(pages.block_table.to("meta"), pages.kv_lens.to("meta"))
+        pages = Pages(pages.block_table.to(device), pages.kv_lens.to(device))
     return replace(
         case,
-        q=case.q.to("meta"),
-        k=case.k.to("meta"),
-        v=case.v.to("meta"),
-        cu_seqlens_q=case.cu_seqlens_q.to("meta"),
-        cu_seqlens_k=case.cu_seqlens_k.to("meta"),
+        q=case.q.to(device),
+        k=case.k.to(device),
+        v=case.v.to(device),
+        cu_seqlens_q=q_offsets,
+        cu_seqlens_k=q_offsets if shares_offsets else case.cu_seqlens_k.to(device),
         pages=pages,
         options=options,
     )

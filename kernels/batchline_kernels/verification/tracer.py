@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchline_kernels.verification.quick_interpreter import quick_launches
 
 Addresses = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 ProgramId = tuple[int, ...]
 Operation = Callable[..., TensorHandle]  # a method of the interpreter's builder
 
@@ -94,6 +96,8 @@ class _Watcher:
         self.builder = interpreter.interpreter_builder
         self.tensors = list(_tensors(arguments))
         self.stores: defaultdict[ProgramId, list[Addresses]] = defaultdict(list)
+        self.loads: defaultdict[ProgramId, list[Addresses]] = defaultdict(list)
+        self.synchronises = False  # by atomics, after which a program may read another's stores
         self.fault: MemoryFault | None = None
         trace.launches.append(self.launch)
 
@@ -102,6 +106,8 @@ class _Watcher:
         hooks: dict[str, Operation] = {
             "create_masked_load": self._load,
             "create_masked_store": self._store,
+            "create_atomic_rmw": self._atomic_update,
+            "create_atomic_cas": self._atomic_swap,
             "create_dot": self._dot,
         }
         if self.trace.checks:
@@ -118,6 +124,19 @@ class _Watcher:
         everything = _joined(per_program)
         if len(np.unique(everything)) < len(everything):
             raise MemoryFault(f"{self.launch.kernel}: two programs write one address")
+        if len(everything) and not self.synchronises:
+            self._refuse_reads_of_others(np.sort(everything))
+
+    def _refuse_reads_of_others(self, written: Addresses) -> None:
+        """The interpreter runs programs in order, so such a race would give the right result."""
+        for program, loads in self.loads.items():
+            loaded = _joined(loads)
+            loaded = loaded[(loaded >= written[0]) & (loaded <= written[-1])]
+            shared = loaded[written[np.searchsorted(written, loaded)] == loaded]
+            if len(shared) and not np.isin(shared, _joined(self.stores.get(program, []))).all():
+                raise MemoryFault(
+                    f"{self.launch.kernel}: program {program} loads what another program stores"
+                )
 
     def _load(
         self,
@@ -126,8 +145,10 @@ class _Watcher:
         mask: TensorHandle,
         *rest: object,
     ) -> TensorHandle:
-        addresses = self._access("loads", pointer, mask)
+        addresses = self._access("loads", pointer, _mask_array(mask))
         self._work().loaded += _bytes(addresses, pointer)
+        if self.trace.checks:
+            self.loads[self.builder.grid_idx].append(addresses)
         return original(pointer, mask, *rest)
 
     def _store(
@@ -138,11 +159,36 @@ class _Watcher:
         mask: TensorHandle,
         *rest: object,
     ) -> TensorHandle:
-        addresses = self._access("stores", pointer, mask)
+        addresses = self._access("stores", pointer, _mask_array(mask))
         self._work().stored += _bytes(addresses, pointer)
         if self.trace.checks:
             self.stores[self.builder.grid_idx].append(addresses)
         return original(pointer, value, mask, *rest)
+
+    def _atomic_update(
+        self,
+        original: Operation,
+        operation: object,
+        pointer: TensorHandle,
+        value: TensorHandle,
+        mask: TensorHandle,
+        *rest: object,
+    ) -> TensorHandle:
+        self._atomic(pointer, mask.data)
+        return original(operation, pointer, value, mask, *rest)
+
+    def _atomic_swap(
+        self, original: Operation, pointer: TensorHandle, *rest: object
+    ) -> TensorHandle:
+        self._atomic(pointer, mask=np.array(True))
+        return original(pointer, *rest)
+
+    def _atomic(self, pointer: TensorHandle, mask: Mask) -> None:
+        addresses = self._access("updates", pointer, mask)
+        self._work().stored += _bytes(addresses, pointer)
+        self.synchronises = True
+        if self.trace.checks:
+            self.trace.written.append(addresses)
 
     def _dot(
         self,
@@ -169,11 +215,13 @@ class _Watcher:
         if owners:
             return owners
         address = int(pointer.data.flat[0])
-        return [tensor for tensor in self.tensors if tensor.data_ptr() == address]
+        starting_there = [tensor for tensor in self.tensors if tensor.data_ptr() == address]
+        # A block pointer, or one that was cast or selected, has lost its origin.
+        return starting_there or self.tensors
 
-    def _access(self, verb: str, pointer: TensorHandle, mask: TensorHandle) -> Addresses:
+    def _access(self, verb: str, pointer: TensorHandle, mask: Mask) -> Addresses:
         # The interpreter holds a mask as integers once a scalar comparison has gone into it.
-        live = np.broadcast_to(mask.data.astype(bool), pointer.data.shape)
+        live = np.broadcast_to(mask.astype(bool), pointer.data.shape)
         addresses: Addresses = pointer.data[live].astype(np.int64)
         if not self.trace.checks:
             return addresses
@@ -200,9 +248,17 @@ def _holds(tensor: Tensor, addresses: Addresses) -> bool:
 def _tensors(argument: object) -> Iterator[Tensor]:
     if isinstance(argument, Tensor):
         yield argument
+    elif isinstance(argument, TensorDescriptor):
+        yield argument.base
     elif isinstance(argument, tuple):
         for item in argument:
             yield from _tensors(item)
+
+
+def _mask_array(mask: TensorHandle | Mask) -> Mask:
+    """A block pointer's mask is a bare array."""
+    array: Mask = mask.data if isinstance(mask, TensorHandle) else mask
+    return array
 
 
 def _bytes(addresses: Addresses, pointer: TensorHandle) -> int:

@@ -1,0 +1,102 @@
+"""Counts and compiler evidence for a user's Triton kernels, beside ours. None of it is a timing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+from triton.compiler import CompiledKernel
+
+import batchline_kernels
+from batchline_kernels.kernel_file import Declined
+from batchline_kernels.verification.balance import H100_SMS, balance, bytes_moved
+from batchline_kernels.verification.caches import Cache
+from batchline_kernels.verification.cases import Case, on_device
+from batchline_kernels.verification.faithful_interpreter import first_autotune_config
+from batchline_kernels.verification.hot_loops import hot_loops
+from batchline_kernels.verification.machine_code import read_evidence
+from batchline_kernels.verification.offline import GPUS, compiled_forms, compiling_for
+from batchline_kernels.verification.problem import WRITE, Problem
+from batchline_kernels.verification.tracer import trace_launches
+
+TRAFFIC_HEADER = (
+    f"{'bytes / minimum':>17}{'dot FLOPs / useful':>20}{f'balance, {H100_SMS} SMs':>18}"
+)
+COMPILE_HEADER = f"{'kernel':26}regs spills  shared matrix   async-bits load-bits  loops"
+BATCH_SIZES = (1, 2, 3, 16, 17)
+
+
+def count_traffic(backend: ModuleType, problem: Problem) -> Iterator[str]:
+    case = problem.build("cpu")
+    minimum = case.minimum_bytes() + case.q.nbytes  # the output too
+    if problem.kernel == WRITE:
+        minimum = 4 * sum(case.kv_lens) * case.k[0, 0].nbytes
+    for owner, kernels in (("yours", backend), ("ours", batchline_kernels)):
+        try:
+            with trace_launches(checks=False) as trace:
+                _launch(kernels, problem, case)
+        except Declined as declined:
+            yield f"{owner:6}not covered: {declined.reason}"
+            continue
+        if not bytes_moved(trace):
+            yield f"{owner:6}launches no Triton kernel"
+            continue
+        flops = f"{trace.total('flops') / case.useful_flops():.2f}" if trace.total("flops") else "-"
+        yield f"{owner:6}{bytes_moved(trace) / minimum:17.2f}{flops:>20}{balance(trace):18.0%}"
+
+
+def compile_problem(backend: ModuleType, problem: Problem, arch: str) -> list[CompiledKernel]:
+    """Raises if a kernel does not compile, or does not fit."""
+    with compiling_for(arch) as binaries:
+        _launch_offline(backend, problem)
+    for binary in binaries:
+        if (shared := binary.metadata.shared) > (most := GPUS[arch].shared_bytes):
+            raise AssertionError(f"{binary.name} needs {shared} bytes of shared memory, of {most}")
+    return binaries
+
+
+def report_compilation(backend: ModuleType, problem: Problem, arch: str) -> Iterator[str]:
+    for owner, kernels in (("yours", backend), ("ours", batchline_kernels)):
+        for binary in compile_problem(kernels, problem, arch):
+            yield f"{owner:6}{_describe(binary)}"
+        with compiled_forms(arch) as forms:
+            for batch in BATCH_SIZES:
+                lengths = [1 + 48 * batch * (seq % 3) for seq in range(batch)]
+                _launch_offline(kernels, replace(problem, kv_lens=lengths, q_lens=None))
+        if forms:  # a form that is already compiled is not noted again
+            yield f"{owner:6}batches of {BATCH_SIZES} compile {len(forms)} more forms"
+
+
+def _describe(binary: CompiledKernel) -> str:
+    evidence = read_evidence(binary)
+    loops = [] if "amdgcn" in binary.asm else hot_loops(binary)
+    counts = [
+        f"{loop.counts.instructions}{' masked' * loop.masked}{' pipelined' * loop.pipelined}"
+        for loop in loops
+    ]
+    return (
+        f"{binary.name:26}{evidence.registers:4} {evidence.spill_bytes:6} "
+        f"{evidence.shared_bytes:7} {evidence.matrix_instruction:8} "
+        f"{evidence.async_load_bits:10} {evidence.load_bits:9}  {', '.join(counts) or '-'}"
+    )
+
+
+def _launch_offline(backend: ModuleType, problem: Problem) -> None:
+    """Our launchers refuse CPU tensors, and one that reads a length cannot take "meta" ones."""
+    case = problem.build("cpu")
+    with first_autotune_config():
+        try:
+            _launch(backend, problem, on_device(case, "meta"))
+        except (RuntimeError, TypeError) as error:
+            if "meta" not in str(error).lower():
+                raise
+            _launch(backend, problem, case)
+
+
+def _launch(backend: ModuleType, problem: Problem, case: Case) -> None:
+    if problem.kernel != WRITE:
+        case.run(backend)
+        return
+    k, v = case.q.new_zeros(2, sum(case.kv_lens), *case.k.shape[2:])
+    cache = Cache(case.k, case.v, k_scale=None, v_scale=None)
+    cache.write(backend, k, v, slots=torch.arange(len(k), device=k.device))

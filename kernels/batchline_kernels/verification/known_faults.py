@@ -1,0 +1,75 @@
+"""Faults that have shipped in other attention kernels, as cases that rule each kind out."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from batchline_kernels.options import KERNELS
+from batchline_kernels.verification.problem import WRITE, Problem
+
+PREFILLS = ("ragged_prefill", "chunked_prefill")
+PAGED = ("chunked_prefill", "paged_decode")
+
+
+class Fault(NamedTuple):
+    name: str
+    problem: Problem
+
+
+def known_faults() -> Iterator[Fault]:
+    yield from _masks()
+    yield from _scores()
+    yield from _shapes()
+    yield from _addresses()
+
+
+def _masks() -> Iterator[Fault]:
+    yield from _row("one key, and NaN in every other slot", PAGED, [1], None, "own_value", heads=2)
+    yield from _row("an empty batch", (*KERNELS, WRITE), [])
+    yield from _row("an empty sequence", KERNELS, [1, 0], [1, 1], "empty_row")
+    yield from _row("the LSE of an empty sequence", KERNELS, [1, 0], [1, 1], return_lse=True)
+    yield from _row("two empty splits", ["paged_decode"], [1, 0], None, "empty_row", num_splits=2)
+    yield from _row("a chunk shorter than its context", PREFILLS, [100], [30])
+    yield from _row("a window of two keys", KERNELS, [3], [1], "last_two_keys", window=2)
+    yield from _row("NaN before the window", KERNELS, [32], [1], "nan_before_window", window=16)
+    for length in (32, 150):
+        name = f"a wholly masked first tile in {length} rows"
+        yield from _row(name, PREFILLS, [length], None, "own_value", heads=2, window=1)
+
+
+def _scores() -> Iterator[Fault]:
+    yield from _row("a score of -6e4", KERNELS, [1], None, "low_score", heads=2)
+    yield from _row("a score of 6e4", KERNELS, [1], None, "high_score", heads=2)
+    name = "a score of 5000 under a softcap"
+    yield from _row(name, KERNELS, [1], None, "capped_score", heads=2, softcap=50.0)
+
+
+def _shapes() -> Iterator[Fault]:
+    for heads in (32, 5, 7, 3, 71):
+        yield from _row(f"{heads}:1 heads", KERNELS, [70, 5], [9, 5], heads=heads, kv_heads=1)
+    for dim in (16, 80, 96, 256):
+        yield from _row(f"head size {dim}", (*KERNELS, WRITE), [70, 5], [9, 5], dim=dim)
+    for size in (1, 24, 48):
+        yield from _row(f"block size {size}", (*PAGED, WRITE), [70, 5], [9, 5], block_size=size)
+
+
+def _addresses() -> Iterator[Fault]:
+    yield from _row("a table narrower than a key tile", PAGED, [16], [3])
+    large_blocks = {"heads": 8, "kv_heads": 8, "dim": 128}
+    yield from _row("block id 131072", PAGED, [16], [5], "far_block", **large_blocks)
+    yield from _row("block id 131072", [WRITE], [16], None, "far_write", **large_blocks)
+    for axis in ("token", "head"):
+        name = f"a {axis} at offset 2^31"
+        yield from _row(name, KERNELS, [1, 1, 1], None, f"far_{axis}", heads=3, kv_heads=3)
+
+
+def _row(
+    name: str,
+    kernels: Sequence[str],
+    kv_lens: list[int],
+    q_lens: list[int] | None = None,
+    scenario: str = "reference",
+    **settings: object,
+) -> Iterator[Fault]:
+    for kernel in kernels:
+        own_q_lens = q_lens if kernel in PREFILLS else None
+        yield Fault(name, Problem(kernel, kv_lens, own_q_lens, settings, scenario))
