@@ -1,4 +1,6 @@
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from batchline.checks import (
     SettingError,
@@ -36,7 +38,7 @@ class EngineConfig(SchedulerConfig):
         super().__post_init__()
         require_integer("num_blocks", self.num_blocks, optional=True)
         require_integer("max_model_len", self.max_model_len, 2, optional=True)
-        require_choice("backend", self.backend, BACKENDS)
+        self._check_backend()
         object.__setattr__(self, "dtype", str(self.dtype or "auto").removeprefix("torch."))
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
@@ -52,6 +54,22 @@ class EngineConfig(SchedulerConfig):
         if not isinstance(self.overlap, bool | None):
             raise SettingError(f"overlap must be true, false or null; got {self.overlap!r}")
         require_integer("seed", self.seed, 0)
+
+    @property
+    def kernel_file(self) -> Path | None:
+        return Path(self.backend).expanduser() if self.backend.endswith(".py") else None
+
+    def _check_backend(self) -> None:
+        if isinstance(self.backend, os.PathLike):
+            object.__setattr__(self, "backend", os.fspath(self.backend))
+        if self.backend in BACKENDS:
+            return
+        if not isinstance(self.backend, str) or self.kernel_file is None:
+            raise SettingError(
+                f"backend must be one of {', '.join(BACKENDS)}, or a .py file; got {self.backend!r}"
+            )
+        if not self.kernel_file.is_file():
+            raise SettingError(f"backend={self.backend}: there is no such file")
 
     def overlaps(self, on_gpu: bool) -> bool:
         """By default only on a real GPU: a CPU has nothing to plan with while it computes."""

@@ -93,6 +93,30 @@ def verify(case, backend):
     return out
 
 
+class Backend:
+    """One of ours, as a subject of the package's checks. Layout changes no bit of its results."""
+
+    def __init__(self, name):
+        self.name = name
+        self.device = device_of(name)
+
+    def run(self, case):
+        return run(case, self.name)
+
+    def verify(self, case):
+        return verify(case, self.name)
+
+    def verify_variant(self, case, variant):
+        assert torch.equal(self.run(variant), self.verify(case))
+
+    def write(self, cache, k, v, slots):
+        if self.name == "reference":
+            cache.write(reference, k, v, slots)
+            return
+        with without_the_reference(), trace_launches():
+            cache.write(module_of(self.name), k, v, slots)
+
+
 def assert_is_textbook(case, out, lse=None):
     """For the reference, which the tolerance rule cannot judge. The case's values are near 1."""
     expected_out, expected_lse = textbook_attention(case)

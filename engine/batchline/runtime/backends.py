@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -15,12 +16,14 @@ from batchline.config import EngineConfig
 from batchline.model.operations import Operations
 from batchline.runtime.attention import PagedAttention
 from batchline.runtime.cache_writer import CacheWriter, TwoPassWriter
+from batchline.runtime.file_backend import file_kernels, load_kernel_file
 from batchline.runtime.flash_attention import FlashAttention, FlashFunctions
 from batchline.runtime.kernels import Kernels
 from batchline.runtime.kv_cache import LayerCache
 from batchline.runtime.stream import Routing
 from batchline_kernels import reference
 from batchline_kernels.gpu.interpreter import use_interpreter
+from batchline_kernels.kernel_file import KernelFile
 from batchline_kernels.options import Options
 
 FLASH_BLOCK_MULTIPLE = 256
@@ -41,6 +44,7 @@ class Backend(NamedTuple):
     operations: Operations
     routing: Routing
     graphs_prefills: bool = False  # its prefill needs no lengths on the host
+    file: KernelFile | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -48,6 +52,8 @@ class Backend(NamedTuple):
 
     @property
     def interpreted(self) -> bool:
+        if self.file is not None:
+            return self.file.interpreted
         return self.name == "triton" and self.device.type == "cpu"
 
     @property
@@ -72,6 +78,8 @@ def choose_backend(config: EngineConfig) -> Backend:
     if config.mixed_kernel and name != "triton":
         raise SettingError(f"mixed_kernel needs backend=triton, but the backend is {name}")
 
+    if config.kernel_file:
+        return _with_file(choose_backend(replace(config, backend="auto")), config)
     if name == "reference":
         return _plain_backend(name, config, device, dtype, reference, Operations())
     if name == "cpu":
@@ -114,6 +122,18 @@ def with_flash(backend: Backend, flash: FlashFunctions) -> Backend:
     """Only attention differs from the Triton backend, so a comparison is of attention alone."""
     attention = partial(FlashAttention, flash, batchline_kernels)
     return backend._replace(name="flash", attention=attention, graphs_prefills=False)
+
+
+def _with_file(default: Backend, config: EngineConfig) -> Backend:
+    """Everything that the file does not define stays the default backend's, fused or not."""
+    file = load_kernel_file(config, default.on_gpu)
+    rest = "batchline_kernels" if default.name == "triton" else "batchline_kernels.cpu"
+    kernels = file_kernels(file, importlib.import_module(rest))
+    backend = _plain_backend(
+        config.backend, config, default.device, default.dtype, kernels, default.operations
+    )
+    writer = backend.writer if "write_kv" in file.functions else default.writer
+    return backend._replace(writer=writer, file=file)
 
 
 def check_flash(config: EngineConfig, dtype: torch.dtype, has_gpu: bool) -> None:

@@ -14,6 +14,7 @@ from batchline.model.weights import Checkpoint, RandomWeights, Weights
 from batchline.runtime.activation_memory import with_peak_bytes
 from batchline.runtime.backends import Backend, choose_backend
 from batchline.runtime.batch_builder import BatchBuilder, LastSamples
+from batchline.runtime.file_backend import try_on_model
 from batchline.runtime.flash_attention import largest_split_batch
 from batchline.runtime.graph_shapes import GraphShapes
 from batchline.runtime.graphs import Capture, CudaCapture, Graphs
@@ -50,6 +51,8 @@ class ModelExecutor:
         self.config = config
         self.spec = load_spec(model, prefer_built_in=config.random_weights)
         self.backend = backend or choose_backend(config)
+        if file := self.backend.file:
+            try_on_model(file, self.spec, config, self.backend.dtype, self.backend.device)
         self.max_model_len = self.spec.usable_context(config.max_model_len)
         memory = read_memory(self.backend.device)
         self.num_blocks = count_blocks(self.spec, config, self.backend.dtype, memory)

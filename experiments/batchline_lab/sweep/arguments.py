@@ -25,7 +25,9 @@ def split_arguments(arguments: Sequence[str]) -> Arguments:
             output_dir = value
         elif argument.startswith("-") or not (equals or argument.startswith("~")):
             flags.append(argument)
-        elif key.endswith(".path") and os.path.exists(os.path.expanduser(value)):
+        elif (key.endswith(".path") or key == "backend") and os.path.exists(
+            os.path.expanduser(value)
+        ):
             overrides.append(f"{key}={quoted(value)}")
         else:
             overrides.append(argument)

@@ -45,12 +45,15 @@ def point_id(config: Config, point: Point | None = None) -> str:
     identity = _without_new_defaults(effective, default_settings())
     if point is not None:
         costs = point.costs
-        identity["inputs"] = {
+        inputs: Config = {
             "trace": trace_fingerprint(point.trace) if point.trace else None,
             "model": model_fingerprint(point.spec, point.model_config),
             "hardware": hardware_fingerprint(costs.hardware, costs.overhead) if costs else None,
             "policy": _policy_source(point.settings.engine.policy),
         }
+        if kernel_file := point.settings.engine.kernel_file:
+            inputs["backend"] = hashlib.sha256(kernel_file.read_bytes()).hexdigest()
+        identity["inputs"] = inputs
         if point.settings.capacity.search:
             identity["capacity_method"] = 2  # the first overstated it, so its points run again
     return digest(identity)

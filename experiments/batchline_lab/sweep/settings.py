@@ -71,6 +71,8 @@ def _refuse_conflicts(settings: Settings) -> None:
         raise SettingError("tensor_parallel and weight_dtype apply to executor=sim only")
     if settings.engine.mixed_kernel and settings.simulated:
         raise SettingError("mixed_kernel applies to executor=real only: no profile has timed it")
+    if settings.engine.kernel_file and settings.simulated:
+        raise SettingError("a backend file applies to executor=real only: sim runs no kernel")
 
     workload = settings.workload
     if workload.name == "trace" and not workload.path:

@@ -16,7 +16,7 @@ def verify_write(subject: Subject, case: Case) -> None:
     """Writes as many tokens as the case has, to an empty cache like its own. Some are skipped."""
     _, block_size, kv_heads, dim = case.k.shape
     placement = shuffled_blocks(case.kv_lens, block_size)
-    slots = placement.slots.to(subject.device)
+    slots = placement.slots.to(subject.device, torch.int32)
     slots[3::7] = -1
     strided = not case.k.is_contiguous()
     generator = torch.Generator().manual_seed(0)

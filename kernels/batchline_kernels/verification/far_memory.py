@@ -24,7 +24,7 @@ def untouched(elements: int, like: Tensor) -> Tensor:
 
 @contextmanager
 def refusing_copies(like: Tensor) -> Iterator[None]:
-    """Code that copies a whole cache would fill this machine's memory, so it counts as declining."""
+    """Code that copies a whole cache would fill the memory, so it counts as declining."""
     if like.device.type != "cpu":
         yield
         return

@@ -13,7 +13,7 @@ from batchline_kernels.verification.random_problems import QUANTISED, any_proble
 
 Attempt = Callable[[Problem], Outcome]
 
-# A function that declines make_case's defaults is tried on these, and checked on the first it takes.
+# A function that declines make_case's defaults is checked on the first of these that it takes.
 BASES: tuple[list[Settings], ...] = (
     [{}, {"heads": 2, "kv_heads": 2}, {"heads": 8, "kv_heads": 2}],
     [{}, {"block_size": 32}, {"block_size": 64}, {"block_size": 256}, {"block_size": 1}],
@@ -35,6 +35,7 @@ OPTIONS: list[Settings] = [
     {"return_lse": True},
 ]
 DECODE_OPTIONS: list[Settings] = [{"num_splits": 2}, {"host_kv_lens": True}]
+LONG = {"ragged_prefill": 520, "chunked_prefill": 2100, "paged_decode": 4200, WRITE: 300}
 SHOWN_WITH_VALUES = ("dtype", "kv_dtype", "dim", "block_size")
 
 
@@ -56,6 +57,7 @@ class Survey:
         self.not_covered: defaultdict[str, list[str]] = defaultdict(list)  # by reason
         self._attempt = attempt
         self._quantised = quantised
+        self._whole_prompts_only = False
         self._outcomes: dict[str, Outcome] = {}
 
     def run(self, random_cases: int, seed: int = 0) -> None:
@@ -64,6 +66,9 @@ class Survey:
             return
         for settings in self._single_settings():
             self._takes(base, settings)
+        if self.kernel == "ragged_prefill":
+            unequal = replace(self._probe(base), q_lens=[9, 5])
+            self._whole_prompts_only = not self._check("reference", unequal, name="cu_seqlens_k")
         for name, problem in self._named_problems():
             self._check("known faults", problem.with_settings({**base, **problem.settings}), name)
         draw = Random(seed)
@@ -101,6 +106,8 @@ class Survey:
         for fault in known_faults():
             if fault.problem.kernel == self.kernel:
                 yield fault
+        q_lens = [3] if self.kernel == "chunked_prefill" else None
+        yield "a long sequence", Problem(self.kernel, [LONG[self.kernel]], q_lens)
         if self.kernel == "paged_decode":
             invariant = Problem(self.kernel, [700, 40], settings={"batch_invariant": True})
             yield "batch_invariant", replace(invariant, scenario="alone_and_together")
@@ -113,18 +120,15 @@ class Survey:
         for part in (heads, *({name: value} for name, value in settings.items())):
             if self._takes(base, part):
                 kept |= part
-        fitted = problem.with_settings(kept)
-        if self.kernel == "ragged_prefill":
-            unequal = replace(self._probe(base), q_lens=[9, 5])
-            if not self._check("reference", unequal, name="cu_seqlens_k"):
-                return replace(fitted, q_lens=None)
-        return fitted
+        return problem.with_settings(kept)
 
     def _takes(self, base: Settings, settings: Settings) -> bool:
         return self._check("reference", self._probe({**base, **settings}), _label(settings))
 
     def _check(self, stage: str, problem: Problem, name: str | None = None) -> bool:
         """False if it was declined, and then `name` is listed as not covered."""
+        if self._whole_prompts_only and problem.scenario == "reference":
+            problem = replace(problem, q_lens=None)
         key = problem.to_json()
         if key not in self._outcomes:
             self._outcomes[key] = self._attempt(problem)

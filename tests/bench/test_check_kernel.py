@@ -1,0 +1,85 @@
+"""The command, as a user runs it. test_survey.py has the kinds of fault."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.kernel_files import EXAMPLE, PLAIN, save
+
+ROOT = Path(__file__).parents[2]
+COMMAND = (sys.executable, ROOT / "bench/check_kernel.py")
+
+
+def check(path, *flags):
+    done = subprocess.run([*COMMAND, path, *flags], capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def run_again(printed, folder):
+    command = printed.split("run it again: ")[1].splitlines()[0]
+    return subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True)
+
+
+def test_the_example_is_short_and_is_the_one_in_the_manual():
+    assert len(EXAMPLE.read_text().splitlines()) < 40
+    assert EXAMPLE.read_text() in (ROOT / "docs/own-kernel.md").read_text()
+
+
+def test_the_command_runs_one_case_of_the_example():
+    case = '{"kernel": "paged_decode", "kv_lens": [70, 0, 5], "dtype": "bfloat16", "strided": true}'
+    status, printed = check(EXAMPLE, "--case", case)
+    assert status == 0, printed
+    assert "paged_decode: right" in printed
+
+
+@pytest.mark.slow
+def test_the_example_passes_every_stage():
+    status, printed = check(EXAMPLE, "--cases", "1")
+    assert status == 0, printed
+    for part in ("not covered", "no race", "bytes / minimum", "yours decode", "ours  paged_decode"):
+        assert part in printed
+
+
+@pytest.mark.slow
+def test_a_failure_prints_a_command_that_fails_until_the_file_is_mended(tmp_path):
+    path = save(tmp_path, PLAIN, "behind < 0", "behind < -1", name="it's mine.py")
+    status, printed = check(path, "--cases", "0", "--device", "cpu")
+    assert status == 1
+    assert '{"kernel": "ragged_prefill", "kv_lens": [2], "heads": 1, "kv_heads": 1}' in printed
+    assert "off by" in run_again(printed, tmp_path).stdout
+    path.write_text(PLAIN)
+    assert run_again(printed, tmp_path).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "status", "message"),
+    [
+        ("def paged_decode(*_):\n    raise NotImplementedError", 1, "Nothing was checked"),
+        ("", 2, "defines none"),
+        ("import os; os._exit(0)", 2, "ended its process"),
+        ("import os\ndef write_kv(*_):\n    os._exit(0)", 1, "crashed its process"),
+    ],
+)
+def test_a_run_that_checks_nothing_fails(tmp_path, source, status, message):
+    found, printed = check(save(tmp_path, source))
+    assert found == status
+    assert message in printed
+
+
+@pytest.mark.slow
+def test_a_kernel_that_only_the_interpreter_takes_fails(tmp_path):
+    """A loop's variable may not change its type."""
+    path = save(tmp_path, EXAMPLE.read_text(), '"inf"), 0.0, tl', '"inf"), 0, tl')
+    status, printed = check(path, "--cases", "0", "--device", "cpu")
+    assert status == 1
+    assert "FAILED in compiling for sm_90" in printed
+    assert "CompilationError" in run_again(printed, tmp_path).stdout
+
+
+def test_the_manuals_own_test_runs():
+    code = (ROOT / "docs/own-kernel.md").read_text().split("```python\n")[-1].split("```")[0]
+    ratio = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert 1 <= float(ratio) < 1.1

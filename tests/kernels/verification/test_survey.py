@@ -1,0 +1,208 @@
+"""Right files pass, and each planted fault is found and made small. All on the CPU."""
+
+import pytest
+import torch
+
+from batchline_kernels.kernel_file import ARGUMENTS, KernelFile, KernelFileError
+from batchline_kernels.verification.file_subject import FileSubject
+from batchline_kernels.verification.problem import Problem
+from batchline_kernels.verification.shrinking import shrink
+from batchline_kernels.verification.survey import Survey, Wrong
+from support.kernel_files import EXAMPLE, PLAIN, WRAPPER, save
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they switch to the interpreter")
+TRITON = EXAMPLE.read_text()
+ONE_HEAD = {"heads": 1, "kv_heads": 1}
+
+
+def attempt_on(path):
+    return FileSubject(KernelFile(path, interpret=True), "cpu").attempt
+
+
+def surveyed(path, kernel, cases=5):
+    survey = Survey(kernel, attempt_on(path))
+    survey.run(cases)
+    return survey
+
+
+def smallest_failure(path, kernel):
+    attempt = attempt_on(path)
+    with pytest.raises(Wrong) as caught:
+        Survey(kernel, attempt).run(random_cases=5)
+    smallest = shrink(caught.value.problem, lambda each: attempt(each).verdict == "wrong")
+    again = attempt(Problem.from_json(smallest.to_json()))
+    assert again.verdict == "wrong"
+    return smallest, again.reason
+
+
+@pytest.mark.parametrize("kernel", ARGUMENTS)
+def test_a_right_file_passes_and_what_it_declines_is_listed(tmp_path, kernel):
+    survey = surveyed(save(tmp_path, PLAIN), kernel)
+    assert survey.right["random cases"] == 5
+    assert survey.right["known faults"] >= 9
+    not_covered = {name for names in survey.not_covered.values() for name in names}
+    assert ("cu_seqlens_k" if kernel == "ragged_prefill" else "kv_dtype=int8") in not_covered
+    assert "window" not in not_covered
+
+
+@pytest.mark.parametrize(
+    ("kernel", "edit", "kv_lens", "settings", "reason"),
+    [
+        ("ragged_prefill", ("behind < 0", "behind < -1"), [2], ONE_HEAD, "off by"),
+        ("paged_decode", ("behind < 0", "behind < 1"), [1], ONE_HEAD, "off by"),
+        (
+            "paged_decode",
+            (
+                "    block_size = cache.shape[1]",
+                "    block_size = cache.shape[1]\n    row = row - (block_size == 48) * 1",
+            ),
+            [1],
+            ONE_HEAD | {"block_size": 48},
+            "off by nan",
+        ),
+        (
+            "paged_decode",
+            ("lengths, window=None):", "lengths, window=None, **ignored):"),
+            [1],
+            ONE_HEAD | {"kv_dtype": "int8"},
+            "off by",
+        ),
+        (
+            "paged_decode",
+            ("    return out\n", "    query.zero_()\n    return out\n"),
+            [1],
+            ONE_HEAD,
+            "inputs",
+        ),
+        ("chunked_prefill", ("lengths.tolist()", "lengths.tolist()[:1]"), [1, 1], ONE_HEAD, "nan"),
+        ("write_kv", ("slots >= 0", "slots >= -1"), [4], ONE_HEAD, "differs"),
+    ],
+    ids=[
+        "sees ahead",
+        "misses itself",
+        "one block size",
+        "ignores options",
+        "changes q",
+        "leaves rows",
+        "skips nothing",
+    ],
+)
+def test_a_wrong_plain_file_fails_on_a_small_case(
+    tmp_path, kernel, edit, kv_lens, settings, reason
+):
+    smallest, found = smallest_failure(save(tmp_path, PLAIN, *edit), kernel)
+    assert (smallest.kv_lens, smallest.settings) == (kv_lens, settings)
+    assert reason in found
+
+
+def test_an_int32_offset_in_plain_pytorch(tmp_path):
+    path = save(tmp_path, PLAIN, ".long()", " * cache.stride(0) // cache.stride(0)")
+    smallest, _ = smallest_failure(path, "paged_decode")
+    assert smallest.scenario == "far_block"
+
+
+def test_a_copy_of_the_whole_cache_is_not_covered_and_fills_no_memory(tmp_path):
+    survey = surveyed(
+        save(tmp_path, PLAIN, "return cache[", "return cache.clone()["), "paged_decode", 0
+    )
+    assert survey.not_covered["it copies the whole cache, which is too large"] == [
+        "block id 131072"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (("keys < kv_len", "keys < kv_len - 1"), "off by"),
+        (("block_size, live, 0)", "block_size)"), "loads outside"),
+        (("decode[seqs, heads]", "decode[seqs, heads, 2]"), "two programs write one address"),
+        (("    kv_len = tl", "    tl.load(out)\n    kv_len = tl"), "another program stores"),
+    ],
+    ids=["mask", "past the table", "two writers", "reads another's store"],
+)
+def test_a_wrong_triton_file_fails_on_one_key(tmp_path, edit, reason):
+    smallest, found = smallest_failure(save(tmp_path, TRITON, *edit), "paged_decode")
+    assert smallest.kv_lens == [1]
+    assert reason in found
+
+
+def test_an_int32_offset_in_triton(tmp_path):
+    attempt = attempt_on(save(tmp_path, TRITON, "live, 0).to(tl.int64)", "live, 0)"))
+    near = Problem("paged_decode", [16], settings={"heads": 8, "kv_heads": 8, "dim": 128})
+    assert attempt(near).verdict == "right"
+    far = attempt(Problem("paged_decode", [16], settings=near.settings, scenario="far_block"))
+    assert far.verdict == "wrong"
+    assert "loads outside" in far.reason
+
+
+def test_a_kernel_written_for_a_gpu_alone_is_interpreted_rightly(tmp_path):
+    """With autotuning, a block pointer, an atomic, and a bfloat16 product."""
+    path = save(
+        tmp_path,
+        TRITON,
+        "@triton.jit",
+        "@triton.autotune([triton.Config({}, 2), triton.Config({}, 4)], ['DIM'])\n@triton.jit",
+        "tl.load(q + row)",
+        "tl.load(tl.make_block_ptr(q + tl.min(row), (DIM,), (1,), (0,), (DIM,), (0,)))",
+        "tl.sum(weights[:, None] * values, axis=0)",
+        "tl.sum(tl.dot(weights[None, :].to(values.dtype), values), axis=0)",
+        "    kv_len = tl",
+        "    tl.atomic_add(kv_lens + seq, 0)\n    kv_len = tl",
+    )
+    problem = Problem("paged_decode", [70, 5], settings={"dtype": "bfloat16"})
+    assert attempt_on(path)(problem) == ("right", "")
+
+
+def test_a_file_that_wraps_our_kernel_is_seen_to_use_triton(tmp_path):
+    file = KernelFile(save(tmp_path, WRAPPER), interpret=True)
+    assert FileSubject(file, "cpu").attempt(Problem("paged_decode", [5])).verdict == "right"
+    assert file.interpreted
+
+
+def test_a_function_for_one_shape_is_checked_on_that_shape(tmp_path):
+    only = (
+        "    if query.shape[2] != 128 or query.dtype != torch.float16:\n"
+        "        raise NotImplementedError\n"
+    )
+    survey = surveyed(
+        save(tmp_path, PLAIN, "    offsets = range", only + "    offsets = range"), "paged_decode"
+    )
+    assert survey.base == {"dim": 128, "dtype": "float16"}
+    assert survey.right["random cases"] == 5
+
+
+@pytest.mark.parametrize(("rounding", "verdict"), [("round", "right"), ("trunc", "wrong")])
+def test_a_quantised_write_may_differ_in_its_last_bit_only(tmp_path, rounding, verdict):
+    source = f"""
+def write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+    for rows, cache, scales in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        rows, kept = rows[slots >= 0], slots[slots >= 0]
+        scale = (rows.abs().amax(-1) / 127).clamp(min=1e-20)
+        cache.flatten(0, 1)[kept] = (rows / scale[..., None]).{rounding}().to(cache.dtype)
+        scales.flatten(0, 1)[kept] = scale
+"""
+    path = save(tmp_path, source, "k_scale, v_scale):", "k_scale=None, v_scale=None):")
+    problem = Problem("write_kv", [40], settings={"kv_dtype": "int8"})
+    assert attempt_on(path)(problem).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def decode(): ...", "defines none of"),
+        ("raise OSError('no card')", "raised on import: OSError"),
+        ("import sys; sys.exit(0)", "raised on import: SystemExit"),
+        ("def paged_decode(", "SyntaxError"),
+        ("def paged_decode(q, k): ...", "must be a function of"),
+        ("paged_decode = 3", "must be a function of"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, source, message):
+    with pytest.raises(KernelFileError, match=message):
+        KernelFile(save(tmp_path, source), interpret=True)
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    path = tmp_path / "my kernel (1).py"
+    path.write_bytes(TRITON.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert attempt_on(path)(Problem("paged_decode", [5])).verdict == "right"
