@@ -11,10 +11,14 @@ from _pytest.terminal import TerminalReporter
 
 from batchline_lab.results.provenance import processor_name, provenance
 from batchline_lab.results.tracking import Tracking, log_run
+from helpers.findings import Finding
 from helpers.harness import ON_GPU, Harness
+from helpers.measurements import OURS, PLAIN, YOURS
+from helpers.selection import Selection, add_flags, select
 from helpers.targets import judge
 
 HARNESS = pytest.StashKey[Harness]()
+SELECTION = pytest.StashKey[Selection]()
 
 
 def _device_name() -> str:
@@ -27,11 +31,45 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="log the rates to W&B: online with a key, else offline",
     )
+    add_flags(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "kernel(name): runs on what the flags select for it")
+    config.stash[SELECTION] = select(config, ON_GPU)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if (marker := metafunc.definition.get_closest_marker("kernel")) is None:
+        return
+    selection = metafunc.config.stash[SELECTION]
+    (kernel,) = marker.args
+    if kernel == "write_kv":
+        names = [OURS, YOURS, PLAIN] if selection.file else [OURS, PLAIN]
+        metafunc.parametrize("contestant", names)
+        return
+    pairs = [
+        pytest.param(problem, name, id=f"{problem.name}-{name}")
+        for problem in selection.problems
+        if problem.kernel == kernel
+        for name in selection.contestants()
+    ]
+    metafunc.parametrize(("problem", "contestant"), pairs)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    selection = config.stash[SELECTION]
+
+    def is_selected(item: pytest.Item) -> bool:
+        marker = item.get_closest_marker("kernel")
+        return selection.covers(marker.args[0]) if marker else selection.is_standard
+
+    items[:] = filter(is_selected, items)
 
 
 @pytest.fixture(scope="session")
 def harness(pytestconfig: pytest.Config) -> Harness:
-    pytestconfig.stash[HARNESS] = Harness()
+    pytestconfig.stash[HARNESS] = Harness(pytestconfig.stash[SELECTION].file)
     return pytestconfig.stash[HARNESS]
 
 
@@ -49,10 +87,24 @@ def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, o
 def pytest_sessionfinish(session: pytest.Session) -> None:
     if (harness := session.config.stash.get(HARNESS, None)) is None:
         return
-    if any(verdict.missed() for verdict in judge(harness.measurements, ON_GPU)):
+    if any(verdict.missed() for verdict in _verdicts(session.config, harness)):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
     if session.config.getoption("--wandb"):
         _log_to_wandb(harness)
+
+
+def _verdicts(config: pytest.Config, harness: Harness) -> list[Finding]:
+    selection = config.stash[SELECTION]
+    if selection.is_standard:
+        return judge(harness.measurements, ON_GPU)
+    verdicts = [
+        Finding(f"{entry.kernel} {entry.problem}, your speed over ours", batchline_ms / rates.ms)
+        for entry, rates, batchline_ms in harness.measurements
+        if entry.contestant == YOURS and batchline_ms is not None
+    ]
+    if selection.file:
+        verdicts.append(Finding("problems that your file was timed on", len(verdicts), least=1))
+    return verdicts
 
 
 def _log_to_wandb(harness: Harness) -> None:
@@ -87,11 +139,12 @@ def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.C
         f"copy {ceilings.copy_bytes_per_s / 1e9:.1f} GB/s, "
         f"matmul {ceilings.flops_per_s / 1e12:.3f} TFLOP/s"
     )
+    width = 2 + max([24, *(len(each.entry.problem) for each in harness.measurements)])
     for entry, rates, _ in harness.measurements:
         terminalreporter.line(
-            f"{entry.kernel:18}{entry.problem:26}{entry.contestant:18}{rates.ms:9.3f} ms "
+            f"{entry.kernel:18}{entry.problem:{width}}{entry.contestant:18}{rates.ms:9.3f} ms "
             f"{rates.tflop_per_s:8.3f} TFLOP/s {rates.of_matmul_ceiling:4.0%}"
             f"{rates.gb_per_s:8.1f} GB/s {rates.of_read_ceiling:4.0%}"
         )
-    for verdict in judge(harness.measurements, ON_GPU):
+    for verdict in _verdicts(config, harness):
         terminalreporter.line(str(verdict))

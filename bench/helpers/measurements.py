@@ -8,6 +8,7 @@ from typing import NamedTuple
 from helpers.microbench import Ceilings
 
 OURS = "batchline"
+YOURS = "yours"  # the file that --backend names
 PLAIN = "reference"  # the same operation in plain PyTorch
 MIXED = "mixed_attention"  # as a kernel's name
 OURS_SEPARATELY = "batchline_separate"  # a mixed step, with a kernel for each part

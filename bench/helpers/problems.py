@@ -56,7 +56,16 @@ class Problem(NamedTuple):
     kernel: str
     name: str
     rank: Rank
-    build: Callable[..., Case]  # takes keywords of `make_case`, such as the device
+    build: partial[Case]  # of `make_case`; takes more of its keywords, such as the device
+
+    def float32_bytes(self) -> int:
+        """Of its queries, keys and values."""
+        kernel, kv_lens, q_lens = self.build.args
+        shape = self.build.keywords
+        queries = len(kv_lens) if kernel == "paged_decode" else sum(q_lens or kv_lens)
+        vectors: int = queries * shape["heads"] + 2 * sum(kv_lens) * shape["kv_heads"]
+        dim: int = shape["dim"]
+        return 4 * vectors * dim
 
 
 class Write(NamedTuple):

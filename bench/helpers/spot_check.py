@@ -46,7 +46,8 @@ def check(case: Case, out: Tensor) -> None:
         for end in {min(CHECKED_QUERIES, len(q)), len(q)}:
             rows = slice(max(0, end - CHECKED_QUERIES), end)
             visible = len(k) - len(q) + end
-            assert_matches(_lone_sequence(q[rows], k[:visible], v[:visible]), outputs[seq][rows])
+            lone = _lone_sequence(q[rows], k[:visible], v[:visible], case.options.get("window"))
+            assert_matches(lone, outputs[seq][rows])
 
 
 def _gather(case: Case, stored: Tensor, scales: Tensor | None) -> list[Tensor]:
@@ -62,7 +63,7 @@ def _gather(case: Case, stored: Tensor, scales: Tensor | None) -> list[Tensor]:
     return gathered
 
 
-def _lone_sequence(q: Tensor, k: Tensor, v: Tensor) -> Case:
+def _lone_sequence(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Case:
     return Case(
         kernel="ragged_prefill",
         q_lens=[len(q)],
@@ -73,5 +74,5 @@ def _lone_sequence(q: Tensor, k: Tensor, v: Tensor) -> Case:
         cu_seqlens_q=torch.tensor([0, len(q)], device=q.device),
         cu_seqlens_k=torch.tensor([0, len(k)], device=q.device),
         pages=None,
-        options={},
+        options={"window": window},
     )

@@ -2,11 +2,10 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from helpers.harness import Harness
-from helpers.measurements import OURS, PLAIN
 from helpers.problems import WRITES, Write
 
 
-@pytest.mark.parametrize("contestant", [OURS, PLAIN])
+@pytest.mark.kernel("write_kv")
 @pytest.mark.parametrize("write", WRITES, ids=lambda write: f"{write.tokens}-{write.kv_dtype}")
 def test_cache_write(
     benchmark: BenchmarkFixture,

@@ -1,10 +1,11 @@
+import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from helpers.harness import Harness, every_problem_and_contestant
+from helpers.harness import Harness
 from helpers.problems import Problem
 
 
-@every_problem_and_contestant("paged_decode")
+@pytest.mark.kernel("paged_decode")
 def test_paged_decode(
     benchmark: BenchmarkFixture,
     harness: Harness,

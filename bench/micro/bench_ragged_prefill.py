@@ -1,10 +1,11 @@
+import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from helpers.harness import Harness, every_problem_and_contestant
+from helpers.harness import Harness
 from helpers.problems import Problem
 
 
-@every_problem_and_contestant("ragged_prefill")
+@pytest.mark.kernel("ragged_prefill")
 def test_ragged_prefill(
     benchmark: BenchmarkFixture,
     harness: Harness,

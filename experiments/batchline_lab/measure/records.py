@@ -17,6 +17,7 @@ Columns = dict[str, NDArray[Any]]
 
 SLOT_STATES = ("prefill", "decode", "padding", "stalled")
 TIMELINE_STEPS = 2000
+MOST_BATCHES = 256
 
 
 class StepRecord(NamedTuple):
@@ -124,6 +125,28 @@ class SlotLog:
             lowest = heapq.heappop(self._free) if self._free else len(self._slot_of)
             self._slot_of[request_id] = lowest
         return self._slot_of[request_id]
+
+
+class BatchLog:
+    """The spans' lengths in every nth step. n doubles as the run grows, which bounds the cost."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._every = 1
+        self._lengths: dict[int, list[tuple[int, int]]] = {}  # queries and keys, by step
+
+    def add(self, step: Step) -> None:
+        if self._steps % self._every == 0:
+            self._lengths[self._steps] = [(len(span.tokens), span.end) for span in step.plan.spans]
+            if len(self._lengths) > MOST_BATCHES:
+                self._every *= 2
+                self._lengths = dict(list(self._lengths.items())[::2])
+        self._steps += 1
+
+    def columns(self) -> Columns:
+        rows = [(step, *span) for step, spans in self._lengths.items() for span in spans]
+        table = np.array(rows, np.int32).reshape(-1, 3)
+        return dict(zip(("step", "q_len", "kv_len"), table.T, strict=True))
 
 
 def request_columns(requests: Sequence[Request], origin: float) -> Columns:

@@ -13,7 +13,14 @@ from batchline import SamplingParams
 from batchline.engine import Engine
 from batchline.scheduling import Request
 from batchline_lab.measure.clients import Clients, NextTurn
-from batchline_lab.measure.records import Columns, SlotLog, StepLog, request_columns, token_gaps_ms
+from batchline_lab.measure.records import (
+    BatchLog,
+    Columns,
+    SlotLog,
+    StepLog,
+    request_columns,
+    token_gaps_ms,
+)
 from batchline_lab.workloads.build import Item
 from batchline_lab.workloads.prompts import SyntheticPrompt
 
@@ -22,6 +29,7 @@ class Run(NamedTuple):
     requests: Columns
     steps: Columns
     slots: Columns
+    batches: Columns
     gaps_ms: NDArray[np.float64]
     unservable: int  # failed under any scheduler setting: failed in the trace, or beyond the model
 
@@ -56,6 +64,7 @@ def replay(
         request.arrival += origin
     steps = StepLog(origin, scheduler.config.block_size)
     slots = SlotLog()
+    batches = BatchLog()
 
     clients.send_what_is_due(engine)
     while clients.have_more() or engine.has_work():
@@ -63,6 +72,7 @@ def replay(
         if step := engine.step(more_arrivals=next_arrival < math.inf):
             steps.add(step)
             slots.add(step, scheduler.running)
+            batches.add(step)
             for request in step.updated:
                 if request.finish_reason:
                     clients.receive(request)
@@ -75,6 +85,7 @@ def replay(
         requests=request_columns(requests, origin),
         steps=steps.columns(),
         slots=slots.columns(),
+        batches=batches.columns(),
         gaps_ms=token_gaps_ms(requests),
         unservable=len(requests) - len(servable),
     )

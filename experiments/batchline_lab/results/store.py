@@ -30,6 +30,7 @@ class Store:
             write_csv(folder / "requests.csv", run.requests, zip(*columns, strict=True))
             _write_archive(folder / "steps.npz", run.steps)
             _write_archive(folder / "slots.npz", run.slots)
+            _write_archive(folder / "batches.npz", run.batches)
         self.save_record(record)
 
     def save_record(self, record: PointRecord) -> None:
