@@ -63,8 +63,7 @@ def report_compilation(backend: ModuleType, problem: Problem, arch: str) -> Iter
             for batch in BATCH_SIZES:
                 lengths = [1 + 48 * batch * (seq % 3) for seq in range(batch)]
                 _launch_offline(kernels, replace(problem, kv_lens=lengths, q_lens=None))
-        if forms:  # a form that is already compiled is not noted again
-            yield f"{owner:6}batches of {BATCH_SIZES} compile {len(forms)} more forms"
+        yield f"{owner:6}forms compiled for batches of {BATCH_SIZES}: {len(forms)}"
 
 
 def _describe(binary: CompiledKernel) -> str:

@@ -31,12 +31,13 @@ GPUS = {
 class _AbsentDriver:
     """As much of a Triton driver as compiling needs."""
 
-    def __init__(self, arch: str) -> None:
+    def __init__(self, arch: str, device: str) -> None:
         self.arch = arch
+        self.device = device
         self.utils = self  # where Triton's drivers keep get_device_properties
 
     def get_current_device(self) -> str:
-        return self.arch  # Triton keeps its compiled kernels per device
+        return self.device  # Triton keeps its compiled kernels per device
 
     def get_current_stream(self, device: str) -> int:
         return 0
@@ -49,7 +50,7 @@ class _AbsentDriver:
 
 
 @contextmanager
-def compiling_for(arch: str) -> Iterator[list[CompiledKernel]]:
+def compiling_for(arch: str, device: str | None = None) -> Iterator[list[CompiledKernel]]:
     """Within the block a launch compiles and does not run. Yields each launch's compiled kernel."""
     compiled: list[CompiledKernel] = []
     run = triton.JITFunction.run
@@ -59,7 +60,7 @@ def compiling_for(arch: str) -> Iterator[list[CompiledKernel]]:
         compiled.append(run(function, *args, **kwargs))
 
     with (
-        patch.object(triton.runtime.driver, "_active", _AbsentDriver(arch)),
+        patch.object(triton.runtime.driver, "_active", _AbsentDriver(arch, device or arch)),
         patch.object(triton.JITFunction, "run", compile_only),
     ):
         yield compiled
@@ -73,5 +74,6 @@ def compiled_forms(arch: str) -> Iterator[set[tuple[str, str]]]:
     def note(function: triton.JITFunction, key: str, *_: object) -> None:
         forms.add((function.__name__, key))
 
-    with compiling_for(arch), patch.object(triton.JITFunction, "_do_compile", note):
+    fresh_device = f"{arch}, with nothing compiled"
+    with compiling_for(arch, fresh_device), patch.object(triton.JITFunction, "_do_compile", note):
         yield forms
