@@ -32,11 +32,15 @@ def split_arguments(arguments: Sequence[str]) -> Arguments:
         elif _removes_a_group(key, value):
             group = key.lstrip("~")
             raise SettingError(f"{group} must name one of its options: --help lists them")
-        elif key.endswith(".path") and os.path.exists(os.path.expanduser(value)):
+        elif _names_a_file(key) and os.path.exists(os.path.expanduser(value)):
             overrides.append(f"{key}={quoted(value)}")
         else:
             overrides.append(argument)
     return Arguments(_output_path(output_dir), overrides, flags)
+
+
+def _names_a_file(key: str) -> bool:
+    return key.endswith(".path") or key == "backend"
 
 
 def _removes_a_group(key: str, value: str) -> bool:
