@@ -37,10 +37,10 @@ def build_table(records: Sequence[PointRecord]) -> list[PointResult]:
 
 
 def write_table(path: Path, results: Sequence[PointResult]) -> None:
-    write_rows(path, [_cells(result) for result in results])
+    write_rows(path, [cells_of(result) for result in results])
 
 
-def _cells(result: PointResult) -> dict[str, object]:
+def cells_of(result: PointResult) -> dict[str, object]:
     return {
         **dict.fromkeys(LEADING_COLUMNS),
         "status": result.status,

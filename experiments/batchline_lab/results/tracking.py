@@ -1,19 +1,26 @@
-"""Logs finished points to W&B. Results are on disk first, so nothing here can lose one."""
+"""Logs points and sweeps to W&B. Results are on disk first, so nothing here can lose one."""
 
 import math
-import netrc
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
-from urllib.parse import urlparse
+from typing import TYPE_CHECKING, Literal
 
 from batchline.checks import SettingError
 from batchline_lab.measure.records import Columns
+from batchline_lab.results.axes import show
+from batchline_lab.results.wandb_settings import has_key, own_setting
 from batchline_lab.section import Section
 
+if TYPE_CHECKING:
+    from wandb.sdk.wandb_run import Run
+
 Mode = Literal["online", "offline", "disabled"]
+UPLOADING_MODES = ("online", "run", "shared")  # as W&B names them
 MOST_STEPS = 1000
+MOST_IN_NAME = 128  # of an artifact
 
 
 class Tracking(Section):
@@ -25,26 +32,14 @@ class Tracking(Section):
 
 
 def resolve_mode(mode: Literal["auto", Mode]) -> Mode:
-    if mode == "online" and not _has_key():
+    if mode == "online" and not has_key():
         raise SettingError("wandb.mode=online needs a key: run `wandb login`, or set WANDB_API_KEY")
     if mode != "auto":
         return mode
-    from_environment = os.environ.get("WANDB_MODE")
-    if from_environment == "disabled":
+    own_mode = own_setting("mode") or "online"
+    if own_mode == "disabled":
         return "disabled"
-    if from_environment == "offline" or not _has_key():
-        return "offline"
-    return "online"
-
-
-def _has_key() -> bool:
-    if os.environ.get("WANDB_API_KEY"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+    return "online" if own_mode in UPLOADING_MODES and has_key() else "offline"
 
 
 def thin(steps: Columns) -> list[dict[str, float]]:
@@ -70,10 +65,87 @@ def log_run(
     config: Mapping[str, object],
     summary: Mapping[str, object],
     steps: Columns,
+    commit: str | None = None,
 ) -> None:
-    mode = resolve_mode(settings.mode)
-    if mode == "disabled":
+    if resolve_mode(settings.mode) == "disabled":
         return
+    failed = summary.get("status", "ok") != "ok"
+    with _open_run(
+        settings=settings,
+        folder=folder,
+        group=group,
+        name=name,
+        job_type="point",
+        config=config,
+        commit=commit,
+        failed=failed,
+    ) as run:
+        for step in thin(steps):
+            run.log({f"steps/{key}": value for key, value in step.items()}, step=int(step["step"]))
+        run.summary.update({key: value for key, value in summary.items() if value is not None})
+
+
+def log_sweep(
+    settings: Tracking,
+    folder: Path,
+    group: str,
+    config: Mapping[str, object],
+    commit: str | None,
+    answer: str,
+    rows: Sequence[Mapping[str, object]],
+    plots: Sequence[Path],
+    files: Sequence[Path],
+) -> None:
+    """One more run in the points' group. Its artifact holds `files`, laid out as in `folder`."""
+    with _open_run(
+        settings=settings,
+        folder=folder,
+        group=group,
+        name="sweep",
+        job_type="sweep",
+        config=config,
+        commit=commit,
+    ) as run:
+        import wandb
+
+        columns, cells = _table_of(rows)
+        table = wandb.Table(columns=list(columns), data=cells)
+        images = {plot.stem: wandb.Image(str(plot)) for plot in plots}
+        run.log({"results": table, **images})
+        run.summary.update({"answer": answer, "points": len(rows)})
+
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", group)[-MOST_IN_NAME:]
+        artifact = wandb.Artifact(name, type="sweep", metadata={"commit": commit})
+        for file in files:
+            artifact.add_file(str(file), name=file.relative_to(folder).as_posix())
+        run.log_artifact(artifact)
+
+
+def _table_of(rows: Sequence[Mapping[str, object]]) -> tuple[list[str], list[list[object]]]:
+    """W&B gives a column one type, so a column of mixed values becomes text."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    columns = []
+    for name in names:
+        values = [row.get(name) for row in rows]
+        kinds = {type(value) for value in values if value is not None}
+        if not (kinds <= {int, float} or kinds == {bool}):
+            values = [None if value is None else show(value) for value in values]
+        columns.append(values)
+    return names, [list(row) for row in zip(*columns, strict=True)]
+
+
+@contextmanager
+def _open_run(
+    settings: Tracking,
+    folder: Path,
+    group: str,
+    name: str,
+    job_type: str,
+    config: Mapping[str, object],
+    commit: str | None,
+    failed: bool = False,
+) -> Iterator["Run"]:
+    mode = resolve_mode(settings.mode)
     if mode == "offline":
         # init(mode="offline") alone still sends telemetry. These must precede the import.
         os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -84,7 +156,8 @@ def log_run(
         console="off",
         x_disable_stats=True,  # the sampler would run through later points, and disturb timings
         x_disable_meta=True,
-        disable_git=True,
+        disable_git=True,  # it would take the commit of whatever repository the user is in
+        git_commit=commit,
     )
     run = wandb.init(
         dir=folder,
@@ -92,14 +165,21 @@ def log_run(
         entity=settings.entity,
         group=group,
         name=name,
+        job_type=job_type,
         config=dict(config),
         mode=mode,
         settings=quiet,
     )
+    # An artifact's files wait there for `wandb sync`. By default they would fill the home folder.
+    stages_here = mode == "offline" and "WANDB_DATA_DIR" not in os.environ
+    if stages_here:
+        os.environ["WANDB_DATA_DIR"] = str(folder.resolve() / "wandb")
     try:
-        for step in thin(steps):
-            run.log({f"steps/{key}": value for key, value in step.items()}, step=int(step["step"]))
-        run.summary.update({key: value for key, value in summary.items() if value is not None})
+        yield run
+    except BaseException:
+        failed = True
+        raise
     finally:
-        failed = summary.get("status", "ok") != "ok"
         run.finish(exit_code=int(failed))
+        if stages_here:
+            del os.environ["WANDB_DATA_DIR"]
