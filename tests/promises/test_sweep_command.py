@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.offline_runs import offline_runs
 from support.sweeps import ROOT, SIMULATED, sweep, table
 
 EVERY_KEY = """
@@ -112,7 +113,8 @@ def test_every_file_and_column_is_written(tmp_path):
     rows = table(tmp_path)
     assert len(rows) == 4
     assert set(COLUMNS) <= set(rows[0])
-    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 4
+    kinds = [run.identity.job_type for run in offline_runs(tmp_path)]
+    assert sorted(kinds) == ["point"] * 4 + ["sweep"]
     point = tmp_path / "points" / rows[0]["point"]
     for image in (
         tmp_path / "throughput_latency.png",

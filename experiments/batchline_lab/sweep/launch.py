@@ -19,7 +19,13 @@ from batchline_lab.results.report import explain_failures, print_summary
 from batchline_lab.results.store import Store
 from batchline_lab.results.table import build_table, write_table
 from batchline_lab.sweep.grid import Job
-from batchline_lab.sweep.publish import draw_point, draw_sweep, track_point
+from batchline_lab.sweep.publish import (
+    draw_point,
+    draw_sweep,
+    report_sweep,
+    track_point,
+    track_sweep,
+)
 from batchline_lab.sweep.resume import reuse_or_run
 
 
@@ -42,7 +48,7 @@ class Launch:
         console.print(point_line(heading, record, obtained.reused))
         if record["status"] == "ok":
             track_point(self.store, record, job.label, console)
-            draw_point(self.store, PointResult.from_record(record), console)
+            draw_point(self.store, PointResult.from_record(record), job.label, console)
 
     def finish(self) -> list[str]:
         """Writes, draws and prints the results. Returns why points failed."""
@@ -57,8 +63,12 @@ class Launch:
             for record, result in zip(records, results, strict=True):
                 if not result.ran:
                     track_point(self.store, record, result.describe(axes), console)
+            report = report_sweep(self.store, records, results, axes, console)
+            track_sweep(self.store, records, results, axes, console)
             notes = [note for record in records for note in record["notes"]]
             print_summary(console, results, axes, notes, self.store.root)
+            if report:
+                console.print(f"Report: {report}")
         shutil.rmtree(self.folder, ignore_errors=True)
         return explain_failures(results, axes)
 

@@ -26,8 +26,8 @@ def test_the_default_grid_end_to_end(tiny_model, tmp_path):
     assert "backend=" in printed
     assert "wandb sync" in printed
     assert str(out / "results.csv") in printed
-    assert len(list(out.glob("wandb/offline-run-*/*.wandb"))) == 4
-    assert len(list(out.rglob("*.png"))) == 6
+    assert len(list(out.glob("wandb/offline-run-*/*.wandb"))) == 4 + 1  # the points, and the sweep
+    assert len([*out.glob("*.png"), *out.glob("points/*/*.png")]) == 6
 
     assert column(out, "block_size") == ["8"] * 4
     assert column(out, "chunk_size") == ["64", "64", "256", "256"]

@@ -1,84 +1,191 @@
-"""One row of heat maps for each pair of swept settings. A cell is the mean over the other axes."""
+"""Heat maps over two swept settings, with a row of maps for each combination of the others.
 
-import math
-from collections import defaultdict
+A cell is one point, and the maps of a column share their colour scale.
+"""
+
 from collections.abc import Sequence
-from itertools import combinations, islice
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
-from pydantic import JsonValue
 
-from batchline_lab.results.answers import merit
-from batchline_lab.results.axes import show
-from batchline_lab.results.plots.style import LABELS, caption, literal, save
+from batchline_lab.results.answers import CONDITIONS
+from batchline_lab.results.axes import group_of
+from batchline_lab.results.numbers import figure_text
+from batchline_lab.results.plots.facets import (
+    Names,
+    facets_of,
+    level_of,
+    levels_of,
+    scope_of_best,
+    standing,
+)
+from batchline_lab.results.plots.style import (
+    DPI,
+    WIDEST_LINEAR_RATIO,
+    Plot,
+    caption,
+    literal,
+    wrapped,
+)
 from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.shown import LABELS, gain_of, interval_text
 
-MOST_PAIRS = 6
+MOST_ACROSS = 8
+MOST_DOWN = 12
+MOST_CELLS = 400  # for each metric: their text is slow to draw
+# In inches.
+CELL_WIDTH = 0.95
+CELL_HEIGHT = 0.42
+TICK_CHARACTER = 0.085
 
 
-def plot_heat_maps(results: Sequence[PointResult], axes: Sequence[str], path: Path) -> None:
-    pairs = list(islice(combinations(axes, 2), MOST_PAIRS))
-    colour_maps = {merit(results): "Greens", "p99_ttft_ms": "Oranges", "p99_itl_ms": "Oranges"}
-    figure = Figure((12, 3 * len(pairs) + 0.4), layout="constrained")
-    grid = figure.subplots(len(pairs), len(colour_maps), squeeze=False)
-    for panels, (down, across) in zip(grid, pairs, strict=True):
-        for panel, metric in zip(panels, colour_maps, strict=True):
-            _draw_map(
-                panel,
-                results,
-                metric=metric,
-                down=down,
-                across=across,
-                colour_map=colour_maps[metric],
-            )
-    title = caption(results)
-    if len(axes) > 2:
-        title += "; means over the other axes"
-    save(figure, path, title)
+@dataclass(frozen=True)
+class Side:
+    axis: str
+    levels: list[str]
+    labels: list[str]
+    total: int  # of levels, before the limit
+
+    def place(self, result: PointResult) -> int | None:
+        level = level_of(result, self.axis)
+        return self.levels.index(level) if level in self.levels else None
+
+
+def plot_heat_maps(results: Sequence[PointResult], axes: Sequence[str]) -> Plot:
+    gain = gain_of(results)
+    names = Names(results, axes)
+    longer, shorter = _mapped_axes(results, axes)
+    best = max(results, key=lambda result: standing(result, gain))
+    down = _side(results, longer, names, best, most=MOST_DOWN)
+    across = _side(results, shorter, names, best, most=MOST_ACROSS)
+    mapped = [
+        result for result in results if None not in (down.place(result), across.place(result))
+    ]
+    titled = [axis for axis in axes if axis not in (longer, shorter)]
+    room = MOST_CELLS // (len(down.levels) * len(across.levels))
+    facets = facets_of(mapped, titled, gain, room)
+    omissions = [
+        f"only {len(side.levels)} of {side.total:,} values of {side.axis} are drawn"
+        for side in (down, across)
+        if len(side.levels) < side.total
+    ]
+    omission = "; ".join(filter(None, [facets.omission(), *omissions])) or None
+
+    slanted = TICK_CHARACTER * max(map(len, across.labels)) > CELL_WIDTH
+    map_width = max(3.0, CELL_WIDTH * len(across.levels))
+    width = 3 * map_width + TICK_CHARACTER * max(map(len, down.labels)) + 1.2
+    row_height = max(1.1, CELL_HEIGHT * len(down.levels)) + (2.2 if slanted else 1.15)
+    figure = Figure((width, row_height * len(facets.groups) + 0.8), dpi=DPI, layout="constrained")
+    rows = figure.subfigures(len(facets.groups), 1, squeeze=False)[:, 0]
+    drawn = [result for group in facets.groups for result in group]
+    colours = {gain: "Greens", "p99_ttft_ms": "Oranges", "p99_itl_ms": "Oranges"}
+    for row, group in zip(rows, facets.groups, strict=True):
+        if titled:
+            row.suptitle(wrapped(names.describe(group[0], titled)), fontsize=10, weight="bold")
+        panels = row.subplots(1, len(colours), sharey=True)
+        for panel, metric in zip(panels, colours, strict=True):
+            scale = _scale(drawn, metric)
+            _draw_map(panel, group, metric, (down, across), scale, colours[metric])
+            _draw_ticks(panel, down, across, slanted)
+        panels[0].set_ylabel(literal(down.axis))
+    figure.suptitle(wrapped(caption(results), omission), fontsize=10)
+    figure.supxlabel(wrapped(_explanation(drawn, axes), width=130), fontsize=9)
+    return Plot(figure, omission)
+
+
+def _mapped_axes(results: Sequence[PointResult], axes: Sequence[str]) -> tuple[str, str]:
+    """The two with the most values, which leaves the fewest rows. Conditions give way in a tie."""
+
+    def claim(axis: str) -> tuple[int, bool]:
+        return len(levels_of(results, axis)), group_of(axis) not in CONDITIONS
+
+    longer, shorter, *_ = sorted(axes, key=claim, reverse=True)
+    return longer, shorter
+
+
+def _side(
+    results: Sequence[PointResult], axis: str, names: Names, best: PointResult, most: int
+) -> Side:
+    """Of too many values, those around the best point's."""
+    levels = levels_of(results, axis)
+    centred = levels.index(level_of(best, axis)) - most // 2
+    first = max(0, min(centred, len(levels) - most))
+    kept = levels[first : first + most]
+    labels = [names.level(axis, level) for level in kept]
+    return Side(axis=axis, levels=kept, labels=labels, total=len(levels))
+
+
+def _scale(results: Sequence[PointResult], metric: str) -> Normalize:
+    values = [result.figure(metric) for result in results]
+    least = min(values)
+    most = max(values)
+    kind = LogNorm if 0 < WIDEST_LINEAR_RATIO * least < most else Normalize
+    return kind(least, most)
 
 
 def _draw_map(
     panel: Axes,
-    results: Sequence[PointResult],
+    group: Sequence[PointResult],
     metric: str,
-    down: str,
-    across: str,
-    colour_map: str,
+    sides: tuple[Side, Side],
+    scale: Normalize,
+    colours: str,
 ) -> None:
-    rows = _levels(results, down)
-    columns = _levels(results, across)
-    samples = defaultdict(list)
-    for result in results:
-        if (value := result.metrics[metric]) is not None:
-            row = rows.index(result.settings.get(down))
-            column = columns.index(result.settings.get(across))
-            samples[row, column].append(value)
-
-    cells = np.full((len(rows), len(columns)), np.nan)
-    for (row, column), values in sorted(samples.items()):
-        mean = np.mean(values)
-        cells[row, column] = mean
+    down, across = sides
+    cells = np.full((len(down.levels), len(across.levels)), np.nan)
+    for result in group:
+        row = down.levels.index(level_of(result, down.axis))
+        column = across.levels.index(level_of(result, across.axis))
+        is_repeated = not np.isnan(cells[row, column])  # as in block_size=16,16
+        if result.metrics[metric] is None or is_repeated:
+            continue
+        cells[row, column] = result.figure(metric)
+        lines = [figure_text(result, metric) + _mark(result), interval_text(result, metric)]
         panel.text(
             x=column,
             y=row,
-            s=f"{mean:,.0f}" if mean >= 100 else f"{mean:.3g}",
+            s="\n".join(filter(None, lines)),
             ha="center",
             va="center",
-            fontsize=8,
-            bbox={"facecolor": "white", "linewidth": 0, "pad": 1.5},
+            fontsize=8 if max(map(len, lines)) < 15 else 6.5,
+            weight="bold" if result.best or result.tied else "normal",
+            in_layout=False,
         )
-    panel.imshow(cells, cmap=colour_map, aspect="auto", origin="lower")
-    panel.set_xticks(range(len(columns)), [literal(show(level)) for level in columns])
-    panel.set_yticks(range(len(rows)), [literal(show(level)) for level in rows])
-    panel.set(xlabel=across, ylabel=down, title=LABELS[metric])
+    pale = colormaps[colours](np.linspace(0.04, 0.6, 64))  # black text reads on all of them
+    panel.imshow(cells, cmap=ListedColormap(pale), norm=scale, aspect="auto", origin="lower")
+    panel.set_title(LABELS[metric], fontsize=10)
 
 
-def _levels(results: Sequence[PointResult], axis: str) -> list[JsonValue]:
-    """Numbers ascend, with null (no limit) last. Other values keep the grid's order."""
-    levels = list(dict.fromkeys(result.settings.get(axis) for result in results))
-    if all(isinstance(level, int | float | None) for level in levels):
-        levels.sort(key=lambda level: level if isinstance(level, int | float) else math.inf)
-    return levels
+def _mark(result: PointResult) -> str:
+    if result.tied:
+        return " ◆"
+    if result.best:
+        return " ★"
+    return "" if result.meets_slo else " ✗"
+
+
+def _draw_ticks(panel: Axes, down: Side, across: Side, slanted: bool) -> None:
+    panel.set_xticks(
+        range(len(across.labels)),
+        [literal(label) for label in across.labels],
+        rotation=40 if slanted else 0,
+        ha="right" if slanted else "center",
+    )
+    panel.set_yticks(range(len(down.labels)), [literal(label) for label in down.labels])
+    panel.set_xlabel(literal(across.axis))
+
+
+def _explanation(drawn: Sequence[PointResult], axes: Sequence[str]) -> str:
+    scope = scope_of_best(axes)
+    parts = {
+        "a cell is one point": True,
+        "below it, its 95% interval": any(interval_text(each, "p99_ttft_ms") for each in drawn),
+        f"★ best{scope}": any(result.best and not result.tied for result in drawn),
+        f"◆ tied for best{scope}": any(result.tied for result in drawn),
+        "✗ misses a limit": any(not result.meets_slo for result in drawn),
+    }
+    return "; ".join(part for part, applies in parts.items() if applies)

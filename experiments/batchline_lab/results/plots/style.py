@@ -1,23 +1,29 @@
-"""The colours, labels and titles that the figures share."""
+"""The colours and titles that the figures share."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from batchline_lab.results.files import write_atomically
 from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.shown import clip, printable
 
 POLICY_COLOURS = {"continuous": "#0072B2", "dynamic": "#E69F00", "static": "#D55E00"}
 OTHER_COLOUR = "#009E73"
-LABELS = {
-    "output_throughput": "Output tokens/s",
-    "capacity_rps": "Capacity (requests/s)",
-    "p99_ttft_ms": "P99 TTFT (ms)",
-    "p99_itl_ms": "P99 ITL (ms)",
-    "p99_e2el_ms": "P99 end-to-end latency (ms)",
-}
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#6A3D9A", "#555555")
+DPI = 120
+WIDEST_LINEAR_RATIO = 30
+MOST_IN_CAPTION = 300
+MOST_IN_LINE = 110
+
+
+class Plot(NamedTuple):
+    figure: Figure
+    omission: str | None = None  # what did not fit
 
 
 def colour_of(result: PointResult) -> str:
@@ -25,7 +31,12 @@ def colour_of(result: PointResult) -> str:
 
 
 def literal(text: str) -> str:
-    return text.replace("$", r"\$")  # Matplotlib would read it as mathematics
+    return printable(text).replace("$", r"\$")  # Matplotlib would read it as mathematics
+
+
+def wrapped(*lines: str | None, width: int = MOST_IN_LINE) -> str:
+    filled = [textwrap.fill(line, width, break_on_hyphens=False) for line in lines if line]
+    return literal("\n".join(filled))
 
 
 def caption(results: Sequence[PointResult]) -> str:
@@ -33,11 +44,10 @@ def caption(results: Sequence[PointResult]) -> str:
         f"{result.settings['model']}, {result.facts['timing']} on {result.facts['device']}"
         for result in results
     ]
-    return "; ".join(dict.fromkeys(origins))
+    return clip("; ".join(dict.fromkeys(origins)), MOST_IN_CAPTION)
 
 
-def save(figure: Figure, path: Path, title: str) -> None:
-    figure.suptitle(literal(title), fontsize=10)
+def save(figure: Figure, path: Path) -> None:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=120, bbox_inches="tight")
+    figure.savefig(image, format="png", dpi=DPI)
     write_atomically(path, image.getvalue())

@@ -1,96 +1,277 @@
-"""Throughput against three P99 latencies, with their Pareto fronts."""
+"""Throughput against three P99 latencies: one row of panels for each condition that is swept."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from batchline_lab.results.answers import merit, pareto_front
-from batchline_lab.results.plots.style import LABELS, caption, colour_of, literal, save
+from batchline_lab.results.answers import CONDITIONS
+from batchline_lab.results.axes import group_of
+from batchline_lab.results.plots.facets import (
+    Names,
+    facets_of,
+    level_of,
+    levels_of,
+    scope_of_best,
+    split,
+    standing,
+)
+from batchline_lab.results.plots.point_labels import number_points
+from batchline_lab.results.plots.style import (
+    DPI,
+    PALETTE,
+    WIDEST_LINEAR_RATIO,
+    Plot,
+    caption,
+    colour_of,
+    wrapped,
+)
 from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.shown import LABELS, gain_of
 
 LATENCIES = ("p99_ttft_ms", "p99_itl_ms", "p99_e2el_ms")
-MOST_IN_KEY = 32
-MOST_IN_LABEL = 4
-LABEL_REACH = 0.03  # a label's height, as a fraction of its panel
-WIDEST_LINEAR_RATIO = 30
+LOADS = ("workload.rate", "workload.concurrency", "workload.time_scale")
+MOST_IN_PANEL = 20
+MOST_IN_KEY_LINE = 64
+ROOM_FOR_BARS = 2  # as a factor of the point's own value
+
+
+class Roles(NamedTuple):
+    """Each swept setting is in a row's title or in its key."""
+
+    titled: list[str]
+    keyed: list[str]
+    load: str | None  # a keyed one, along which points are joined
+    has_front: bool
+
+
+@dataclass(frozen=True)
+class Encoding:
+    roles: Roles
+    gain: str
+    names: Names
+    numbers: Mapping[str, int]  # by point id
+    colours: Mapping[str, str]  # by point id
 
 
 def plot_throughput_latency(
-    results: Sequence[PointResult], axes: Sequence[str], path: Path
-) -> None:
-    figure = Figure((12, 4), layout="constrained")
-    panels = figure.subplots(1, len(LATENCIES), sharey=True)
-    gain = merit(results)
-    for panel, latency in zip(panels, LATENCIES, strict=True):
-        _draw_panel(panel, results, axes, latency, gain)
-    panels[0].set_ylabel(LABELS[gain])
-    handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(
-        handles,
-        labels,
-        title="star: best; hollow: misses a limit",
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        ncols=3,
-        fontsize=8,
-        frameon=False,
-    )
-    save(figure, path, caption(results))
+    results: Sequence[PointResult], axes: Sequence[str], numbers: Mapping[str, int]
+) -> Plot:
+    roles = roles_of(results, axes)
+    gain = gain_of(results)
+    names = Names(results, [*roles.titled, *roles.keyed])
+    encoding = Encoding(roles, gain, names, numbers, _colours(results, roles))
+    facets = facets_of(results, roles.titled, gain)
+    rows = [_chosen(group, gain) for group in facets.groups]
+    omissions = [facets.omission()]
+    if any(len(group) > MOST_IN_PANEL for group in facets.groups):
+        omissions.append(f"a row draws only {MOST_IN_PANEL} points: its front, then the highest")
+    omission = "; ".join(filter(None, omissions)) or None
+
+    keys = [[_key_entry(result, encoding) for result in row] for row in rows]
+    key_lines = max(sum(entry.count("\n") + 1 for entry in key) for key in keys)
+    row_height = max(3.3, 0.16 * key_lines + 0.7)
+    figure = Figure((15, row_height * len(rows) + 0.8), dpi=DPI, layout="constrained")
+    grid = figure.subplots(len(rows), 4, squeeze=False, width_ratios=(1, 1, 1, 1.25))
+    for (*panels, beside), row, key in zip(grid, rows, keys, strict=True):
+        for panel, top, latency in zip(panels, grid[0], LATENCIES, strict=False):
+            panel.sharex(top)
+            panel.sharey(grid[0, 0])
+            _draw_panel(panel, row, latency, encoding)
+        panels[0].set_ylabel(LABELS[gain])
+        _draw_key(beside, row, key, encoding)
+    drawn = [result for row in rows for result in row]
+    for column, latency in zip(grid.T, LATENCIES, strict=False):
+        _scale(column[0], [result.figure(latency) for result in drawn])
+    figure.suptitle(wrapped(caption(results), omission, width=160), fontsize=10)
+    figure.supxlabel(wrapped(_explanation(drawn, encoding), width=200), fontsize=9)
+
+    figure.draw_without_rendering()  # labels are placed on the finished page
+    figure.set_layout_engine("none")
+    for panels, row in zip(grid, rows, strict=True):
+        for panel, latency in zip(panels, LATENCIES, strict=False):
+            _annotate(panel, row, latency, encoding)
+    return Plot(figure, omission)
 
 
-def _draw_panel(
-    panel: Axes, results: Sequence[PointResult], axes: Sequence[str], latency: str, gain: str
-) -> None:
-    points = [(result.figure(latency), result.figure(gain)) for result in results]
-    _draw_front(panel, points)
-    for number, result in enumerate(results, start=1):
-        colour = colour_of(result)
-        label = literal(f"{number}: {result.describe(axes)}")
-        panel.errorbar(
-            x=result.figure(latency),
-            y=result.figure(gain),
-            xerr=result.metrics.get(f"{latency}_std"),
-            yerr=result.metrics.get(f"{gain}_std"),
-            color=colour,
-            marker="*" if result.best else "o",
-            markersize=13 if result.best else 6,
-            markerfacecolor=colour if result.meets_slo else "white",
-            linestyle="",
-            label=label if len(results) <= MOST_IN_KEY else None,
+def roles_of(results: Sequence[PointResult], axes: Sequence[str]) -> Roles:
+    load = next((axis for axis in axes if axis in LOADS), None)
+    titled = [axis for axis in axes if group_of(axis) in CONDITIONS and axis != load]
+    # A case may set conditions that are not axes.
+    if "case" in axes:
+        for name in dict.fromkeys(name for result in results for name in result.settings):
+            is_hidden = group_of(name) in CONDITIONS and name != load
+            if is_hidden and len(split(results, [*titled, name])) > len(split(results, titled)):
+                titled.append(name)
+    if titled and len(split(results, titled)) == len(results):  # a panel for each compares nothing
+        return Roles(titled=[], keyed=list(axes), load=None, has_front=False)
+    keyed = [axis for axis in axes if axis not in titled]
+    return Roles(titled=titled, keyed=keyed, load=load, has_front=load is None)
+
+
+def _colours(results: Sequence[PointResult], roles: Roles) -> dict[str, str]:
+    """By policy where it is swept, or else by the key's setting with the most values."""
+    candidates = [axis for axis in roles.keyed if axis != roles.load]
+    axis = max(candidates, key=lambda axis: len(levels_of(results, axis)), default=None)
+    if axis is None or "policy" in roles.keyed:
+        return {result.point: colour_of(result) for result in results}
+    colours = dict(zip(levels_of(results, axis), cycle(PALETTE)))
+    return {result.point: colours[level_of(result, axis)] for result in results}
+
+
+def _chosen(group: Sequence[PointResult], gain: str) -> list[PointResult]:
+    """As many as a key can name, in the grid's order."""
+    fronts = {result.point for latency in LATENCIES for result in _front(group, latency, gain)}
+
+    def priority(index: int) -> tuple[object, ...]:
+        result = group[index]
+        return result.best, result.point in fronts, standing(result, gain)
+
+    ranked = sorted(range(len(group)), key=priority, reverse=True)
+    return [group[index] for index in sorted(ranked[:MOST_IN_PANEL])]
+
+
+def _front(row: Sequence[PointResult], latency: str, gain: str) -> list[PointResult]:
+    """By latency, each point that gains more than every quicker one."""
+    front: list[PointResult] = []
+    for result in sorted(row, key=lambda each: (each.figure(latency), -each.figure(gain))):
+        if not front or result.figure(gain) > front[-1].figure(gain):
+            front.append(result)
+    return front
+
+
+def _draw_panel(panel: Axes, row: Sequence[PointResult], latency: str, encoding: Encoding) -> None:
+    roles = encoding.roles
+
+    def join(line: Sequence[PointResult], colour: str, drawstyle: str, linestyle: str) -> None:
+        latencies = [result.figure(latency) for result in line]
+        gains = [result.figure(encoding.gain) for result in line]
+        panel.plot(latencies, gains, color=colour, drawstyle=drawstyle, linestyle=linestyle, lw=1)
+
+    if roles.has_front:
+        join(
+            _front(row, latency, encoding.gain),
+            colour="0.4",
+            drawstyle="steps-post",
+            linestyle="--",
         )
-    limit = results[0].settings.get(f"slo.{latency.removeprefix('p99_')}")
-    if isinstance(limit, int | float):
-        panel.axvline(limit, color="0.2", linestyle=":")
-    latencies = [result.figure(latency) for result in results]
-    if 0 < WIDEST_LINEAR_RATIO * min(latencies) < max(latencies):
-        panel.set_xscale("log")
-    number_points(panel, points)
+    if load := roles.load:
+        order = levels_of(row, load)
+        for line in split(row, [axis for axis in roles.keyed if axis != load]):
+            line.sort(key=lambda result: order.index(level_of(result, load)))
+            join(line, colour=encoding.colours[line[0].point], drawstyle="default", linestyle="-")
+    for result in row:
+        _draw_point(panel, result, latency, encoding)
+
+    limits = [result.settings.get(f"slo.{latency.removeprefix('p99_')}") for result in row]
+    are_on_p99 = all(result.settings.get("slo.percentile") == 99 for result in row)
+    if are_on_p99 and isinstance(limits[0], int | float) and limits.count(limits[0]) == len(row):
+        panel.axvline(limits[0], color="0.2", linestyle=":")
     panel.set_xlabel(LABELS[latency])
+    panel.margins(0.1)
     panel.grid(alpha=0.25)
 
 
-def _draw_front(panel: Axes, points: Sequence[tuple[float, float]]) -> None:
-    on_front = pareto_front([(latency, -gain) for latency, gain in points])
-    front = sorted(point for point, kept in zip(points, on_front, strict=True) if kept)
-    latencies, gains = zip(*front, strict=True)
-    panel.step(latencies, gains, where="post", color="0.6", linewidth=1, label="Pareto front")
+def _draw_point(panel: Axes, result: PointResult, latency: str, encoding: Encoding) -> None:
+    x = result.figure(latency)
+    y = result.figure(encoding.gain)
+    marker = _marker(result, encoding)
+    marker.set_data([x], [y])
+    panel.add_line(marker)
+    # An interval may be endless, and should not squeeze the points into a corner.
+    for x_end in result.interval(latency) or ():
+        panel.update_datalim([(np.clip(x_end, x / ROOM_FOR_BARS, x * ROOM_FOR_BARS), y)])
+    for y_end in result.interval(encoding.gain) or ():
+        panel.update_datalim([(x, np.clip(y_end, y / ROOM_FOR_BARS, y * ROOM_FOR_BARS))])
 
 
-def number_points(panel: Axes, points: Sequence[tuple[float, float]]) -> None:
-    """Points too close for a label each share one, as in "7, 8"."""
-    panel.autoscale_view()
-    places = (panel.transScale + panel.transLimits).transform(points)  # as fractions of the panel
-    unlabelled = np.ones(len(points), bool)
-    for index, point in enumerate(points):
-        if not unlabelled[index]:
-            continue
-        within_reach = (abs(places - places[index]) < LABEL_REACH).all(axis=1)
-        members = np.flatnonzero(unlabelled & within_reach)
-        unlabelled[members] = False
-        text = ", ".join(str(member + 1) for member in members[:MOST_IN_LABEL])
-        if len(members) > MOST_IN_LABEL:
-            text += "…"
-        panel.annotate(text, point, xytext=(5, 4), textcoords="offset points", fontsize=8)
+def _annotate(panel: Axes, row: Sequence[PointResult], latency: str, encoding: Encoding) -> None:
+    """Intervals and numbers, once the limits are fixed."""
+    panel.set_autoscale_on(False)
+    places = {}
+    for result in row:
+        x = result.figure(latency)
+        y = result.figure(encoding.gain)
+        places[encoding.numbers[result.point]] = (x, y)
+        colour = encoding.colours[result.point]
+        if across := result.interval(latency):
+            panel.plot(np.clip(across, *panel.get_xlim()), (y, y), color=colour, lw=1, alpha=0.25)
+        if upwards := result.interval(encoding.gain):
+            panel.plot((x, x), np.clip(upwards, *panel.get_ylim()), color=colour, lw=1, alpha=0.25)
+    number_points(panel, places)
+
+
+def _marker(result: PointResult, encoding: Encoding) -> Line2D:
+    shape = "o"
+    if result.tied:
+        shape = "D"
+    elif result.best:
+        shape = "*"
+    colour = encoding.colours[result.point]
+    return Line2D(
+        xdata=[],
+        ydata=[],
+        color=colour,
+        marker=shape,
+        markersize=12 if shape == "*" else 6,
+        markerfacecolor=colour if result.meets_slo else "white",
+        linestyle="",
+        zorder=4 if result.best else 3,
+    )
+
+
+def _key_entry(result: PointResult, encoding: Encoding) -> str:
+    settings = encoding.names.describe(result, encoding.roles.keyed) or "the only point"
+    bound = " (upper bound)" if result.capacity_is_upper_bound else ""
+    return wrapped(f"{encoding.numbers[result.point]}: {settings}{bound}", width=MOST_IN_KEY_LINE)
+
+
+def _draw_key(
+    beside: Axes, row: Sequence[PointResult], key: Sequence[str], encoding: Encoding
+) -> None:
+    beside.axis("off")
+    title = encoding.names.describe(row[0], encoding.roles.titled)
+    beside.legend(
+        handles=[_marker(result, encoding) for result in row],
+        labels=key,
+        title=wrapped(title, width=40),
+        title_fontproperties={"size": 10, "weight": "bold"},
+        alignment="left",
+        loc="upper left",
+        fontsize=8,
+        labelspacing=0.35,
+        borderaxespad=0,
+        handletextpad=0.2,
+        frameon=False,
+    )
+
+
+def _scale(panel: Axes, latencies: Sequence[float]) -> None:
+    if 0 < WIDEST_LINEAR_RATIO * min(latencies) < max(latencies):
+        panel.set_xscale("log")
+        panel.xaxis.set_major_locator(LogLocator(numticks=6))
+        panel.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        panel.locator_params(axis="x", nbins=5)
+    panel.xaxis.set_major_formatter(EngFormatter(sep="") if max(latencies) >= 1e4 else "{x:g}")
+    panel.autoscale()
+
+
+def _explanation(drawn: Sequence[PointResult], encoding: Encoding) -> str:
+    scope = scope_of_best([*encoding.roles.titled, *encoding.roles.keyed])
+    parts = {
+        "numbers: rows of the table": True,
+        f"star: best{scope}": any(result.best and not result.tied for result in drawn),
+        f"diamond: tied for best{scope}": any(result.tied for result in drawn),
+        "hollow: misses a limit": any(not result.meets_slo for result in drawn),
+        "bars: 95% intervals": any(result.interval("p99_ttft_ms") for result in drawn),
+        "dashes: Pareto front": encoding.roles.has_front,
+        f"lines: along {encoding.roles.load}": encoding.roles.load is not None,
+    }
+    return "; ".join(part for part, applies in parts.items() if applies)

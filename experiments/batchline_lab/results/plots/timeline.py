@@ -1,7 +1,5 @@
 """Which request held which slot, step by step."""
 
-from pathlib import Path
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
@@ -9,20 +7,28 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from batchline_lab.measure.records import SLOT_STATES, Columns
-from batchline_lab.results.plots.style import caption, colour_of, save
+from batchline_lab.results.plots.style import DPI, Plot, caption, colour_of, wrapped
 from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.shown import clip
 
 DECODE = SLOT_STATES.index("decode")
 PADDING = SLOT_STATES.index("padding")
 MOST_NUMBERED_SLOTS = 32
+DIGITS_ACROSS = 130  # that fit side by side in the panel
+MOST_IN_TITLE = 300
 
 
-def plot_timeline(slots: Columns, result: PointResult, path: Path) -> None:
-    figure = Figure((10, 3.6), layout="constrained")
+def plot_timeline(slots: Columns, result: PointResult, label: str) -> Plot:
+    """`label` names the point's values on the grid's axes."""
+    numbered_slots = min(int(slots["slot"].max()) + 1, MOST_NUMBERED_SLOTS)
+    figure = Figure((10, max(3.6, 1.7 + 0.125 * numbered_slots)), dpi=DPI, layout="constrained")
     key = draw_timeline(figure.subplots(), slots, colour_of(result))
     figure.legend(handles=key, loc="outside lower center", ncols=4, frameon=False)
-    settings = result.describe(("policy", "chunk_size", "max_num_seqs"))
-    save(figure, path, f"Which request held which slot: {settings}\n{caption([result])}")
+    unswept = [name for name in ("policy", "chunk_size", "max_num_seqs") if f"{name}=" not in label]
+    settings = clip(f"{result.describe(unswept)} {label}".strip(), MOST_IN_TITLE)
+    title = wrapped(f"Which request held which slot: {settings}", caption([result]))
+    figure.suptitle(title, fontsize=10)
+    return Plot(figure)
 
 
 def draw_timeline(panel: Axes, slots: Columns, colour: str, numbered: bool = True) -> list[Patch]:
@@ -46,7 +52,7 @@ def draw_timeline(panel: Axes, slots: Columns, colour: str, numbered: bool = Tru
         image[slot, held["step"]] = shades[held["state"]]
         image[slot, held["step"][is_paler]] = paler_decode
         if numbered and height <= MOST_NUMBERED_SLOTS:
-            _number_requests(panel, slot, held, least_steps=width / 50)
+            _number_requests(panel, slot, held, steps_per_digit=width / DIGITS_ACROSS)
 
     panel.imshow(image, aspect="auto", interpolation="nearest")
     panel.set(xlabel="Step", ylabel="Slot")
@@ -55,16 +61,22 @@ def draw_timeline(panel: Axes, slots: Columns, colour: str, numbered: bool = Tru
     return [Patch(color=shade_of[state], label=state) for state in states]
 
 
-def _number_requests(panel: Axes, slot: int, held: Columns, least_steps: float) -> None:
-    for request in np.unique(held["request"]):
-        steps = held["step"][(held["request"] == request) & (held["state"] != PADDING)]
-        if len(steps) > least_steps:
+def _number_requests(panel: Axes, slot: int, held: Columns, steps_per_digit: float) -> None:
+    """Each stay in the slot that is long enough to hold its number."""
+    working = held["state"] != PADDING
+    steps = held["step"][working]
+    requests = held["request"][working]
+    starts_anew = (np.diff(requests, prepend=-1) != 0) | (np.diff(steps, prepend=-2) != 1)
+    for stay in np.split(np.arange(len(steps)), np.flatnonzero(starts_anew))[1:]:
+        number = str(requests[stay[0]])
+        if len(stay) > (len(number) + 1) * steps_per_digit:
             panel.text(
-                x=np.median(steps),
+                x=steps[stay].mean(),
                 y=slot,
-                s=str(request),
+                s=number,
                 ha="center",
                 va="center",
                 fontsize=7,
                 color="white",
+                in_layout=False,
             )
