@@ -3,6 +3,15 @@ path: null
 num_requests: null
 skip: 0
 time_scale: 1.0
-time_unit: null
+time_unit: null # s, ms, us or ns
+columns: # a column's name, or `none`; null goes by the file's header
+  time: null
+  input_len: null
+  output_len: null
+  prompt: null
+  prompt_ids: null
+  hashes: null
+  conversation: null
+hash_tokens: null # that one of a prompt's hashes covers
 output_len: 128 # for prompts that come without one
 tokenizer: null

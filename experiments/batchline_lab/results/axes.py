@@ -19,7 +19,10 @@ def flatten(config: Config) -> Config:
             if published not in (None, section.get("path")):  # the user replaced the path
                 flat[key] = section["path"]
         for name, setting in section.items():
-            flat[f"{key}.{name}"] = setting
+            if isinstance(setting, dict) and key != "policy_args":
+                flat.update({f"{key}.{name}.{inner}": item for inner, item in setting.items()})
+            else:
+                flat[f"{key}.{name}"] = setting
     return flat
 
 

@@ -31,7 +31,8 @@ class Launch:
     def run_job(self, job: Job) -> None:
         console = make_console()
         heading = f"[{job.number + 1}/{job.total}] {job.label}".strip()
-        obtained = reuse_or_run(self.store, job.config, request_progress(console, heading))
+        progress = request_progress(console, heading)
+        obtained = reuse_or_run(self.store, job.config, progress, self.folder)
         content = to_json(obtained.record)
         write_atomically(self.folder / f"{job.number}.point", content)
         # The table is rebuilt from every point so far, so a long sweep does it a hundred times.

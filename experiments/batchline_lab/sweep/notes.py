@@ -48,7 +48,8 @@ def _on_short_probes(point: Point) -> str:
 def _on_trace(trace: Trace) -> str:
     last = trace.requests[-1].time
     span = "no times" if last is None else f"recorded over {last:,.1f} s"
-    return f"Read {len(trace.requests):,} requests in the {trace.format} format, {span}."
+    read = f"Read {len(trace.requests):,} requests in the {trace.format} format, {span}."
+    return "\n  ".join([read, *trace.account])
 
 
 def _on_failures(run: Run) -> str:

@@ -1,5 +1,6 @@
 """A sweep point: its settings, and what they name."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from batchline.scheduling.loading import load_policy
@@ -11,7 +12,8 @@ from batchline_lab.measure.probes import LONG_PROBE
 from batchline_lab.results.tracking import resolve_mode
 from batchline_lab.sweep.engines import read_costs
 from batchline_lab.sweep.settings import Settings
-from batchline_lab.workloads.traces import Trace, read_trace
+from batchline_lab.sweep.steady_trace import TraceQuery, read_steady_trace
+from batchline_lab.workloads.traces import Trace
 
 
 class Point(NamedTuple):
@@ -22,7 +24,7 @@ class Point(NamedTuple):
     costs: CostModel | None  # for a simulated point
 
 
-def read_point(settings: Settings) -> Point:
+def read_point(settings: Settings, launch_folder: Path) -> Point:
     """Loads no weights, so a bad setting is refused, and a finished point skipped, cheaply."""
     resolve_mode(settings.wandb.mode)  # refuses `online` without a key
     load_policy(settings.engine.policy)
@@ -32,7 +34,15 @@ def read_point(settings: Settings) -> Point:
         rows = workload.num_requests
         if settings.capacity.search:
             rows = max(rows or 0, LONG_PROBE)
-        trace = read_trace(workload.path, rows, workload.time_unit, workload.skip)
+        query = TraceQuery(
+            path=Path(workload.path).expanduser(),
+            num_requests=rows,
+            time_unit=workload.time_unit,
+            skip=workload.skip,
+            columns=workload.columns,
+            hash_tokens=workload.hash_tokens,
+        )
+        trace = read_steady_trace(query, launch_folder)
     needs_no_weights = settings.simulated or settings.engine.random_weights
     spec = load_spec(settings.model.path, prefer_built_in=needs_no_weights)
     return Point(

@@ -2,6 +2,7 @@
 
 import traceback
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import NamedTuple
 
 from batchline.checks import SettingError
@@ -22,11 +23,11 @@ class Obtained(NamedTuple):
 
 
 def reuse_or_run(
-    store: Store, config: Config, progress: AbstractContextManager[BeginRun]
+    store: Store, config: Config, progress: AbstractContextManager[BeginRun], launch_folder: Path
 ) -> Obtained:
     """A failure is recorded like any result, so that the other points still run."""
     try:
-        point = read_point(parse_settings(config))
+        point = read_point(parse_settings(config), launch_folder)
     except Exception as error:
         return _save_failure(store, _empty_record(point_id(config), config), error)
 

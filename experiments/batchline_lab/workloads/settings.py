@@ -1,6 +1,6 @@
 """The `workload` settings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field, PositiveInt
 
@@ -9,8 +9,27 @@ from batchline_lab.section import NotNegative, Positive, Section
 MAX_REQUESTS = 2_000_000
 MAX_SKIPPED = 100_000_000
 MAX_TOKENS = 10_000_000  # in one prompt or one output
+NO_COLUMN = "none"
 
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+ColumnKey = Literal[
+    "time", "input_len", "output_len", "prompt", "prompt_ids", "hashes", "conversation"
+]
+
+
+class ColumnNames(Section):
+    """A trace's column for each field. None leaves the choice to the reader."""
+
+    time: str | None = None
+    input_len: str | None = None
+    output_len: str | None = None
+    prompt: str | None = None
+    prompt_ids: str | None = None
+    hashes: str | None = None
+    conversation: str | None = None
+
+    def stated(self) -> dict[ColumnKey, str]:
+        return {key: name for key in get_args(ColumnKey) if (name := getattr(self, key))}
 
 
 class WorkloadSettings(Section):
@@ -32,7 +51,9 @@ class WorkloadSettings(Section):
     path: str | None = None
     skip: Annotated[int, Field(ge=0, le=MAX_SKIPPED)] = 0
     time_scale: NotNegative = 1.0
-    time_unit: Literal["s", "ms"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    columns: ColumnNames = ColumnNames()
+    hash_tokens: Length | None = None
     tokenizer: str | None = None
 
     @property

@@ -1,71 +1,38 @@
-"""Recognises a trace's format, and what each column holds, from the columns' names."""
+"""Recognises a published format from the columns' names."""
 
-import re
-import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# Names are compared in lower case, without spaces or punctuation.
-ALIASES = {
-    "time": "timestamp timestamps timestampms time arrivedat arrival arrivals arrivaltime",
-    "input": (
-        "contexttokens numprefilltokens inputlength requesttokens inputlen inputtokens "
-        "prompttokens promptlen"
-    ),
-    "output": (
-        "generatedtokens numdecodetokens outputlength responsetokens outputlen outputtokens "
-        "maxtokens maxnewtokens completiontokens"
-    ),
-    "hashes": "hashids",
-    "prompt": "prompt text promptids prompttokenids",
-    "conversation": "conversations",
-}
-FIELD_OF = {alias: field for field, aliases in ALIASES.items() for alias in aliases.split()}
+from batchline_lab.workloads.traces.names import normalise
+
 FORMAT_BY_COLUMN = {"contexttokens": "Azure", "arrivedat": "Vidur", "conversations": "ShareGPT"}
-EXPECTED = (
-    "expected prompt and output lengths (such as ContextTokens, GeneratedTokens), "
-    "`prompt` or `conversations`"
-)
 
 
 class Format(NamedTuple):
     name: str
-    time_unit: str | None  # of numeric times, where it is known
+    time_unit: str | None = None  # of a numeric `timestamp`, where the format fixes it
     hash_tokens: int = 0  # that one hash covers
 
 
-def normalise(name: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
-
-
-def field_of(name: str) -> str | None:
-    return FIELD_OF.get(normalise(name))
-
-
-def is_header(names: Iterable[str]) -> bool:
-    fields = set(map(field_of, names))
-    return {"input", "output"} <= fields or "prompt" in fields or "conversation" in fields
-
-
-def recognise(column_names: Iterable[str]) -> Format:
+def recognise(column_names: Iterable[str], has_prompts: bool) -> Format:
     names = set(map(normalise, column_names))
-    unit = _time_unit(names)
     if {"hashids", "chatid"} <= names:
-        return Format("Qwen-Bailian", unit or "s", hash_tokens=16)
+        return Format("Qwen-Bailian", "s", hash_tokens=16)
     if "hashids" in names:
-        return Format("Mooncake", unit or "ms", hash_tokens=512)
+        return Format("Mooncake", "ms", hash_tokens=512)
     if "requesttokens" in names:
-        return Format("BurstGPT", unit or "s")
+        return Format("BurstGPT", "s")
     for column, name in FORMAT_BY_COLUMN.items():
         if column in names:
-            return Format(name, unit)
-    has_prompts = "prompt" in map(field_of, names)
-    return Format("prompts" if has_prompts else "lengths", unit)
+            return Format(name)
+    return Format("prompts" if has_prompts else "lengths")
 
 
-def _time_unit(names: set[str]) -> str | None:
-    if "timestampms" in names:
-        return "ms"
-    if names & {"timestamp", "time"}:  # traces use these for either unit
-        return None
-    return "s"
+def customary_unit(time_column: str, trace_format: Format) -> str | None:
+    """For a name that states no unit."""
+    name = normalise(time_column)
+    if name in ("timestamp", "time"):  # traces use these for any unit
+        return trace_format.time_unit
+    return (
+        "s" if name in ("arrivedat", "arrival", "arrivals", "arrivaltime", "timestamps") else None
+    )

@@ -1,6 +1,5 @@
 """Numbers and text as people and spreadsheets write them. What could mean two things is refused."""
 
-import json
 import math
 import re
 
@@ -10,6 +9,8 @@ SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3}(?!\d))")
 ONE_SEPARATOR_THEN_THREE_DIGITS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 COMMA_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 POINT_THOUSANDS = re.compile(r"[1-9]\d{0,2}((\.\d{3})+,\d*|(\.\d{3}){2,})")
+LIST_AS_TEXT = re.compile(r"(?:tensor|array)\(\[([^\]]*)\][^)]*\)|[\[({](.*)[\])}]|(.+)", re.DOTALL)
+BETWEEN_IDS = re.compile(r"[\s,;|'\"]+")
 WHOLE_NUMBER = re.compile(r"-?\d+(\.0)?")
 
 
@@ -71,10 +72,12 @@ def _count_with_separator(value: str, delimiter: str) -> int:
 
 
 def parse_ids(value: object) -> tuple[int, ...]:
-    """A list of ids; in a CSV, the list as JSON."""
+    """A list of ids; as text, in the way that JSON, NumPy, PyTorch or SQL prints one, or bare."""
     ids = value
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        ids = json.loads(value)
+    if isinstance(value, str) and (match := LIST_AS_TEXT.fullmatch(value.strip())):
+        inside = "".join(match.groups(default=""))
+        items = [item for item in BETWEEN_IDS.split(inside) if item]
+        ids = list(map(int, items)) if "".join(items).isdecimal() else items
     if isinstance(ids, list):
         if all(type(item) is int for item in ids):
             return tuple(ids)
