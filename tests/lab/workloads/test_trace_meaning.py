@@ -249,6 +249,8 @@ def test_lines_that_are_no_requests_are_skipped_and_said(read, content, skipped)
 def test_a_title_above_prompts(read, title):
     trace = read(f"{title}\nprompt,max_tokens\nhello,2\nTotal,2\n")
     assert prompts(trace) == [list(b"hello")]
+    assert prompts(read(f"{title}\nid,prompt\n1,hello\n")) == [list(b"hello")]
+    assert prompts(read(f"{title}\nprompt\nhello\n")) == [list(b"hello")]
 
 
 @pytest.mark.parametrize(
@@ -261,6 +263,7 @@ def test_a_title_above_prompts(read, title):
         ("prompt,max_tokens\n# Title,1\nTotal,2\nSum these numbers,3\n", 3),
         ("prompt,kind\nhello,text\nTotal,text\n", 2),
         ('prompt\n"Parse this:\ninput_len,output_len\n1,2"\n', 1),
+        ("prompt\nhello\nFormat|text\nprompt\nbye\n", 3),
         ("# input_len,output_len\n1,1\n", 1),
     ],
 )
@@ -293,3 +296,8 @@ def test_a_doubtful_size_of_a_hashed_block_is_refused(read, tokens, count, size)
     with pytest.raises(SettingError, match=r"workload\.hash_tokens"):
         read(hashed(tokens, count))
     assert read(hashed(tokens, count), hash_tokens=size).hash_tokens == size
+
+
+def test_a_point_among_semicolons_may_mark_thousands_of_milliseconds(read):
+    with pytest.raises(SettingError, match="thousands separator"):
+        read("arrival_ms;input_len;output_len\n0;1;1\n1.500;1;1\n")

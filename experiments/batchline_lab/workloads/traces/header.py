@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from batchline_lab.workloads.settings import ColumnNames
 from batchline_lab.workloads.traces.columns import EXPECTED, fields_in, is_enough, override
-from batchline_lab.workloads.traces.names import Field
+from batchline_lab.workloads.traces.names import Field, normalise
 from batchline_lab.workloads.traces.reading import Reading
 from batchline_lab.workloads.traces.source import TraceError
 
@@ -84,14 +84,19 @@ def _displaces(later: Header, earlier: Header, earlier_line: str) -> bool:
     """`Prompt, March` and `input_len,128,output_len,64` are titles if a header follows."""
     if any(map(NUMBER_OR_DATE.fullmatch, later.names)):
         return False
-    if len(later.fields) != len(earlier.fields) and not _is_comment(earlier_line):
+    if _is_comment(earlier_line):
+        return True
+    if len(later.fields) != len(earlier.fields):
         return len(later.fields) > len(earlier.fields)
-    return (
-        _is_comment(earlier_line)
-        or any(map(NUMBER_OR_DATE.fullmatch, earlier.names))
-        or len(later.fields) > 1
-        or len(later.names) != len(earlier.names)
-    )
+    if len(later.fields) > 1 or any(map(NUMBER_OR_DATE.fullmatch, earlier.names)):
+        return True
+    # Each names only a prompt, and the later one may be a row with the word `text` in a cell.
+    names = list(map(normalise, later.names))
+    if names == list(map(normalise, earlier.names)):
+        return False
+    is_wider = later.delimiter == earlier.delimiter and len(names) > len(earlier.names)
+    is_prose = ", " in earlier_line
+    return is_wider or (is_prose and (len(names) != len(earlier.names) or "prompt" in names))
 
 
 def _no_header(lines: list[str], reading: Reading) -> TraceError:

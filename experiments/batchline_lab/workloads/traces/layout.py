@@ -61,6 +61,7 @@ class Layout:
 
         numeric = [self.columns[field].position for field in NUMERIC if field in self.columns]
         self.has_numbers = bool(numeric)
+        self._has_only_numbers = len(numeric) == len(self.columns)
         self._first_number = min(numeric, default=len(names))
         # Where a summary row's label may stand. Without lengths there is nothing to sum up.
         lengths = [self.columns[field].position for field in LENGTHS if field in self.columns]
@@ -85,6 +86,8 @@ class Layout:
         time = self._parse("time", self._clock.seconds, values, line)
         input_len = self._parse("input_len", self._parse_count, values, line)
         output_len = self._parse("output_len", self._parse_count, values, line)
+        if self._has_only_numbers:  # as the largest traces do
+            return TraceRequest(time, input_len or 0, output_len)
         hashes = self._parse("hashes", parse_ids, values, line)
         prompt = self._parse("prompt", self._parse_prompt, values, line)
         reply = None

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from batchline_lab.workloads.traces.values import parse_number
+from batchline_lab.workloads.traces.values import ONE_SEPARATOR_THEN_THREE_DIGITS, parse_number
 
 SECONDS_PER = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0}
 EPOCH_UNITS = ("s", "ms", "us", "ns")
@@ -58,6 +58,8 @@ class TraceClock:
         if self._unit is None:
             self._unit = self._choose_unit(number, value)
             self._first_number = number
+        if self._delimiter == ";" and self._unit in ("ms", "us", "ns"):
+            _refuse_a_thousands_point(str(value).strip())
         if self._unit in ("us", "ns"):  # as seconds since 1970, a float would blur microseconds
             number -= self._first_number
         return number * SECONDS_PER[self._unit]
@@ -120,6 +122,11 @@ def looks_like_a_moment(value: object) -> bool:
         return is_date(value) or _epoch_unit(parse_number(value)) is not None
     except ValueError:
         return False
+
+
+def _refuse_a_thousands_point(text: str) -> None:
+    if "." in text and ONE_SEPARATOR_THEN_THREE_DIGITS.fullmatch(text):
+        raise ValueError(f"{text!r} is ambiguous: write it without a thousands separator")
 
 
 def _epoch_unit(number: float) -> str | None:
