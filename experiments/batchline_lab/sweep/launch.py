@@ -45,7 +45,8 @@ class Launch:
     def run_job(self, job: Job) -> None:
         console = make_console()
         heading = f"[{job.number + 1}/{job.total}] {job.label}".strip()
-        obtained = reuse_or_run(self.store, job.config, request_progress(console, heading))
+        progress = request_progress(console, heading)
+        obtained = reuse_or_run(self.store, job.config, progress, self.folder)
         content = to_json(obtained.record)
         write_atomically(self.folder / f"{job.number}.point", content)
         if self._table_age_s() > REBUILD_EVERY_S + REBUILD_EVERY_S_PER_POINT * job.number:
