@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from support.sweeps import SIMULATED, table
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -27,7 +29,9 @@ def imports(folder):
     ("folder", "forbidden"),
     [
         ("kernels", {"batchline", "batchline_lab"}),
-        ("engine", {"batchline_lab", "hydra", "omegaconf", "wandb", "transformers"}),
+        ("engine", {"batchline_lab", "hydra", "omegaconf", "wandb"}),
+        ("engine/batchline/model", {"transformers"}),
+        ("engine/batchline/runtime", {"transformers"}),
         ("engine/batchline/spec", {"torch", "batchline_kernels"}),
         ("engine/batchline/simulation", {"torch", "batchline_kernels"}),
         ("engine/batchline/scheduling", {"torch", "time", "datetime", "timeit", "asyncio"}),
@@ -61,6 +65,7 @@ def test_the_scheduler_uses_the_standard_library_alone():
         ("batchline.simulation.executor", "torch"),
         ("batchline_lab.cli", "torch"),
         ("batchline.llm", "triton"),
+        ("batchline.llm", "transformers"),
         ("batchline_kernels.cpu", "triton"),
     ],
 )
@@ -69,3 +74,21 @@ def test_heavy_packages_load_on_demand(module, heavy):
         [sys.executable, "-c", f"import sys, {module}; sys.exit({heavy!r} in sys.modules)"],
         check=True,
     )
+
+
+def test_a_simulated_sweep_reads_a_config_and_a_tokenizer_without_torch(tiny_model, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text('{"prompt": "hello", "output_len": 2}\n')
+    script = (
+        "import sys; from batchline_lab.cli import main; "
+        "assert not main(); assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    overrides = [
+        f"output_dir={tmp_path}",
+        f"model.path={tiny_model}/config.json",
+        "workload=trace",
+        f"workload.path={trace}",
+        f"workload.tokenizer={tiny_model}",
+    ]
+    subprocess.run([sys.executable, "-c", script, *SIMULATED, *overrides], check=True)
+    assert len(table(tmp_path)) == 1

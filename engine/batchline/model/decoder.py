@@ -33,7 +33,10 @@ class Decoder:
             for index, layer in enumerate(spec.layers)
         ]
         self._final_norm = loader.tensor("model.norm.weight", spec.hidden)
-        self._embedding = loader.tensor("model.embed_tokens.weight", spec.vocab, spec.hidden)
+        embedding = "model.embed_tokens.weight"
+        if spec.tied_head and not loader.weights.has(embedding):
+            embedding = "lm_head.weight"  # a tied matrix is stored under either name
+        self._embedding = loader.tensor(embedding, spec.vocab, spec.hidden)
         if spec.tied_head and not loader.weights.has("lm_head.weight"):
             self.head = loader.operations.linear(self._embedding, None)
         else:

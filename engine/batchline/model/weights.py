@@ -24,7 +24,8 @@ class Checkpoint:
         if single := files.find("model.safetensors"):
             shards = [single]
         elif index := files.read_json("model.safetensors.index.json"):
-            shards = [files.require(name) for name in sorted(set(index["weight_map"].values()))]
+            with files.blaming("model.safetensors.index.json"):
+                shards = [files.require(name) for name in sorted(set(index["weight_map"].values()))]
         else:
             raise files.error(
                 "model.safetensors was not found; random_weights=true runs without it"

@@ -1,1 +1,1 @@
-"""What a model is, for the runtime and the simulator alike. Loads no torch."""
+"""What a model is, for the runtime and the simulator alike. The simulator's use loads no torch."""

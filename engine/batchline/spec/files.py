@@ -1,7 +1,10 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from batchline.checks import SettingError
@@ -36,15 +39,44 @@ class ModelFiles:
             raise self.error(f"{name} was not found{hint}")
         return path
 
-    def read_json(self, name: str, required: bool = False) -> dict[str, Any]:
-        path = self.require(name) if required else self.find(name)
+    def read_text(self, name: str) -> str:
+        """UTF-8, or what Windows editors save: a byte-order mark, or UTF-16."""
+        content = self.require(name).read_bytes()
         try:
-            content = {} if path is None else json.loads(path.read_bytes())
+            return content.decode(json.detect_encoding(content))
+        except UnicodeDecodeError as error:
+            raise self.error(f"{name} is not Unicode text: {error}") from None
+
+    def read_json(self, name: str, required: bool = False) -> dict[str, Any]:
+        if not required and self.find(name) is None:
+            return {}
+        text = self.read_text(name)
+        try:
+            content = json.loads(text)
         except ValueError as error:
             raise self.error(f"{name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise self.error(f"{name} must hold a JSON object")
         return content
+
+    @contextmanager
+    def clean_copy(self, *names: str) -> Iterator[Path]:
+        """Those that exist, for transformers: in plain UTF-8, with no hub or code within reach."""
+        with TemporaryDirectory() as folder:
+            for name in filter(self.find, names):
+                Path(folder, name).write_bytes(self.read_text(name).encode())
+            yield Path(folder)
+
+    @contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        """transformers and tokenizers refuse a bad file with errors of many kinds."""
+        try:
+            yield
+        except SettingError:
+            raise
+        except Exception as error:
+            cause = " ".join(str(error).split())
+            raise self.error(f"{name}: {type(error).__name__}: {cause}") from error
 
     def _download(self, name: str) -> Path | None:
         import huggingface_hub as hub

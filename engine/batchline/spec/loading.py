@@ -1,11 +1,13 @@
 """From a model's name, folder or config.json to its spec."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 
 from batchline.checks import SettingError
 from batchline.spec.config_json import ConfigJson
-from batchline.spec.families import parse
+from batchline.spec.families import family_of
 from batchline.spec.files import ModelFiles
 from batchline.spec.model import ModelSpec
 
@@ -17,14 +19,36 @@ def built_in_config(model: str) -> ConfigJson | None:
 
 
 def load_config(model: str, prefer_built_in: bool = False) -> ConfigJson:
+    """The config.json as written."""
     if prefer_built_in and (config := built_in_config(model)):
         return config
     return ConfigJson(ModelFiles(model).read_json("config.json", required=True))
 
 
 def load_spec(model: str, prefer_built_in: bool = False) -> ModelSpec:
+    """`prefer_built_in` is for callers that read no weights, who are also spared transformers.
+
+    Its config classes import torch, which takes several times as long as a simulated point.
+    """
     config = load_config(model, prefer_built_in)
+    with _naming_the_file(model):
+        family = family_of(config)
+    if not prefer_built_in:
+        config = _completed_config(ModelFiles(model))
+    with _naming_the_file(model):
+        return family.parse(config)
+
+
+def _completed_config(model_files: ModelFiles) -> ConfigJson:
+    from transformers import AutoConfig
+
+    with model_files.clean_copy("config.json") as folder, model_files.blaming("config.json"):
+        return ConfigJson(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
+
+
+@contextmanager
+def _naming_the_file(model: str) -> Iterator[None]:
     try:
-        return parse(config)
+        yield
     except SettingError as error:
         raise ModelFiles(model).error(f"config.json: {error}") from None

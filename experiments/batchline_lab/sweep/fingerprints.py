@@ -5,6 +5,7 @@ must not change it.
 """
 
 import hashlib
+from dataclasses import replace
 
 from batchline.simulation.hardware import Hardware, Overhead
 from batchline.simulation.operators import Roofline
@@ -19,7 +20,9 @@ REQUESTS_PER_UPDATE = 4096
 def model_fingerprint(spec: ModelSpec, config: ConfigJson) -> str:
     attention = spec.layers[0].attention
     mlp = spec.layers[0].mlp
-    if len(set(spec.layers)) > 1 or attention.sinks or not isinstance(mlp, DenseMlpSpec):
+    windows = [layer.attention.window for layer in spec.layers]
+    kinds = {(replace(layer.attention, window=None), layer.mlp) for layer in spec.layers}
+    if len(kinds) > 1 or attention.sinks or not isinstance(mlp, DenseMlpSpec):
         return repr(spec)  # format 1 could hold no such model
     return _written_as(
         "ModelShape",
@@ -33,7 +36,7 @@ def model_fingerprint(spec: ModelSpec, config: ConfigJson) -> str:
         context=spec.context,
         norm_eps=spec.norm_eps,
         rope=config.rope_fields(),
-        window=attention.window,
+        window=windows if len(set(windows)) > 1 else attention.window,
         tied_head=spec.tied_head,
         qk_norm=attention.qk_norm,
         qkv_bias=attention.qkv_bias,

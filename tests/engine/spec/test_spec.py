@@ -64,12 +64,16 @@ def test_kv_heads_are_copied_when_ranks_outnumber_them():
         ("use_sliding_window", True),
         ("sliding_window", 8),
         ("layer_types", ["sliding_attention"]),
+        ("layer_types", ["chunked_attention"] * 2),
+        ("rope_parameters", {"full_attention": {"rope_theta": 5.0}}),
+        ("auto_map", {"AutoConfig": "own.Config"}),
         ("hidden_size", None),
         ("num_hidden_layers", 10**12),
     ],
 )
-def test_an_unsupported_config_is_refused_by_name(tiny_model, tmp_path, field, value):
+@pytest.mark.parametrize("as_written", [False, True])
+def test_an_unsupported_config_is_refused_by_name(tiny_model, tmp_path, field, value, as_written):
     config = json.loads(Path(tiny_model, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {field: value}))
     with pytest.raises(SettingError, match=f"config.json: .*{field}"):
-        load_spec(str(tmp_path))
+        load_spec(str(tmp_path), prefer_built_in=as_written)
