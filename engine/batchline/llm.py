@@ -19,8 +19,9 @@ from batchline.scheduling.loading import load_policy
 from batchline.scheduling.request import FinishReason
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config
+from batchline.text.generation_config import read_eos_ids
 from batchline.text.stream import TextStream
-from batchline.text.tokenizer import Tokenizer, read_eos_ids
+from batchline.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -70,7 +71,7 @@ class LLM:
         if not (self.config.random_weights and built_in_config(self.model)):
             files = ModelFiles(self.model)
             self.tokenizer = Tokenizer(files) if files.find("tokenizer.json") else None
-            self._eos_ids = read_eos_ids(files)
+            self._eos_ids = read_eos_ids(files, self.tokenizer.eos_id if self.tokenizer else None)
 
         self._ids = count()
         self._open: dict[int, _OpenRequest] = {}
@@ -187,7 +188,7 @@ class LLM:
             self.engine.wait_for_work()
 
     def _open_request(self, tokens: list[int], params: SamplingParams) -> Request:
-        stream = TextStream(self.tokenizer.decode, tokens, params.stop) if self.tokenizer else None
+        stream = self.tokenizer.stream(tokens, params.stop) if self.tokenizer else None
         stop_ids = set(params.stop_token_ids)
         if not params.ignore_eos:
             stop_ids |= self._eos_ids

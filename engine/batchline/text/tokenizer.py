@@ -1,57 +1,67 @@
-"""Text and conversations to token ids, and token ids to text."""
+"""A checkpoint's tokenizer and chat template, as transformers reads them."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import jinja2
-import tokenizers
 
 from batchline.checks import SettingError
 from batchline.spec.files import ModelFiles
-from batchline.text.chat_template import load_chat_template
+from batchline.text.encoding import TextEncoder
+from batchline.text.stream import TextStream
+
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
-class Tokenizer:
+class Tokenizer(TextEncoder):
+    """Safe on any thread.
+
+    transformers' own calls set truncation and padding on the shared pipeline, which is not. So
+    transformers builds the pipeline and renders chats, and we encode and decode with it directly.
+    """
+
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
-        path = files.require("tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # tokenizers raises plain Exception
-            raise files.error(f"tokenizer.json cannot be read: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise SettingError(f"the prompt is not valid Unicode: {error.reason}") from None
-        # Unlike `encode`, this releases the GIL, so a long prompt does not hold up the engine.
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )
-        return list(encoding.ids)
+        self._pretrained = _load_pretrained(files)
+        super().__init__(self._pretrained.backend_tokenizer)
+        self.eos_id: int | None = self._pretrained.eos_token_id
+        added = self._pipeline.get_added_tokens_decoder()
+        self._special = {index: token.content for index, token in added.items() if token.special}
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self._pipeline.decode(tokens, skip_special_tokens=True))
+
+    def stream(self, prompt: Sequence[int], stops: Sequence[str]) -> TextStream:
+        return TextStream(self.decode, prompt, stops, self._special)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if not self._pretrained.chat_template:
+            raise self._files.error("it has no chat template")
         try:
-            text = self._chat_template.render(messages=messages, add_generation_prompt=True)
-        except (jinja2.TemplateError, TypeError) as error:
+            text = self._pretrained.apply_chat_template(
+                [dict(message) for message in messages],
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise SettingError(f"the chat template refused the messages: {error}") from None
         return self.encode(text, add_special_tokens=False)  # the template writes them
 
-    @cached_property
-    def _chat_template(self) -> jinja2.Template:
-        return load_chat_template(self._files)
 
+def _load_pretrained(files: ModelFiles) -> Any:
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-def read_eos_ids(files: ModelFiles) -> frozenset[int]:
-    ids: set[int] = set()
-    for name in ("config.json", "generation_config.json"):
-        value = files.read_json(name).get("eos_token_id")
-        ids.update([value] if isinstance(value, int) else value or ())
-    return frozenset(ids)
+    files.require("tokenizer.json")
+    for name in SETTINGS_FILES:
+        files.read_json(name)  # transformers would not say which file is malformed
+    with (
+        files.clean_copy("tokenizer.json", "chat_template.jinja", *SETTINGS_FILES) as folder,
+        files.blaming("tokenizer.json or its settings cannot be read"),
+    ):
+        if not files.find("tokenizer_config.json"):
+            # AutoTokenizer would guess a class from the family, and rebuild the pipeline as that.
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+        # The family and the name decide the class: transformers corrects some checkpoints by them.
+        model_type = files.read_json("config.json", required=True)["model_type"]
+        config = AutoConfig.for_model(model_type, name_or_path=files.model)
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config
-from batchline.text.tokenizer import Tokenizer
+from batchline.text.encoding import read_tokenizer_json
 from batchline_lab.sweep.point import Point
 from batchline_lab.sweep.settings import Settings
 from batchline_lab.workloads.prompts import Encode, estimating_encoder
@@ -23,7 +23,8 @@ def choose_encoder(point: Point) -> Encoder:
     files = _tokenizer_files(point.settings)
     if files is None:
         return Encoder(estimating_encoder(point.spec.vocab), is_estimate=True)
-    return Encoder(partial(Tokenizer(files).encode, add_special_tokens=False))
+    # Real points read it this way too, so that they get the simulator's requests.
+    return Encoder(partial(read_tokenizer_json(files).encode, add_special_tokens=False))
 
 
 def _has_text(point: Point) -> bool:

@@ -1,3 +1,5 @@
+import re
+
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,6 +44,29 @@ def test_a_sentencepiece_leading_space_survives():
     text = TextStream(tokenizer.decode, [0], ())
     text.add(1), text.add(0)
     assert text.text(finished=True) == " two one"
+
+
+@given(
+    st.lists(st.sampled_from(["a", "b", "<s>", "<e>"]), max_size=10),
+    st.lists(st.sampled_from(["a", "b", "<s>", "<e>", "<", "e>"]), min_size=1, max_size=3),
+)
+def test_a_stop_string_may_hold_special_tokens(pieces, stop_parts):
+    stop = "".join(stop_parts)
+    special = {index: piece for index, piece in enumerate(pieces) if len(piece) > 1}
+    text = TextStream(lambda ids: "".join(pieces[i] for i in ids), [], [stop], special)
+    shown = []
+    expected = ""
+    for token in range(len(pieces)):
+        spelled = "".join(pieces[: token + 1])
+        readings = (spelled, re.sub("<.>", "", spelled))
+        expected = min((re.sub("[^ab]", "", one.partition(stop)[0]) for one in readings), key=len)
+        stopped = text.add(token)
+        assert stopped == any(stop in one for one in readings)
+        if stopped:
+            break
+        shown.append(text.text(finished=False))
+    assert text.text(finished=True) == expected
+    assert all(map(expected.startswith, shown))
 
 
 @given(st.text("ab é🙂", max_size=20), st.text("ab é🙂", min_size=1, max_size=3), st.integers(1, 5))
