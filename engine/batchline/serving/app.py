@@ -48,7 +48,12 @@ async def _read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) -> FastAPI:
+def create_app(
+    engine: AsyncEngine,
+    api_key: str | None,
+    max_body_bytes: int,
+    defaults: JsonObject | None = None,
+) -> FastAPI:
     model = engine.llm.model
     started = int(time.time())
     watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
@@ -73,7 +78,7 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
 
     async def generate(request: Request, kind: type[Generation]) -> Response:
         authorise(request)
-        body = parse_body(kind, await _read_body(request, max_body_bytes))
+        body = parse_body(kind, await _read_body(request, max_body_bytes), defaults)
         if body.model not in (None, model):
             message = f"model {body.model!r} is not served here; {model!r} is"
             raise ApiError(404, message, param="model", code="model_not_found")

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 
 from batchline.checks import SettingError, require_integer, require_number
 from batchline.config import EngineConfig
+from batchline.spec.files import ModelFiles
+from batchline.text.generation_config import read_sampling_defaults
 
 
 def _optional_integer(text: str) -> int | None:
@@ -37,6 +39,11 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         default=300,
         help="seconds that open requests get after SIGTERM",
+    )
+    parser.add_argument(
+        "--generation-config",
+        action="store_true",
+        help="take sampling defaults from the model's generation_config.json",
     )
     engine = parser.add_argument_group("engine settings, as in docs/sweeps.md")
     defaults = EngineConfig()
@@ -73,6 +80,8 @@ def _serve(options: argparse.Namespace) -> int:
     from batchline.serving.async_engine import AsyncEngine
     from batchline.serving.server import Server, bind
 
+    files = ModelFiles(options.model)
+    defaults = read_sampling_defaults(files) if options.generation_config else None
     with bind(options.host, options.port) as listener:
         settings = {field.name: getattr(options, field.name) for field in fields(EngineConfig)}
         engine = AsyncEngine(lambda: LLM(options.model, **settings), options.max_queue)
@@ -82,6 +91,7 @@ def _serve(options: argparse.Namespace) -> int:
             api_key=options.api_key,
             max_body_bytes=options.max_body_bytes,
             drain_timeout_s=options.drain_timeout,
+            defaults=defaults,
         )
         engine.warm_up()
         listener.listen()

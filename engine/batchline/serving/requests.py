@@ -144,7 +144,7 @@ class Chat(Generation):
 Body = TypeVar("Body", bound=Generation)
 
 
-def parse_body(kind: type[Body], raw: bytes) -> Body:
+def parse_body(kind: type[Body], raw: bytes, defaults: JsonObject | None = None) -> Body:
     try:
         fields = json.loads(raw, object_hook=_without_nulls)
     except (ValueError, RecursionError) as error:
@@ -158,7 +158,7 @@ def parse_body(kind: type[Body], raw: bytes) -> Body:
             message = f"{name} is not supported, other than as {json.dumps(neutral)}"
             raise ApiError(400, message, param=name)
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate((defaults or {}) | fields)
     except ValidationError as error:
         raise _first_problem(error) from None
 

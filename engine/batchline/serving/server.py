@@ -8,6 +8,7 @@ import uvicorn
 from batchline.checks import SettingError
 from batchline.serving.app import create_app
 from batchline.serving.async_engine import AsyncEngine
+from batchline.serving.errors import JsonObject
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -32,9 +33,10 @@ class Server(uvicorn.Server):
         api_key: str | None,
         max_body_bytes: int,
         drain_timeout_s: int,
+        defaults: JsonObject | None = None,
     ) -> None:
         config = uvicorn.Config(
-            create_app(engine, api_key, max_body_bytes),
+            create_app(engine, api_key, max_body_bytes, defaults),
             lifespan="off",
             log_level="warning",
             timeout_graceful_shutdown=drain_timeout_s,
