@@ -20,8 +20,9 @@ from batchline.scheduling.loading import load_policy
 from batchline.scheduling.request import FinishReason
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config
+from batchline.text.generation_config import read_eos_ids
 from batchline.text.stream import TextStream
-from batchline.text.tokenizer import Tokenizer, read_eos_ids
+from batchline.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 Result = TypeVar("Result")
@@ -77,7 +78,7 @@ class LLM:
         if not (self.config.random_weights and built_in_config(self.model)):
             files = ModelFiles(self.model)
             self.tokenizer = Tokenizer(files) if files.find("tokenizer.json") else None
-            self._eos_ids = read_eos_ids(files)
+            self._eos_ids = read_eos_ids(files, self.tokenizer.eos_id if self.tokenizer else None)
 
         self._ids = count()
         self._open: dict[int, _OpenRequest] = {}
@@ -246,9 +247,7 @@ class LLM:
     def _follow_text(self, request: Request) -> TextStream | None:
         """Gives the request its stop rule, over a stream that has read its output so far."""
         params = request.params
-        stream = None
-        if self.tokenizer:
-            stream = TextStream(self.tokenizer.decode, request.prompt, params.stop)
+        stream = self.tokenizer.stream(request.prompt, params.stop) if self.tokenizer else None
         stop_ids = set(params.stop_token_ids)
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
