@@ -35,6 +35,7 @@ class RequestOutput:
     finish_reason: FinishReason | None
     error: str | None
     logprobs: list[Mapping[int, float]] | None  # per token: its own, then the alternatives'
+    prompt_logprobs: list[Mapping[int, float] | None] | None = None  # the first token has none
 
 
 @dataclass
@@ -220,4 +221,11 @@ class LLM:
             finish_reason=request.finish_reason,
             error=request.error,
             logprobs=None if request.params.logprobs is None else list(request.logprobs),
+            prompt_logprobs=_prompt_logprobs(request),
         )
+
+
+def _prompt_logprobs(request: Request) -> list[Mapping[int, float] | None] | None:
+    if request.params.prompt_logprobs is None:
+        return None
+    return [None, *request.prompt_logprobs] if request.prompt else []

@@ -15,6 +15,7 @@ class SamplingParams:
     top_p: float = 1.0
     seed: int | None = None
     logprobs: int | None = None  # report each token's log-probability, and this many alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -27,6 +28,8 @@ class SamplingParams:
         require_integer("seed", self.seed, -math.inf, optional=True)
         require_integer("logprobs", self.logprobs, 0, optional=True)
         require_number("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
+        require_integer("prompt_logprobs", self.prompt_logprobs, 0, optional=True)
+        require_number("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
         require_flags(self, "ignore_eos")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, Sequence) or not all(

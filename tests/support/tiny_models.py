@@ -64,6 +64,15 @@ def oracle(model, prompts, count):
     return results
 
 
+def prompt_oracle(model, prompts):
+    """For each prompt, transformers' log-probabilities after each token: (tokens, vocab)."""
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return [network(torch.tensor([prompt])).logits[0].log_softmax(-1) for prompt in prompts]
+
+
 def random_prompts(*lengths, vocab=256):
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]

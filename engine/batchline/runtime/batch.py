@@ -29,7 +29,7 @@ class Batch:
     tokens: Tensor
     positions: Tensor  # for the rotary embedding
     slots: Tensor  # where in the cache each token's key and value go
-    sample_rows: Tensor  # in the plan's order
+    sample_rows: Tensor  # in the plan's order; then the rows that have a target, likewise
     decodes: Group | None = None
     prompts: Group | None = None
     chunks: Group | None = None

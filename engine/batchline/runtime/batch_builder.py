@@ -27,9 +27,11 @@ class BatchBuilder:
         self._routing = routing
         self._tables = BlockTables(device)
 
-    def build(self, spans: Sequence[Span], last: LastSamples | None = None) -> Batch:
-        """`last` stands in for the tokens that are `UNKNOWN`."""
-        stream = make_stream(spans, self._routing)
+    def build(
+        self, spans: Sequence[Span], last: LastSamples | None = None, scoring: bool = False
+    ) -> Batch:
+        """`last` stands in for the tokens that are `UNKNOWN`. `scoring`: a span has targets."""
+        stream = make_stream(spans, self._routing, scoring)
         update = self._tables.update(stream.request_ids, stream.blocks)
         arrays = {
             "tokens": stream.tokens,

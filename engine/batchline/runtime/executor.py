@@ -5,8 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from batchline.config import EngineConfig
 from batchline.engine import Executed
@@ -19,29 +22,38 @@ from batchline.runtime.graph_shapes import GraphShapes
 from batchline.runtime.graphs import Capture, CudaCapture, Graphs
 from batchline.runtime.kv_cache import count_blocks, read_memory
 from batchline.runtime.paged_model import PagedModel
+from batchline.runtime.prompt_scores import PromptScores, score_prompts
 from batchline.runtime.sampler import Sampled, sample
 from batchline.runtime.static_batch import StaticBatch
 from batchline.runtime.transfers import Download
 from batchline.runtime.warm_up import WarmUp
-from batchline.scheduling.plan import Plan, SpanResult
+from batchline.scheduling.plan import Plan, Span, SpanResult
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_spec
+
+
+class Outcome(NamedTuple):
+    sampled: Sampled | Download  # the second, of nothing, if the step samples no token
+    scores: PromptScores | None = None
 
 
 @dataclass(frozen=True)
 class SubmittedStep:
     plan: Plan
-    outcome: Sampled | Download  # the second, of nothing, if the step samples no token
+    outcome: Outcome
     peak_activation_bytes: float
 
     def result(self) -> Executed:
-        if isinstance(self.outcome, Download):
-            self.outcome.read()  # or this step's time would go to the next
-            return Executed([SpanResult()] * len(self.plan.spans), self.peak_activation_bytes)
-        rows = iter(self.outcome.read())
-        results = [
-            SpanResult() if span.sample_at is None else next(rows) for span in self.plan.spans
-        ]
+        spans = self.plan.spans
+        sampled, scores = self.outcome
+        if isinstance(sampled, Download):
+            sampled.read()  # or this step's time would go to the next
+            results = [SpanResult()] * len(spans)
+        else:
+            rows = iter(sampled.read())
+            results = [SpanResult() if span.sample_at is None else next(rows) for span in spans]
+        if scores:
+            results = scores.added_to(results)
         return Executed(results, self.peak_activation_bytes)
 
 
@@ -140,10 +152,23 @@ class ModelExecutor:
         return Checkpoint(ModelFiles(model))
 
     @torch.inference_mode()
-    def _launch(self, plan: Plan) -> Sampled | Download:
-        batch = self.batches.build(plan.spans, self._last_samples)
-        hidden = (self.graphs or self.model).forward(batch)
+    def _launch(self, plan: Plan) -> Outcome:
         sampling = [span for span in plan.spans if span.sample_at is not None]
+        scoring = any(map(attrgetter("targets"), plan.spans))
+        batch = self.batches.build(plan.spans, self._last_samples, scoring)
+        if not scoring:
+            return Outcome(self._sample((self.graphs or self.model).forward(batch), sampling))
+        hidden = self.model.forward(batch)  # a graph returns at most a row a sequence
+        scores = score_prompts(
+            hidden=hidden[len(sampling) :],
+            spans=plan.spans,
+            head=self.model.decoder.head,
+            vocab=self.spec.vocab,
+            slots=min(self.config.slots, self.num_blocks),
+        )
+        return Outcome(self._sample(hidden[: len(sampling)], sampling), scores)
+
+    def _sample(self, hidden: Tensor, sampling: list[Span]) -> Sampled | Download:
         if not sampling:
             return Download(hidden)
         sampled = sample(self.model.decoder.head(hidden), sampling, self.config.seed)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchline.runtime.sampling_draws import Row, draw, plan_draws
@@ -18,7 +19,7 @@ from batchline.scheduling.plan import Span, SpanResult
 
 class Sampled(NamedTuple):
     tokens: Tensor  # (rows,)
-    download: Download  # the tokens, then `_score`'s table if any row was scored
+    download: Download  # the tokens, then `score`'s table if any row was scored
     alternatives: dict[int, int | None]  # for each scored row, in order: how many it asked for
 
     def read(self) -> list[SpanResult]:
@@ -26,8 +27,7 @@ class Sampled(NamedTuple):
         results = [SpanResult(tokens=(token,)) for token in tokens.tolist()]
         if not self.alternatives:
             return results
-        ids, bits = table.reshape(2, len(self.alternatives), -1)
-        logprobs = bits.astype(np.int32).view(np.float32)
+        ids, logprobs = read_scores(table.reshape(2, len(self.alternatives), -1))
         for line, (row, count) in enumerate(self.alternatives.items()):
             if count is not None:
                 asked = (line, slice(count + 1))
@@ -72,7 +72,7 @@ def sample_rows(logits: Tensor, rows: Sequence[Row]) -> Sampled:
     alternatives = {index: rows[index].params.logprobs for index in scored}
     # Never the largest count in the batch: that would let a neighbour change the order of ties.
     width = min(MAX_LOGPROBS, logits.shape[1]) if any(alternatives.values()) else 0
-    table = _score(_take(logits, selection), _take(tokens, selection), width)
+    table = score(_take(logits, selection), _take(tokens, selection), width)
     return Sampled(tokens, Download(torch.cat([tokens, table.flatten()])), alternatives)
 
 
@@ -90,7 +90,7 @@ def _take(tensor: Tensor, rows: Tensor | slice) -> Tensor:
     return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
 
 
-def _score(logits: Tensor, tokens: Tensor, width: int) -> Tensor:
+def score(logits: Tensor, tokens: Tensor, width: int) -> Tensor:
     """The chosen token, then the likeliest, before temperature and filters.
 
     (2, rows, 1 + width) int64: their ids, and the bits of their float32 log-probabilities.
@@ -98,3 +98,9 @@ def _score(logits: Tensor, tokens: Tensor, width: int) -> Tensor:
     ids = torch.cat([tokens[:, None], logits.topk(width).indices], dim=1)
     logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, ids)
     return torch.stack([ids, logprobs.view(torch.int32).long()])
+
+
+def read_scores(table: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The ids and the log-probabilities in a table from `score`."""
+    ids, bits = table
+    return ids, bits.astype(np.int32).view(np.float32)

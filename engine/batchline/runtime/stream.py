@@ -23,7 +23,7 @@ class Routing(NamedTuple):
 
 class Stream(NamedTuple):
     groups: Mapping[str, slice]  # of spans, by the name of their field in a `Batch`
-    sample_rows: Integers  # in the plan's order
+    sample_rows: Integers  # in the plan's order; then the rows that have a target, likewise
     # For each span.
     request_ids: Sequence[int]
     blocks: Sequence[Blocks]
@@ -37,11 +37,12 @@ class Stream(NamedTuple):
     places: Integers  # in its sequence's cache
 
 
-def make_stream(spans: Sequence[Span], routing: Routing) -> Stream:
+def make_stream(spans: Sequence[Span], routing: Routing, scoring: bool = False) -> Stream:
+    """`scoring` says that some span has targets."""
     ids, tokens, positions, starts, blocks, sample_at = islice(zip(*spans, strict=True), 6)
     flat_tokens = list(chain.from_iterable(tokens))
-    if len(flat_tokens) > len(spans) or sample_at.count(0) < len(spans):
-        return _sorted_stream(spans, routing)
+    if scoring or len(flat_tokens) > len(spans) or sample_at.count(0) < len(spans):
+        return _sorted_stream(spans, routing, scoring)
 
     # Most steps only decode, and then a span is a token.
     rows = np.arange(len(spans) + 1)
@@ -61,7 +62,7 @@ def make_stream(spans: Sequence[Span], routing: Routing) -> Stream:
     )
 
 
-def _sorted_stream(spans: Sequence[Span], routing: Routing) -> Stream:
+def _sorted_stream(spans: Sequence[Span], routing: Routing, scoring: bool) -> Stream:
     kinds = _kinds(spans, routing)
     order = sorted(range(len(spans)), key=kinds.__getitem__)
     in_order = [spans[index] for index in order]
@@ -75,6 +76,9 @@ def _sorted_stream(spans: Sequence[Span], routing: Routing) -> Stream:
         for index, span in enumerate(spans)
         if span.sample_at is not None
     ]
+    if scoring:
+        for index, span in enumerate(spans):
+            sample_rows += range(first_row_of[index], first_row_of[index] + len(span.targets))
     span_of_token = np.repeat(np.arange(len(spans)), q_lens)
     shift = integers(starts) - integers(offsets[:-1])  # from a token's row to its place
     return Stream(

@@ -23,6 +23,7 @@ class Span(NamedTuple):
     # For the records. Tokens beyond these two counts are not the request's own.
     useful: int
     recomputed: int  # after a preemption
+    targets: tuple[int, ...] = ()  # prompt tokens to score: target i follows token i
 
     @property
     def end(self) -> int:
@@ -54,6 +55,7 @@ class SpanResult(NamedTuple):
 
     tokens: Sequence[int] = ()
     logprobs: Sequence[Mapping[int, float]] = ()  # for each token, if the request asked
+    target_logprobs: Sequence[Mapping[int, float]] = ()  # for each of the span's targets
 
 
 def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = (), number: int = 0) -> Span:

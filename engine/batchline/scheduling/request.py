@@ -28,6 +28,7 @@ class Request:
     num_computed: int = 0  # tokens whose keys and values are in `blocks`
     output: list[int] = field(default_factory=list)
     logprobs: list[Mapping[int, float]] = field(default_factory=list)
+    prompt_logprobs: list[Mapping[int, float]] = field(default_factory=list)  # from token 1 on
     token_times: "array[float]" = field(default_factory=lambda: array("d"))  # of their release
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -50,6 +51,12 @@ class Request:
     def is_decoding(self) -> bool:
         """All that is left to schedule is a token that the model sampled."""
         return self.num_scheduled >= max(self.prompt_length, self.num_tokens - 1)
+
+    @property
+    def is_scoring(self) -> bool:
+        """Some prompt token still lacks the log-probability that was asked for."""
+        asked = self.params.prompt_logprobs is not None
+        return asked and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
     def tokens_left(self) -> int:
@@ -78,6 +85,7 @@ class Request:
             prompt_length=self.prompt_length,
             useful=count - recomputed,
             recomputed=recomputed,
+            targets=tuple(self.prompt[start + 1 : end + 1]) if self.is_scoring else (),
         )
 
     def schedule_decode(self, block_size: int) -> Span | None:
@@ -98,6 +106,7 @@ class Request:
             self.prompt_length,
             1,  # useful
             0,  # recomputed
+            (),  # targets
         )
         return tuple.__new__(Span, fields)  # a third of the cost of Span(...)
 

@@ -169,13 +169,19 @@ class Scheduler:
     def _cached_tokens(self, request: Request) -> int:
         if request in self.running or not self.config.prefix_caching:
             return request.cached_tokens
-        return len(self.pool.cached_prefix(request)) * self.config.block_size
+        return len(self._cached_prefix(request)) * self.config.block_size
 
     # Memory
 
+    def _cached_prefix(self, request: Request) -> list[int]:
+        blocks = self.pool.cached_prefix(request)
+        if request.is_scoring:  # the cache holds no logits
+            return blocks[: len(request.prompt_logprobs) // self.config.block_size]
+        return blocks
+
     def _seat(self, draft: Draft, request: Request, num_blocks: int) -> bool:
         """Give the request its first blocks. False if too few are free."""
-        cached = self.pool.cached_prefix(request) if self.config.prefix_caching else []
+        cached = self._cached_prefix(request) if self.config.prefix_caching else []
         blocks = self.pool.allocate(num_blocks, cached)
         if blocks is None:
             return False
@@ -273,6 +279,9 @@ class Scheduler:
                 break
         if result.logprobs:
             request.logprobs += result.logprobs[: len(request.output) - len(request.logprobs)]
+        if result.target_logprobs:  # after a preemption, the first ones may be known already
+            known = len(request.prompt_logprobs) - span.start
+            request.prompt_logprobs += result.target_logprobs[known:]
 
         # The newest token is a later step's input, so whatever the span computed from there on
         # was a wrong guess.
