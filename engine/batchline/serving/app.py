@@ -5,6 +5,7 @@ import hmac
 import json
 import time
 from contextlib import suppress
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -14,7 +15,9 @@ from starlette.requests import ClientDisconnect
 
 from batchline.serving.async_engine import AsyncEngine, Ticket
 from batchline.serving.errors import ApiError, JsonObject
-from batchline.serving.requests import Chat, Completion, Generation, parse_body
+from batchline.serving.intake import Intake
+from batchline.serving.jobs import Job, make_jobs
+from batchline.serving.requests import Chat, Completion, parse_body
 from batchline.serving.responses import Reply
 
 
@@ -51,6 +54,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
 def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) -> FastAPI:
     model = engine.llm.model
     started = int(time.time())
+    intake = Intake(most_waiting=engine.most_open)
     watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
     app = FastAPI(openapi_url=None)
@@ -65,35 +69,37 @@ def create_app(engine: AsyncEngine, api_key: str | None, max_body_bytes: int) ->
         if scheme.lower() != "bearer" or not matches:
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
-    async def abort_on_disconnect(request: Request, ticket: Ticket) -> None:
+    async def abort_on_disconnect(request: Request, tickets: list[Ticket]) -> None:
         """A request that is queued, or not streamed, sends nothing that would reveal one."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        engine.abort(ticket)
+        engine.abort(tickets)
 
-    async def generate(request: Request, kind: type[Generation]) -> Response:
-        authorise(request)
-        body = parse_body(kind, await _read_body(request, max_body_bytes))
+    def prepare(kind: type[Completion | Chat], raw: bytes) -> tuple[Completion | Chat, list[Job]]:
+        body = parse_body(kind, raw)
         if body.model not in (None, model):
             message = f"model {body.model!r} is not served here; {model!r} is"
             raise ApiError(404, message, param="model", code="model_not_found")
-        engine.check_room()  # before the work of tokenising
-        prompt, params = await asyncio.to_thread(body.prepare, engine.llm)
-        ticket = engine.submit(prompt, params)
-        watcher = asyncio.create_task(abort_on_disconnect(request, ticket))
+        return body, make_jobs(body, engine.llm, most_prompts=engine.most_open)
+
+    async def generate(request: Request, kind: type[Completion | Chat]) -> Response:
+        authorise(request)
+        raw = await _read_body(request, max_body_bytes)
+        engine.check_room()  # before the work of parsing and tokenising
+        body, jobs = await intake.run(partial(prepare, kind, raw), len(raw))
+        reply = Reply(body, engine.llm)
+        tickets = engine.submit(jobs)
+        watcher = asyncio.create_task(abort_on_disconnect(request, tickets))
         watchers.add(watcher)
         watcher.add_done_callback(watchers.discard)
-        reply = Reply(model, chat=kind is Chat)
-        outputs = engine.outputs(ticket)
+        outputs = engine.outputs(tickets)
         if body.stream:
             return StreamingResponse(
-                reply.events(outputs, body.stream_options),
+                reply.events(outputs),
                 media_type="text/event-stream",
                 headers={"Cache-Control": "no-cache"},
             )
-        async for output in outputs:
-            last = output
-        return _json(reply.whole(last))
+        return _json(await reply.whole(outputs))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

@@ -4,14 +4,16 @@ import asyncio
 import logging
 import queue
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from batchline.llm import LLM, RequestOutput
 from batchline.sampling_params import SamplingParams
 from batchline.serving.errors import ApiError
+from batchline.serving.jobs import Job
 from batchline.serving.metrics import Metrics
 
 # The longest wait beside a queue that is not being admitted: a drain may begin meanwhile.
@@ -24,10 +26,10 @@ class Ticket:
 
     prompt: list[int]
     params: SamplingParams
+    changed: asyncio.Event  # shared by the tickets of one HTTP request
     last_event: float = field(default_factory=time.perf_counter)
     request_id: int | None = None
     latest: RequestOutput | None = None
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AsyncEngine:
@@ -41,7 +43,8 @@ class AsyncEngine:
         self.metrics = Metrics(self.llm.engine.scheduler)
         self.failure: ApiError | None = None
         self.draining = False
-        self._most_open = self.llm.config.slots + max_queue
+        self.most_open = self.llm.config.slots + max_queue
+        self._ended_by: ApiError | None = None
         self._open: set[Ticket] = set()  # the event loop's
         self._tickets: dict[int, Ticket] = {}  # the engine thread's
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -58,38 +61,54 @@ class AsyncEngine:
         self._commands.put(None)
         self._thread.shutdown()
 
-    def check_room(self) -> None:
-        if self.failure:
-            raise ApiError(503, str(self.failure))
-        if len(self._open) >= self._most_open:
-            message = f"the queue is full: {self._most_open} requests are open"
+    def end_requests(self, error: ApiError) -> None:
+        """Every unfinished request ends with this error, and no other is taken."""
+        self._ended_by = error
+        for ticket in self._open:
+            ticket.changed.set()
+
+    def check_room(self, prompts: int = 1) -> None:
+        if self._ended_by:
+            raise ApiError(503, str(self._ended_by), code=self._ended_by.code)
+        if len(self._open) + prompts > self.most_open:
+            message = f"the queue is full: {len(self._open)} of {self.most_open} requests are open"
             raise ApiError(429, message, code="queue_full")
 
-    def submit(self, prompt: list[int], params: SamplingParams) -> Ticket:
-        self.check_room()
-        ticket = Ticket(prompt, params)
-        self._open.add(ticket)
-        self._commands.put(lambda: self._add(ticket))
-        return ticket
+    def submit(self, jobs: Sequence[Job]) -> list[Ticket]:
+        """All of them, or none."""
+        self.check_room(len(jobs))
+        changed = asyncio.Event()
+        tickets = [Ticket(job.prompt, job.params, changed) for job in jobs]
+        self._open.update(tickets)
+        for ticket in tickets:
+            self._commands.put(partial(self._add, ticket))
+        return tickets
 
-    async def outputs(self, ticket: Ticket) -> AsyncIterator[RequestOutput]:
-        """Ends with a finished output. Leaving it early aborts the request."""
+    async def outputs(self, tickets: Sequence[Ticket]) -> AsyncIterator[tuple[int, RequestOutput]]:
+        """Each with its ticket's index, until all have finished. Leaving early aborts the rest."""
+        changed = tickets[0].changed
+        unfinished: dict[int, RequestOutput | None] = dict.fromkeys(range(len(tickets)))
         try:
-            while True:
-                await ticket.changed.wait()
-                ticket.changed.clear()
-                output = ticket.latest
-                if output is None or (self.failure and not output.finish_reason):
-                    raise self.failure or ApiError(500, "the engine stopped")
-                yield output
-                if output.finish_reason:
-                    return
+            while unfinished:
+                await changed.wait()
+                changed.clear()
+                ended_by = self._ended_by  # read first, so that what came before it is still sent
+                for index, given in list(unfinished.items()):
+                    output = tickets[index].latest
+                    if output is None or output is given:
+                        continue
+                    unfinished[index] = output
+                    if output.finish_reason:
+                        del unfinished[index]
+                    yield index, output
+                if ended_by and unfinished:
+                    raise ended_by
         finally:
-            self.abort(ticket)
+            self.abort(tickets)
 
-    def abort(self, ticket: Ticket) -> None:
-        if ticket in self._open:
-            self._commands.put(lambda: self._abort(ticket))
+    def abort(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in self._open.intersection(tickets):
+            self._commands.put(partial(self._abort, ticket))
 
     def _deliver(self, news: list[tuple[Ticket, RequestOutput]], now: float) -> None:
         for ticket, output in news:
@@ -106,8 +125,8 @@ class AsyncEngine:
 
     def _fail(self, error: BaseException) -> None:
         self.failure = ApiError(500, f"the engine failed: {type(error).__name__}: {error}")
-        while self._open:
-            self._open.pop().changed.set()
+        self.end_requests(self.failure)
+        self._open.clear()
 
     # The rest runs on the engine's thread.
 

@@ -1,85 +1,86 @@
 """OpenAI's response bodies, whole or as server-sent events."""
 
+import asyncio
 import json
+import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator
 
-from batchline.llm import RequestOutput
+from pydantic import JsonValue
+
+from batchline.llm import LLM, RequestOutput
+from batchline.serving.choices import ChatChoice, Choice, CompletionChoice
 from batchline.serving.errors import ApiError, JsonObject
-from batchline.serving.requests import StreamOptions
+from batchline.serving.requests import Chat, Completion
+
+PADDED_TO = 64  # characters, under `include_obfuscation`
+
+Outputs = AsyncIterator[tuple[int, RequestOutput]]  # each with its prompt's index
 
 
 class Reply:
-    def __init__(self, model: str, chat: bool) -> None:
-        self._chat = chat
-        prefix = "chatcmpl" if chat else "cmpl"
+    def __init__(self, body: Completion | Chat, llm: LLM) -> None:
+        self._options = body.stream_options
+        self._choices: list[Choice]
+        if isinstance(body, Chat):
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+            self._choices = [ChatChoice(body.stream)]
+        else:
+            prefix = "cmpl"
+            kind = "text_completion"
+            tokenizer = llm.require_tokenizer()
+            self._choices = [CompletionChoice(i, body, tokenizer) for i in range(len(body.prompts))]
+        # These spell out token after token, which would hold up the event loop.
+        self._costly = isinstance(body, Completion) and (body.echo or body.logprobs is not None)
         self._head: JsonObject = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
             "created": int(time.time()),
-            "model": model,
+            "model": llm.model,
         }
 
-    def whole(self, output: RequestOutput) -> JsonObject:
-        if self._chat:
-            message: JsonObject = {"role": "assistant", "content": output.text}
-            body = self._body("chat.completion", {"message": message}, output)
-        else:
-            body = self._body("text_completion", {"text": output.text}, output)
-        return body | {"usage": _usage(output)}
+    async def whole(self, outputs: Outputs) -> JsonObject:
+        last = {index: output async for index, output in outputs}
+        choices: list[JsonValue] = [
+            await self._advance(index, last[index]) for index in sorted(last)
+        ]
+        return self._head | {"choices": choices, "usage": self._usage()}
 
-    async def events(
-        self,
-        outputs: AsyncIterator[RequestOutput],
-        options: StreamOptions,
-    ) -> AsyncIterator[str]:
-        sent: str | None = None
+    async def events(self, outputs: Outputs) -> AsyncIterator[str]:
+        options = self._options
         try:
-            async for output in outputs:
-                body = self._chunk(output, sent)
-                sent = output.text
+            async for index, output in outputs:
+                chunk = self._head | {"choices": [await self._advance(index, output)]}
                 if options.include_usage:
-                    body["usage"] = _usage(output) if options.continuous_usage_stats else None
-                yield _event(body)
+                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                yield _event(_padded(chunk) if options.include_obfuscation else chunk)
             if options.include_usage:
-                yield _event(body | {"choices": [], "usage": _usage(output)})
+                yield _event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
             yield _event(error.body())
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, output: RequestOutput, sent: str | None) -> JsonObject:
-        text = output.text[len(sent or "") :]
-        if not self._chat:
-            return self._body("text_completion", {"text": text}, output)
-        delta: JsonObject = {"content": text}
-        if sent is None:  # the role goes with the first token, so that clients time a real one
-            delta = {"role": "assistant", **delta}
-        return self._body("chat.completion.chunk", {"delta": delta}, output)
+    async def _advance(self, index: int, output: RequestOutput) -> JsonObject:
+        advance = self._choices[index].advance
+        return await asyncio.to_thread(advance, output) if self._costly else advance(output)
 
-    def _body(self, kind: str, content: JsonObject, output: RequestOutput) -> JsonObject:
-        choice: JsonObject = {
-            "index": 0,
-            **content,
-            "logprobs": None,
-            "finish_reason": _finish_reason(output),
+    def _usage(self) -> JsonObject:
+        outputs = [choice.sent for choice in self._choices if choice.sent]
+        prompt = sum(len(output.prompt_token_ids) for output in outputs)
+        completion = sum(len(output.token_ids) for output in outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
         }
-        return self._head | {"object": kind, "choices": [choice]}
 
 
-def _usage(output: RequestOutput) -> JsonObject:
-    prompt = len(output.prompt_token_ids)
-    completion = len(output.token_ids)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-    }
-
-
-def _finish_reason(output: RequestOutput) -> str | None:
-    if output.finish_reason == "rejected":
-        raise ApiError(400, output.error or "rejected")
-    return output.finish_reason if output.finish_reason in (None, "stop") else "length"
+def _padded(chunk: JsonObject) -> JsonObject:
+    """So that a chunk's size does not give away the length of its token."""
+    missing = -len(json.dumps(chunk)) % PADDED_TO
+    return chunk | {"obfuscation": secrets.token_urlsafe(missing)[:missing]}
 
 
 def _event(content: JsonObject) -> str:

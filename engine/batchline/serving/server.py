@@ -1,6 +1,9 @@
 """Runs the app under uvicorn, which on SIGTERM stops accepting and waits for open requests."""
 
+import asyncio
+import logging
 import socket
+import time
 from types import FrameType
 
 import uvicorn
@@ -8,6 +11,10 @@ import uvicorn
 from batchline.checks import SettingError
 from batchline.serving.app import create_app
 from batchline.serving.async_engine import AsyncEngine
+from batchline.serving.errors import ApiError
+
+POLL_S = 0.05
+LAST_WORDS_S = 1  # for clients to take their error, once the drain is over
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -37,10 +44,10 @@ class Server(uvicorn.Server):
             create_app(engine, api_key, max_body_bytes),
             lifespan="off",
             log_level="warning",
-            timeout_graceful_shutdown=drain_timeout_s,
         )
         super().__init__(config)
         self.engine = engine
+        self._drain_timeout_s = drain_timeout_s
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self.engine.start()
@@ -49,7 +56,28 @@ class Server(uvicorn.Server):
         finally:
             self.engine.stop()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own timeout would cancel the handlers, and so cut streams without a word."""
+        deadline = asyncio.create_task(self._end_the_drain())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_the_drain(self) -> None:
+        began = time.monotonic()
+        while time.monotonic() - began < self._drain_timeout_s:  # a signal may shorten it
+            await asyncio.sleep(POLL_S)
+        if unfinished := len(self.server_state.tasks):
+            logging.getLogger("batchline").warning(
+                "The drain is over: ending %d requests", unfinished
+            )
+        message = "the server shut down before this request had finished"
+        self.engine.end_requests(ApiError(503, message, code="server_shutdown"))
+        await asyncio.sleep(LAST_WORDS_S)
+        for connection in list(self.server_state.connections):  # they neither read nor send
+            connection.transport.abort()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.engine.draining = True  # the end of the input, for a policy that wants full batches
-        self.force_exit = self.should_exit  # a second signal does not wait
+        if self.should_exit:  # a second signal does not wait
+            self._drain_timeout_s = 0
         self.should_exit = True

@@ -37,12 +37,19 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Unlike `decode`, with the special tokens."""
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The template writes the special tokens, so encoding this must add none."""
         try:
-            text = self._chat_template.render(messages=messages, add_generation_prompt=True)
+            return self._chat_template.render(messages=messages, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError) as error:
             raise SettingError(f"the chat template refused the messages: {error}") from None
-        return self.encode(text, add_special_tokens=False)  # the template writes them
 
     @cached_property
     def _chat_template(self) -> jinja2.Template:

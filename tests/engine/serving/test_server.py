@@ -1,15 +1,11 @@
 """The real server on loopback, driven by the openai client."""
 
-import http.client
 import json
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import openai
 import pytest
@@ -17,68 +13,10 @@ import pytest
 from batchline import LLM
 from batchline.serving.async_engine import AsyncEngine
 from batchline.serving.cli import _parser
-from batchline.serving.server import Server, bind
+from batchline.serving.server import bind
+from support.servers import ENDLESS, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, on /v1/completions
-ENDLESS = {"max_tokens": 4000, "temperature": 0, "extra_body": {"ignore_eos": True}}
-
-
-class Running:
-    def __init__(self, llm, port, api_key):
-        self.llm = llm
-        self.port = port
-        self.model = llm.model
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key or "none", max_retries=0
-        )
-
-    def complete(self, prompt="hello", **options):
-        return self.client.completions.create(model=self.model, prompt=prompt, **options)
-
-    def chat(self, content="hello", **options):
-        return self.client.chat.completions.create(
-            model=self.model, messages=[{"role": "user", "content": content}], **options
-        )
-
-    def send(self, path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        connection.request(
-            "GET" if body is None else "POST",
-            path,
-            json.dumps(body) if isinstance(body, dict) else body,
-        )
-        return connection
-
-    def fetch(self, path, body=None):
-        response = self.send(path, body).getresponse()
-        return response.status, response.read().decode()
-
-    def metric(self, name):
-        lines = self.fetch("/metrics")[1].splitlines()
-        return sum(
-            float(line.split()[-1]) for line in lines if line.startswith(f"batchline_{name} ")
-        )
-
-    def wait_for(self, name, value):
-        deadline = time.monotonic() + 60
-        while self.metric(name) != value:
-            assert time.monotonic() < deadline, f"{name} is {self.metric(name)}, not {value}"
-            time.sleep(0.01)
-
-
-@contextmanager
-def serving(model, api_key=None, max_queue=64, **settings):
-    llm = LLM(model, backend="cpu", **settings)
-    server = Server(AsyncEngine(lambda: llm, max_queue), api_key, 20_000, 1)
-    with bind("127.0.0.1", 0) as listener:
-        listener.listen()
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield Running(llm, listener.getsockname()[1], api_key)
-        finally:
-            server.handle_exit(signal.SIGTERM, None)
-            thread.join()
 
 
 @pytest.fixture
@@ -223,7 +161,7 @@ def test_bad_requests_get_openais_error_shape(server):
     cases += [("/v1/completions", raw, 400, "JSON") for raw in (b"{", b"[1]", b"\xff", b"[" * 9000)]
     options = {
         "n": 2,
-        "logprobs": 0,
+        "logprobs": 21,
         "frequency_penalty": 1,
         "best_guess": 1,
         "max_tokens": 0,
@@ -239,7 +177,7 @@ def test_bad_requests_get_openais_error_shape(server):
         "empty": "",
         "vocabulary": [999],
         "context": "x" * 4096,
-        "several": ["a", "b"],
+        "prompts": ["a"] * 1000,
         "Unicode|string": "\ud800",
     }
     cases += [
