@@ -1,8 +1,8 @@
 """OpenAI's request bodies."""
 
 import json
+import re
 from collections.abc import Sequence
-from itertools import count
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import Field, ValidationError
@@ -11,7 +11,7 @@ from batchline.sampling_params import MAX_LOGPROBS
 from batchline.serving.errors import ApiError, JsonObject
 from batchline.serving.fields import Items, Neutral, Strict, first_problem
 
-MAX_OBJECTS = 2**14  # messages and their parts, each of which is checked in Python
+MAX_CONTAINERS = 2**15  # building many more holds the interpreter, and so every stream
 
 
 class StreamOptions(Strict):
@@ -131,15 +131,10 @@ Body = TypeVar("Body", bound=Generation)
 
 
 def parse_body(kind: type[Body], raw: bytes) -> Body:
-    objects = count(1)
-
-    def without_nulls(fields: JsonObject) -> JsonObject:
-        if next(objects) > MAX_OBJECTS:
-            raise ApiError(400, f"the body may hold at most {MAX_OBJECTS:,} JSON objects")
-        return {name: value for name, value in fields.items() if value is not None}
-
+    if _containers(raw) > MAX_CONTAINERS:
+        raise ApiError(400, f"the body may hold at most {MAX_CONTAINERS:,} JSON objects and arrays")
     try:
-        fields = json.loads(raw, object_hook=without_nulls)
+        fields = json.loads(raw, object_hook=_without_nulls)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -148,3 +143,14 @@ def parse_body(kind: type[Body], raw: bytes) -> Body:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise first_problem(error) from None
+
+
+def _containers(raw: bytes) -> int:
+    """The brackets that open outside strings."""
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside = re.sub(rb'"[^"]*"', b"", unescaped)
+    return outside.count(b"[") + outside.count(b"{")
+
+
+def _without_nulls(fields: JsonObject) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -90,7 +90,7 @@ def test_what_we_lack_is_refused_by_name(server, param, extra):
 
 def test_obfuscation_hides_the_size_of_a_chunk(server):
     options = {"stream": True, "stream_options": {"include_obfuscation": True}, "seed": 1}
-    text = server.fetch(CHAT, {"messages": [USER], "max_tokens": 30, "ignore_eos": True} | options)
+    text = server.fetch(CHAT, {"messages": [USER], "max_tokens": 60, "ignore_eos": True} | options)
     *events, _ = text[1].strip().split("\n\n")
     assert len(events) > 1
     assert len({len(event) % 64 for event in events}) == 1
@@ -109,6 +109,7 @@ COSTLY = {
     "scores": (Completion, {"prompt": [[1] * 4000] * 8, "echo": True, "logprobs": 20}, "fewer"),
     "messages": (Chat, {"messages": [1] * MANY}, r"messages\.0"),
     "objects": (Chat, {"messages": [{}] * MANY}, "JSON objects"),
+    "arrays": (Completion, {"user": "\\", "prompt": [[]] * MANY}, "JSON objects and arrays"),
     "parts": (Chat, {"messages": [USER | {"content": [1] * MANY}]}, r"content\.0"),
     "chat": (Chat, {"messages": [{"role": "assistant", "content": "a b " * 250_000}]}, "context"),
 }
@@ -135,6 +136,11 @@ def test_costly_input_is_refused_before_the_work(server, monkeypatch, case):
         tracemalloc.stop()
     assert peak < 16 * 2**20
     assert sum(encoded) <= 8192
+
+
+def test_brackets_in_text_are_not_counted():
+    text = '\\"[{' * MANY
+    assert parse_body(Completion, json.dumps({"prompt": text}).encode()).prompt == text
 
 
 def test_long_text_of_few_tokens_is_served_up_to_the_last_slot(server):
