@@ -91,7 +91,7 @@ class Completion(Generation):
     def prompts(self) -> Sequence[str | list[int]]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [cast(str | list[int], self.prompt)]
-        return cast(list[str] | list[list[int]], self.prompt)
+        return self.prompt
 
 
 class TextPart(Strict):

@@ -52,7 +52,7 @@ class Reply:
         options = self._options
         try:
             async for index, output in outputs:
-                chunk = self._head | {"choices": [await self._advance(index, output)]}
+                chunk: JsonObject = {**self._head, "choices": [await self._advance(index, output)]}
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                 yield _event(_padded(chunk) if options.include_obfuscation else chunk)
