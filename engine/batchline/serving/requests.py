@@ -1,7 +1,6 @@
 """OpenAI's request bodies."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
@@ -148,8 +147,10 @@ def parse_body(kind: type[Body], raw: bytes) -> Body:
 def _containers(raw: bytes) -> int:
     """The brackets that open outside strings."""
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outside = re.sub(rb'"[^"]*"', b"", unescaped)
-    return outside.count(b"[") + outside.count(b"{")
+    others = bytes(set(range(256)) - set(b'"[{'))
+    # Dropping two adjacent quotes moves no bracket into or out of a string.
+    marks = unescaped.translate(None, delete=others).replace(b'""', b"")
+    return sum(map(len, marks.split(b'"')[::2]))
 
 
 def _without_nulls(fields: JsonObject) -> JsonObject:
