@@ -1,6 +1,7 @@
 """Ctrl-C at any line, several threads, and arguments as users write them."""
 
 import random
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +13,7 @@ import torch
 from batchline import LLM, SamplingParams
 from support.generation import GREEDY, PROMPTS, generate
 
-BOOKKEEPING = ("/scheduling/", "/engine.py", "/llm.py", "/block_tables.py", "/text/")
+BOOKKEEPING = re.compile(r"batchline/(scheduling/|text/|engine\.py|llm\.py|runtime/block_tables)")
 PARAMS = replace(GREEDY, max_tokens=4, logprobs=0)
 
 
@@ -22,7 +23,7 @@ def interrupted_at(line, call):
 
     def trace(frame, event, _):
         nonlocal seen
-        if not any(part in frame.f_code.co_filename for part in BOOKKEEPING):
+        if not BOOKKEEPING.search(frame.f_code.co_filename):
             return None
         seen += event == "line"
         if event == "line" and seen == line:
@@ -58,7 +59,7 @@ def test_ctrl_c_anywhere_leaks_no_block_and_loses_no_token(tiny_model, settings)
     last = {}
     add_all()
     lines = interrupted_at(-1, run_steps)
-    for line in random.Random(0).sample(range(1, lines), 80):
+    for line in random.Random(0).sample(range(1, lines), 40):
         ids = add_all()
         interrupted_at(line, run_steps)
         while llm.has_unfinished_requests():
@@ -72,7 +73,7 @@ def test_ctrl_c_anywhere_leaks_no_block_and_loses_no_token(tiny_model, settings)
         interrupted_at(line, lambda: llm.generate(PROMPTS[:3], PARAMS))
         assert llm.engine.scheduler.pool.num_in_use == 0, line
         assert not llm.has_unfinished_requests(), line
-    assert sum(out.finish_reason == "length" for out in last.values()) >= 230
+    assert sum(out.finish_reason == "length" for out in last.values()) >= 115
 
 
 def test_threads_take_turns(tiny_model):

@@ -1,5 +1,7 @@
 """Attention on our Triton kernels. A step's first layer checks and plans; the rest only launch."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -55,7 +57,7 @@ class TritonAttention(PagedAttention):
     def _prepare_paged(self, kernel: str, group: Group, q: Tensor) -> Prepared:
         """Offsets count from the stream's first row, so that no layer has to slice a tensor."""
         options = DecodeOptions(k_scale=self.cache.k_scale, v_scale=self.cache.v_scale)
-        options.update(self.options)
+        options.update(cast(DecodeOptions, self.options))
         offsets = None
         if kernel == "paged_decode":
             options["host_kv_lens"] = group.host_kv_lens

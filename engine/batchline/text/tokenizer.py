@@ -34,7 +34,15 @@ class Tokenizer(TextEncoder):
     def stream(self, prompt: Sequence[int], stops: Sequence[str]) -> TextStream:
         return TextStream(self.decode, prompt, stops, self._special)
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Unlike `decode`, with the special tokens."""
+        return str(self._pipeline.decode(tokens, skip_special_tokens=False))
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The template writes the special tokens, so encoding this must add none."""
         if not self._pretrained.chat_template:
             raise self._files.error("it has no chat template")
         try:
@@ -45,7 +53,7 @@ class Tokenizer(TextEncoder):
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise SettingError(f"the chat template refused the messages: {error}") from None
-        return self.encode(text, add_special_tokens=False)  # the template writes them
+        return str(text)
 
 
 def _load_pretrained(files: ModelFiles) -> Any:

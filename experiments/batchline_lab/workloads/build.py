@@ -47,7 +47,7 @@ def build_workload(
             prompts = [noise.prompt(index, length) for index, length in enumerate(inputs)]
     if settings.max_tokens:
         outputs = [min(output, settings.max_tokens) for output in outputs]
-    turns = settings.turns
+    turns = settings.conversation_turns
     openings = _arrivals(settings, -(-len(outputs) // turns), trace, for_arrivals)
     return [
         Item(
@@ -122,7 +122,12 @@ def _arrivals(
     else:
         # A trace keeps its bursts. Either way the gaps are scaled to give exactly the rate.
         pattern = recorded if recorded[-1] > 0 else _drawn_times(count, settings.burstiness, random)
-        times = pattern * (count - 1) * settings.turns / (settings.rate * (pattern[-1] or 1.0))
+        times = (
+            pattern
+            * (count - 1)
+            * settings.conversation_turns
+            / (settings.rate * (pattern[-1] or 1.0))
+        )
     return [float(time) for time in times]
 
 

@@ -43,7 +43,7 @@ class WorkloadSettings(Section):
     input_cv: NotNegative = 0.0
     output_cv: NotNegative = 0.0
     range_ratio: Annotated[float, Field(gt=0, le=1)] = 1.0
-    turns: PositiveInt = 1
+    turns: PositiveInt = 4
     think_s: NotNegative = 0.0
     shared_prefix: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
     max_tokens: PositiveInt | None = None
@@ -55,6 +55,10 @@ class WorkloadSettings(Section):
     columns: ColumnNames = ColumnNames()
     hash_tokens: Length | None = None
     tokenizer: str | None = None
+
+    @property
+    def conversation_turns(self) -> int:
+        return self.turns if self.name == "multi_turn" else 1
 
     @property
     def closed_loop(self) -> bool:

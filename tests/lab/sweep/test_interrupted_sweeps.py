@@ -75,9 +75,12 @@ def test_a_large_grid_runs_a_point_before_it_has_composed_the_rest(tmp_path, mon
 
     composed = []
     compose = ConfigLoaderImpl.load_sweep_config
-    monkeypatch.setattr(
-        ConfigLoaderImpl, "load_sweep_config", lambda *given: composed.append(1) or compose(*given)
-    )
+
+    def counted(*given, **named):
+        composed.append(1)
+        return compose(*given, **named)
+
+    monkeypatch.setattr(ConfigLoaderImpl, "load_sweep_config", counted)
     interrupt_call(monkeypatch, "reuse_or_run", 1)
     assert sweep(tmp_path, *SIMULATED, "seed=range(1000)") == 130
     assert 0 < len(composed) < 20
