@@ -1,0 +1,85 @@
+"""The adaptive policy's capacity over that of the best fixed chunk. Simulated."""
+
+import argparse
+import csv
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from helpers.findings import Finding, report
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = (
+    "study=single",
+    "executor=sim",
+    "model=llama3-8b",
+    "max_num_seqs=64",
+    "workload.num_requests=300",
+    "capacity.search=true",
+    "capacity.tolerance=0.015",
+    "plots=false",
+    "wandb.mode=disabled",
+)
+
+
+class Contest(NamedTuple):
+    name: str
+    trace: str | None  # otherwise the heavy-tailed workload
+    itl_ms: int
+    chunks: tuple[int, ...]  # around the largest that keeps within the limit
+    least: float
+    max_queue_s: int = 2
+
+
+AZURE = "AzureLLMInferenceTrace_conv.csv"
+CONTESTS = (
+    # Its requests come in bursts of long prompts, which queue for seconds at any rate.
+    Contest("Mooncake", "mooncake_conversation_trace.jsonl", 40, (192, 256, 320), 1.05, 30),
+    Contest("Azure", AZURE, 25, (448, 576, 704), least=0.98),
+    Contest("Azure", AZURE, 40, (768, 1024, 1280), least=0.98),
+    Contest("heavy-tailed", None, 20, (256, 352, 448), least=0.98),
+    Contest("heavy-tailed", None, 30, (512, 768, 1024), least=0.98),
+)
+
+
+def capacities(contest: Contest, data: Path, folder: Path, *policy: str) -> list[float]:
+    workload = ["workload=heavy_tail"]
+    if contest.trace:
+        workload = ["workload=trace", f"workload.path={data / 'traces' / contest.trace}"]
+    limits = [f"slo.itl_ms={contest.itl_ms}", f"capacity.max_queue_s={contest.max_queue_s}"]
+    command = [sys.executable, str(ROOT / "experiments/sweep.py"), f"output_dir={folder}"]
+    overrides = [*SHARED, *workload, *limits, *policy]
+    subprocess.run([*command, *overrides], check=True, stdout=subprocess.DEVNULL)
+    with (folder / "results.csv").open(newline="") as file:
+        return [float(row["capacity_rps"]) for row in csv.DictReader(file)]
+
+
+def findings(data: Path, folder: Path) -> Iterator[Finding]:
+    for contest in CONTESTS:
+        name = f"{contest.name}, P99 ITL of {contest.itl_ms} ms"
+        fixed = capacities(
+            contest, data, folder, f"chunk_size={','.join(map(str, contest.chunks))}"
+        )
+        for chunk, capacity in zip(contest.chunks, fixed, strict=True):
+            yield Finding(f"{name}: requests/s with chunks of {chunk}", capacity)
+        policy = ("policy=adaptive", f"+policy_args.step_ms={contest.itl_ms}", "chunk_size=8192")
+        (adaptive,) = capacities(contest, data, folder, *policy)
+        yield Finding(f"{name}: adaptive over the best", adaptive / max(fixed), contest.least)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=ROOT / "../shared/data", help="docs/data.md")
+    parser.add_argument("--work", type=Path, help="keep the sweeps here; an earlier folder resumes")
+    options = parser.parse_args()
+    if not (options.data / "traces").is_dir():
+        parser.error(f"{options.data} holds no traces; docs/data.md says where to get them")
+    with tempfile.TemporaryDirectory() as scratch:
+        return report(findings(options.data.resolve(), options.work or Path(scratch)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
