@@ -4,6 +4,7 @@ import pytest
 from hydra.plugins.sweeper import Sweeper
 
 import reproduce
+from batchline_lab.measure import probes
 from support.sweeps import QUIET, ROOT, sweep, table
 
 STUDIES = sorted(path.stem for path in (ROOT / "conf/study").glob("*.yaml"))
@@ -21,6 +22,8 @@ def test_a_study_runs_at_toy_size(study, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     # Hydra composes each point to check it and again to run it. Once finds the same faults.
     monkeypatch.setattr(Sweeper, "validate_batch_is_legal", lambda self, batch: None)
+    monkeypatch.setattr(probes, "SIMULATED_PILOT", 2)  # or a capacity search lengthens its runs
+    monkeypatch.setattr(probes, "LONG_PROBE", 2)
     overrides = [f"study={study}", "workload.num_requests=2", "repeats=1", *QUIET]
     if study in reproduce.FROM_TRACES:
         overrides.append("workload.path=docs/examples/twenty_requests.csv")

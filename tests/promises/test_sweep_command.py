@@ -125,7 +125,7 @@ def test_every_file_and_column_is_written(tmp_path):
     ):
         assert image.read_bytes().startswith(b"\x89PNG")
     assert json.loads((point / "point.json").read_bytes())["format_version"] >= 1
-    assert len(table(point, "requests.csv")) == 4
+    assert len(table(point, "requests.csv")) == 20
     assert set(STEP_COLUMNS) <= set(np.load(point / "steps.npz"))
     assert {"step", "slot", "request", "state"} <= set(np.load(point / "slots.npz"))
 

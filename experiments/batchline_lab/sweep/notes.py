@@ -39,10 +39,7 @@ def _on_short_probes(point: Point) -> str:
     cause = "longer ones would take too long; workload.num_requests sets their least length"
     if point.trace is not None and len(point.trace.requests) < LONG_PROBE:
         cause = f"the trace has {len(point.trace.requests):,} requests"
-    return (
-        "A capacity marked <= is an upper bound, from runs too short to tell a steady queue from "
-        f"a growing one: {cause}."
-    )
+    return f"A search's runs were too short to tell a steady queue from a growing one: {cause}."
 
 
 def _on_trace(trace: Trace) -> str:
