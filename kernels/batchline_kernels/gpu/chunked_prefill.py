@@ -53,12 +53,13 @@ def chunked_prefill_kernel(
     tile = find_prefill_tile(piece.tile, num_tiles, cu_seqlens_q, num_seqs, S)
     if (piece.split < piece.splits) & (live_rows(tile, S) > 0):  # otherwise it is surplus
         blocks = block_table + tile.seq.to(tl.int64) * table_width
+        context = Context(k, v, origin=blocks, kv_head=kv_head)
         attend_tile(
             out=out,
             lse=lse,
             q=q,
             tile=tile,
-            context=Context(k, v, origin=blocks, kv_head=kv_head),
+            context=context,
             kv_len=tl.load(kv_lens + tile.seq),
             scoring=scoring,
             piece=piece,

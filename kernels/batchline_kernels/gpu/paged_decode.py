@@ -41,12 +41,13 @@ def paged_decode_kernel(
     if piece.split < piece.splits:  # otherwise it is surplus
         tile = find_decode_tile(piece.tile, S)
         blocks = block_table + tile.seq.to(tl.int64) * table_width
+        context = Context(k, v, origin=blocks, kv_head=kv_head)
         attend_tile(
             out=out,
             lse=lse,
             q=q,
             tile=tile,
-            context=Context(k, v, origin=blocks, kv_head=kv_head),
+            context=context,
             kv_len=tl.load(kv_lens + tile.seq),
             scoring=scoring,
             piece=piece,

@@ -37,12 +37,13 @@ def ragged_prefill_kernel(
     tile = find_prefill_tile(tl.program_id(0) // S.KV_HEADS, num_tiles, cu_seqlens_q, num_seqs, S)
     if live_rows(tile, S) > 0:  # otherwise this is one of the grid's surplus programs
         k_start = tl.load(cu_seqlens_k + tile.seq)
+        context = Context(k, v, origin=k_start, kv_head=kv_head)
         attend_tile(
             out=out,
             lse=lse,
             q=q,
             tile=tile,
-            context=Context(k, v, origin=k_start, kv_head=kv_head),
+            context=context,
             kv_len=tl.load(cu_seqlens_k + tile.seq + 1) - k_start,
             scoring=scoring,
             piece=None,

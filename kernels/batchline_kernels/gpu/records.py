@@ -87,7 +87,10 @@ class Queries(NamedTuple):
 
 
 class Context(NamedTuple):
-    """Where one sequence keeps the keys and values of one KV head."""
+    """Where one sequence keeps the keys and values of one KV head.
+
+    Assign one to a name before passing it on: Triton 3.6 otherwise loses its constant strides.
+    """
 
     k: Heads
     v: Heads
