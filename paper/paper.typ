@@ -49,7 +49,7 @@ model of vLLM's kernels (@sim). _Counts and compiler evidence_ describe our Trit
 
 Metrics follow `vllm bench serve`. Time to first token (TTFT) starts at a request's scheduled arrival.
 Inter-token latency (ITL) pools every gap between tokens, and so shows stalls; time per output token (TPOT)
-averages a request's gaps. Capacity is the highest arrival rate that meets a latency limit with a bounded queue.
+averages a request's gaps. Capacity is the highest arrival rate below saturation that meets a latency limit, with a bounded queue, over more than a thousand requests.
 The `heavy_tail` workload has Gamma prompts (mean 512 tokens, 32 to 4,096) and Pareto outputs (mean 256, 16 to
 1,024); on the CPU it is scaled down to means of 48 and 16. Where policies are compared at their best, each gets
 the same grid of batch and chunk sizes.
@@ -246,7 +246,7 @@ could only approximate. Figures are simulated unless marked as measured.
 
   [10], [Sarathi-Serve: median TTFT / P99 ITL from 0.53 / 0.68 s to 0.76 / 0.14 s with chunks; 2.6 times vLLM's capacity [3].],
   [From #n.sarathi_mixed to #n.sarathi_chunked\; #n.sarathi_gain times the capacity of prefill first.],
-  [Mistral-7B on an A100 (their latencies are for Yi-34B); 600 ShareGPT lengths; a 100 ms limit.],
+  [Mistral-7B on an A100 (their latencies are for Yi-34B); ShareGPT lengths; a 100 ms limit.],
   [*Holds.*],
 )
 ]
