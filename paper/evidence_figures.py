@@ -34,7 +34,12 @@ GPU_PEERS = (
 # Each bar shows the worst of these findings of the traffic audit.
 TRAFFIC_KEYS = {
     "decode bytes": ("decode_unsplit.bytes",),
-    "split decode bytes": ("decode_32k.bytes", "decode_heavy_tailed.bytes"),
+    "split decode bytes": (
+        "decode_32k.bytes",
+        "decode_heavy_tailed.bytes",
+        "decode_63_and_1.bytes",
+        "decode_143_and_1.bytes",
+    ),
     "prefill FLOPs": (
         "prefill_1000.flops",
         "prefill_1024.flops",

@@ -251,7 +251,8 @@ def kernels() -> Numbers:
         for kernel, dtype in product(KERNELS, DTYPES)
     ]
     audit = Findings("traffic_audit")
-    balances = [audit["decode_32k.balance"], audit["decode_heavy_tailed.balance"]]
+    batches = ("32k", "heavy_tailed", "63_and_1", "143_and_1")
+    balances = [audit[f"decode_{batch}.balance"] for batch in batches]
     small, usual, large = [cpu_decode(size).of_read_ceiling for size in DECODE_PROBLEMS]
     contiguous = cpu_decode(block_size=16, contestant="sdpa_contiguous")
     if contiguous.batchline_ms is None:

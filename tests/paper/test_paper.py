@@ -58,7 +58,7 @@ def test_ratios_and_spans_follow_their_tables(rewrite_table):
     rewrite_table("policies", setting("output_throughput", 90, policy="continuous"))
     rewrite_table("policies", setting("output_throughput", 15, policy="dynamic"))
     rewrite_table("policies", setting("output_throughput", 10, policy="static"))
-    rewrite_table("traffic_audit", setting("value", 0.5, key="decode_32k.balance"))
+    rewrite_table("traffic_audit", setting("value", 0.5))
     rewrite_table("traffic_audit", setting("value", 0.25, key="decode_heavy_tailed.balance"))
     rewrite_table("kernel_errors", setting("value", 1))
     rewrite_table("kernel_errors", setting("value", 3, key="paged_decode.float16.triton"))
