@@ -28,7 +28,7 @@ GPUS = {
 }
 
 
-class _AbsentDriver:
+class AbsentDriver:
     """As much of a Triton driver as compiling needs."""
 
     def __init__(self, arch: str, device: str) -> None:
@@ -60,7 +60,7 @@ def compiling_for(arch: str, device: str | None = None) -> Iterator[list[Compile
         compiled.append(run(function, *args, **kwargs))
 
     with (
-        patch.object(triton.runtime.driver, "_active", _AbsentDriver(arch, device or arch)),
+        patch.object(triton.runtime.driver, "_active", AbsentDriver(arch, device or arch)),
         patch.object(triton.JITFunction, "run", compile_only),
     ):
         yield compiled
