@@ -7,6 +7,11 @@ wrongly.
 import triton
 import triton.language as tl
 
+from batchline_kernels.gpu.interpreter import mend_interpreter
+
+if triton.knobs.runtime.interpret:  # a user may have set TRITON_INTERPRET and called nothing
+    mend_interpreter()
+
 
 @triton.constexpr_function
 def _interpreted():

@@ -220,7 +220,6 @@ class _Watcher:
         return starting_there or self.tensors
 
     def _access(self, verb: str, pointer: TensorHandle, mask: Mask) -> Addresses:
-        # The interpreter holds a mask as integers once a scalar comparison has gone into it.
         live = np.broadcast_to(mask.astype(bool), pointer.data.shape)
         addresses: Addresses = pointer.data[live].astype(np.int64)
         if not self.trace.checks:
