@@ -67,5 +67,6 @@ def add_and_norm(
         PADDED_WIDTH=padded_width,
         ROWS=rows,
         num_warps=8 if padded_width >= 4096 else 4,
+        enable_fp_fusion=True,
     )
     return out

@@ -107,4 +107,5 @@ def write_kv(
             num_tokens=tokens,
             LIMIT=QUANTISED_LIMIT.get(k_cache.dtype),
             S=shape,
+            enable_fp_fusion=True,
         )

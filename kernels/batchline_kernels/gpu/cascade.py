@@ -114,4 +114,5 @@ def _launch_cascade(
         offsets=cascade.offsets,
         num_prefixes=len(cascade.prefix_lens),
         S=shape,
+        enable_fp_fusion=True,
     )

@@ -127,5 +127,6 @@ def launch_chunked_prefill(work: PagedWork, operands: Operands) -> None:
         SHORTEST=work.launch.shortest,
         num_warps=work.launch.warps,
         num_stages=work.launch.stages,
+        enable_fp_fusion=True,
     )
     work.merge(operands)

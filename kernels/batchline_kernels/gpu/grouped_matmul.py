@@ -125,6 +125,7 @@ def grouped_matmul(x: Tensor, groups: Groups, weights: Tensor, biases: Tensor | 
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=True,
     )
     return out
 

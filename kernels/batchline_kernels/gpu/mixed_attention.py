@@ -126,5 +126,6 @@ def launch_mixed_attention(work: PagedWork, operands: Operands) -> None:
         SHORTEST=work.launch.shortest,
         num_warps=work.launch.warps,
         num_stages=work.launch.stages,
+        enable_fp_fusion=True,
     )
     work.merge(operands)

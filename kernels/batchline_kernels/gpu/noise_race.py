@@ -81,5 +81,6 @@ def noise_race(logits: Tensor, draws: Draws) -> Tensor:
             MULTIPLIERS=MULTIPLIERS,
             TO_UNIFORM=TO_UNIFORM,
             TOKENS=RACE_TOKENS,
+            enable_fp_fusion=True,
         )
     return tile_winners.gather(1, tile_scores.argmax(1, keepdim=True)).squeeze(1)

@@ -108,6 +108,7 @@ def _fold(
     HAS_LEFT_EDGE: tl.constexpr = MASKED and scoring.window is not None
     IN_TREE: tl.constexpr = MASKED and queries.lineage is not None
     # This takes scores to log2 units. It is applied last, where it fuses with the subtraction.
+    # Launches ask for that with `enable_fp_fusion`, which is off by default from Triton 3.10.
     unit = scoring.scale * LOG2_E
 
     # A decode's warps each have some of a row's keys, and must wait for each other to sum them. So

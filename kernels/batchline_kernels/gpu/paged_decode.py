@@ -101,5 +101,6 @@ def launch_paged_decode(work: PagedWork, operands: Operands) -> None:
         S=work.launch.shape,
         num_warps=work.launch.warps,
         num_stages=work.launch.stages,
+        enable_fp_fusion=True,
     )
     work.merge(operands)

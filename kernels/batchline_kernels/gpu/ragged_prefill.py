@@ -106,4 +106,5 @@ def launch_ragged_prefill(
         S=launch.shape,
         num_warps=launch.warps,
         num_stages=launch.stages,
+        enable_fp_fusion=True,
     )

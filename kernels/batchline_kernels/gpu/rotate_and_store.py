@@ -114,5 +114,6 @@ class RotateAndStore:
             num_tokens=tokens,
             LIMIT=self._limit,
             S=shape,
+            enable_fp_fusion=True,
         )
         return out

@@ -51,5 +51,6 @@ def silu_and_multiply(gate_up: Tensor, tile_elements: int = ROW_TILE_ELEMENTS) -
         WIDTH=width,
         ROWS=rows,
         COLUMNS=columns,
+        enable_fp_fusion=True,
     )
     return out

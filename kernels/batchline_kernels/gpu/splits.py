@@ -90,6 +90,7 @@ class PagedWork:
             MERGE_SPLITS=self._kind.merge_splits,
             MERGE_ROWS=self._kind.merge_rows,
             S=self.launch.shape,
+            enable_fp_fusion=True,
         )
 
     def _plan(self) -> Splits | None:
@@ -121,6 +122,7 @@ class PagedWork:
             SMS=launch.target.sms if rule.by_work else None,
             S=launch.shape,
             num_warps=8,
+            enable_fp_fusion=True,
         )
         return splits
 

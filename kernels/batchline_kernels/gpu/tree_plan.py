@@ -94,5 +94,7 @@ def plan_trees(parents: Tensor, cu_seqlens_q: Tensor) -> Trees:
         enters=parents.new_empty(parents.shape, dtype=torch.int32),
         leaves=parents.new_empty(parents.shape, dtype=torch.int32),
     )
-    plan_trees_kernel[(seqs,)](trees, as_indices(parents), cu_seqlens_q, num_warps=1)
+    plan_trees_kernel[(seqs,)](
+        trees, as_indices(parents), cu_seqlens_q, num_warps=1, enable_fp_fusion=True
+    )
     return trees

@@ -26,7 +26,8 @@ with compiling_for(sys.argv[1]) as binaries:
     plan_trees(*torch.empty(2, 4, dtype=torch.int32, device="meta"))
     for make_case in FUSED_CASES.values():
         make_case(triton_kernels(), FusedShape(3, torch.bfloat16), "meta").run()
-print(*(binary.name.removesuffix("_kernel") for binary in binaries))
+for binary in binaries:
+    print(binary.name.removesuffix("_kernel"), binary.hash)
 """
 
 
@@ -44,6 +45,11 @@ def run_script(*arguments):
     return result.stdout
 
 
+def compile_every_kernel(arch):
+    """Return the name and the hash of each compiled form."""
+    return [line.split() for line in run_script("-c", ONLY_COMPILE, arch).splitlines()]
+
+
 def every_kernel_in_the_source():
     files = (ROOT / "kernels/batchline_kernels/gpu").glob("*.py")
     source = "".join(path.read_text() for path in files)
@@ -54,7 +60,14 @@ def every_kernel_in_the_source():
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_every_kernel_compiles(arch):
-    assert set(run_script("-c", ONLY_COMPILE, arch).split()) == every_kernel_in_the_source()
+    assert {name for name, _ in compile_every_kernel(arch)} == every_kernel_in_the_source()
+
+
+def test_no_kernel_follows_tritons_default_for_fusing_multiplies_and_adds(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+    fused = compile_every_kernel("sm_80")
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    assert compile_every_kernel("sm_80") == fused
 
 
 @pytest.mark.parametrize(
