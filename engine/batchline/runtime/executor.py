@@ -21,10 +21,11 @@ from batchline.model.weights import Checkpoint, RandomWeights, Weights
 from batchline.runtime.activation_memory import with_peak_bytes
 from batchline.runtime.backends import Backend, choose_backend
 from batchline.runtime.batch_builder import BatchBuilder, LastSamples
+from batchline.runtime.cuda_capture import CudaCapture
 from batchline.runtime.file_backend import try_on_model
 from batchline.runtime.flash_attention import largest_split_batch
-from batchline.runtime.graph_shapes import GraphShapes
-from batchline.runtime.graphs import Capture, CudaCapture, Graphs
+from batchline.runtime.graph_shapes import GraphShapes, max_graph_tokens
+from batchline.runtime.graphs import Capture, Graphs
 from batchline.runtime.kv_cache import count_blocks, read_memory
 from batchline.runtime.paged_model import PagedModel
 from batchline.runtime.prompt_scores import PromptScores, score_prompts
@@ -86,7 +87,10 @@ def runnable_spec(model: str, config: EngineConfig) -> ModelSpec:
 
 
 class ModelExecutor:
-    """One rank's. `spec` is of the whole model."""
+    """Runs one rank's share of the model that `spec` describes.
+
+    Several ranks pass their connection's `capture`, so that it can destroy the graphs.
+    """
 
     def __init__(
         self,
@@ -95,6 +99,7 @@ class ModelExecutor:
         backend: Backend | None = None,
         ranks: Ranks | None = None,
         spec: ModelSpec | None = None,
+        capture: Capture | None = None,
     ) -> None:
         self.config = config
         self.spec = spec or runnable_spec(model, config)
@@ -141,16 +146,22 @@ class ModelExecutor:
         self._most_tokens = min(config.chunk_size or sys.maxsize, config.slots * self._longest)
         self.graphs: Graphs | None = None
         if config.cuda_graphs and self.backend.on_gpu and self.backend.name != "reference":
-            self._use_graphs(CudaCapture(), narrow_up_to=self._largest_batch_split_by_width())
+            self._use_graphs(capture or CudaCapture(), self._largest_batch_split_by_width())
         self._ranks.least(0)  # returns when every rank has loaded
 
     def use_graphs(self, capture: Capture, narrow_up_to: int = 0) -> Graphs:
         return self._use_graphs(capture, narrow_up_to)
 
     def _use_graphs(self, capture: Capture, narrow_up_to: int) -> Graphs:
+        graph_tokens = max_graph_tokens(
+            spec=shard(self.spec, self._ranks.count),
+            element_bytes=self.backend.dtype.itemsize,
+            longest=self._longest,
+        )
+        mixed_tokens = min(self._most_tokens, graph_tokens)
         shapes = GraphShapes(
             max_seqs=self.config.slots,
-            max_mixed_tokens=self._most_tokens if self.backend.graphs_prefills else 0,
+            max_mixed_tokens=mixed_tokens if self.backend.graphs_prefills else 0,
             table_width=-(-self._longest // self.config.block_size),
             narrow_up_to=narrow_up_to,
             cascade=self.config.cascade and self.backend.name == "triton",

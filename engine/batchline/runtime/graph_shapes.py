@@ -4,11 +4,23 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from batchline.runtime.batch import Batch
+from batchline.spec.layers import ExpertMlpSpec, LayerSpec
+from batchline.spec.memory import ElementBytes, StepSize, activation_bytes
+from batchline.spec.model import ModelSpec
 
 DECODE_BUCKETS = (1, 2, 4, 8, *range(16, 513, 16))
-# Past these a step's kernels take longer than launching them does, so it runs eagerly.
-MIXED_BUCKETS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
+SMALL_MIXED_BUCKETS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
+# Four to each doubling, so padding adds at most a quarter. `max_graph_tokens` says how many to use.
+LARGE_MIXED_BUCKETS = tuple(size * step for step in (256, 512, 1024) for size in (5, 6, 7, 8))
+MIXED_BUCKETS = SMALL_MIXED_BUCKETS + LARGE_MIXED_BUCKETS
 MOST_PREFILLS = 16  # in a graph, each costs idle programs whether the step has it or not
+
+# A dense layer's Triton wrappers and dispatch, as bench/host_overhead.py measures them.
+LAYER_DISPATCH_US = 260
+# Doubled as an allowance for PyTorch's calls and the driver's, which only a GPU could time.
+LAYER_LAUNCH_S = 2 * LAYER_DISPATCH_US * 1e-6
+PEAK_FLOPS = 989e12  # an H100's, in 16 bits. A slower GPU has more graphs than it needs
+MAX_GRAPH_BYTES = 2**29  # the graphs keep their activations, beside those of eager steps
 
 
 class GraphShape(NamedTuple):
@@ -87,6 +99,34 @@ class GraphShapes:
     def _widths(self, size: int) -> list[int]:
         narrower = self._narrow_widths if size <= self._narrow_up_to else []
         return [*narrower, self.table_width]
+
+
+def max_graph_tokens(spec: ModelSpec, element_bytes: int, longest: int) -> int:
+    """Return the first bucket at which a step's matrix products take longer than its launches.
+
+    `spec` is one rank's share, and `longest` the most keys that a sequence can have. The estimate
+    is rough, so every model gets the small buckets.
+    """
+    # A layer of experts has about twice the launches.
+    layers = sum(2 if isinstance(layer.mlp, ExpertMlpSpec) else 1 for layer in spec.layers)
+    token_flops = sum(2 * _active_parameters(layer, spec.hidden) for layer in spec.layers)
+    break_even = layers * LAYER_LAUNCH_S * PEAK_FLOPS / token_flops
+    sizes = ElementBytes(layer_weights=0, activations=element_bytes, cache=0, logit=0)
+    token_bytes = activation_bytes(spec, sizes, StepSize(tokens=1, sampling_rows=0))
+    limit = min(MAX_GRAPH_BYTES // token_bytes, MOST_PREFILLS * longest)
+
+    tokens = SMALL_MIXED_BUCKETS[-1]
+    for larger in LARGE_MIXED_BUCKETS:
+        if tokens < break_even and larger <= limit:
+            tokens = larger
+    return tokens
+
+
+def _active_parameters(layer: LayerSpec, hidden: int) -> int:
+    mlp = layer.mlp
+    if isinstance(mlp, ExpertMlpSpec):
+        return layer.attention.parameters(hidden) + mlp.active * mlp.expert.parameters(hidden)
+    return layer.attention.parameters(hidden) + mlp.parameters(hidden)
 
 
 def _up_to(buckets: tuple[int, ...], most: int) -> list[int]:

@@ -1,7 +1,4 @@
-"""CUDA graphs for whole steps, attention included: one for each shape, over static buffers.
-
-`CudaCapture` is the only part that needs a GPU, so the rest is tested on a CPU with a stand-in.
-"""
+"""CUDA graphs for whole steps, attention included: one for each shape, over static buffers."""
 
 import warnings
 from collections.abc import Callable
@@ -16,25 +13,6 @@ from batchline.runtime.static_batch import StaticBatch
 
 Forward = Callable[[], Tensor]
 Capture = Callable[[Forward], Forward]
-
-
-class CudaCapture:
-    def __init__(self) -> None:
-        # One graph runs at a time, so they share their memory.
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, forward: Forward) -> Forward:
-        forward()  # compiles the kernels, which cannot happen during capture
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog makes CUDA calls on a thread of its own.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            hidden = forward()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return hidden
-
-        return replay
 
 
 class Graphs:

@@ -75,17 +75,22 @@ class WarmUp(NamedTuple):
         decode = Piece(min(self.longest - 1, self._short_prefix()), 1)
         if not shape.prefills:
             return [decode] * shape.tokens
-        decodes = min(max_seqs - 1, shape.tokens - 2)
-        return [*[decode] * decodes, Piece(0, min(self.longest, shape.tokens - decodes))]
+        prompts = max(1, min(len(self._prompts(shape.tokens - 2)), max_seqs - 2))
+        decodes = min(max_seqs - prompts, shape.tokens - 2)
+        return [decode] * decodes + self._prompts(shape.tokens - decodes)[:prompts]
 
     def _mixed_pieces(self, shape: GraphShape, max_seqs: int) -> list[Piece]:
         """Prompts that fill the graph, and a decode if there is room for one."""
-        firsts = range(0, shape.tokens, self.longest)
-        pieces = [Piece(0, min(self.longest, shape.tokens - first)) for first in firsts]
+        pieces = self._prompts(shape.tokens)
         if len(pieces) < max_seqs and pieces[0].tokens > 2:
             pieces[0] = Piece(0, pieces[0].tokens - 1)
             pieces.append(Piece(0, 1))
         return pieces
+
+    def _prompts(self, tokens: int) -> list[Piece]:
+        """Return the fewest prompts that hold this many tokens."""
+        firsts = range(0, tokens, self.longest)
+        return [Piece(0, min(self.longest, tokens - first)) for first in firsts]
 
     def _plan(self, pieces: list[Piece]) -> Plan:
         """Block 0 stands for every block that is only read."""

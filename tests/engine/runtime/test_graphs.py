@@ -7,6 +7,11 @@ import torch
 
 from batchline import LLM
 from batchline.runtime.flash_attention import largest_split_batch
+from batchline.runtime.graph_shapes import GraphShapes, max_graph_tokens
+from batchline.spec.loading import load_spec
+from batchline.spec.sharding import shard
+from helpers.host_counter import counting
+from helpers.host_steps import narrow_llama
 from support.generation import GREEDY, PROMPTS, generate
 from support.tiny_models import random_prompts
 
@@ -118,6 +123,45 @@ def test_warm_up_captures_every_table_width(tiny_model):
     llm, captured, _ = with_narrow_graphs(tiny_model)
     llm.executor.warm_up()
     assert sorted(captured) == [(1, 1), (1, 2), (1, 4), (1, 7), (2, 7)]
+
+
+def graph_tokens(model, ranks=1, element_bytes=2, longest=8192):
+    spec = shard(load_spec(model, prefer_built_in=True), ranks)
+    return max_graph_tokens(spec, element_bytes, longest)
+
+
+def test_the_less_that_a_rank_computes_a_token_the_larger_its_graphs():
+    sizes = [graph_tokens("meta-llama/Llama-3.1-8B", ranks) for ranks in (1, 2, 4)]
+    assert 1024 <= sizes[0] < sizes[1] < sizes[2]
+    assert graph_tokens("meta-llama/Llama-3.1-70B") == 1024
+
+
+def test_the_largest_graph_is_bounded_by_buckets_memory_and_the_context(tiny_model):
+    assert graph_tokens(tiny_model) == 8192
+    assert graph_tokens(tiny_model, longest=128) == 16 * 128
+    # A token's activations are 57,344 elements, so 512 MiB holds 4,681 tokens, or 2,340.
+    assert graph_tokens("Qwen/Qwen3-30B-A3B") == 4096
+    assert graph_tokens("Qwen/Qwen3-30B-A3B", element_bytes=4) == 2048
+    shapes = GraphShapes(max_seqs=1, max_mixed_tokens=10**6, table_width=1)
+    assert sum(shape.prefills for shape in shapes.all()) == 27
+
+
+@pytest.mark.parametrize("max_model_len", [512, 4096])
+def test_warm_up_reaches_the_large_graphs_with_and_without_a_cascade(max_model_len):
+    settings = {"chunk_size": None, "max_num_seqs": 32, "cascade": True}
+    executor = narrow_llama(1, "meta", num_blocks=1024, max_model_len=max_model_len, **settings)
+    graphs = executor.use_graphs(lambda forward: forward)
+    fitted = []
+
+    def note_the_graph(batch):
+        fitted.append(graphs.shapes.fit(batch))
+        return executor.model.forward(batch)
+
+    graphs.forward = note_the_graph
+    with counting():
+        executor.warm_up()
+    assert fitted == graphs.shapes.all()
+    assert fitted[0].tokens == 8192
 
 
 @pytest.mark.parametrize(("kv_heads", "sms", "most"), [(8, 132, 26), (8, 80, 15), (32, 16, 0)])

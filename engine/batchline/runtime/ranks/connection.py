@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from batchline.model.ranks import Ranks
+from batchline.runtime.cuda_capture import CudaCapture
 from batchline.runtime.ranks.job import Job, RankError
 
 LOOPBACK = "127.0.0.1"
@@ -27,7 +28,7 @@ class Connection(Ranks):
     def __init__(self, store: dist.Store, rank: int, job: Job, on_gpu: bool) -> None:
         self.rank = rank
         self.count = job.config.tensor_parallel
-        self._on_gpu = on_gpu
+        self.capture = CudaCapture() if on_gpu else None  # for graphs that hold its collectives
         try:
             self._messages: Any = self._gloo(dist.PrefixStore("gloo", store), job)
         except RuntimeError as error:
@@ -65,14 +66,18 @@ class Connection(Ranks):
         return pickle.loads(content.numpy().tobytes())
 
     def abort(self) -> None:
-        """From any thread. gloo notices a lost peer itself, but NCCL's kernels would spin on."""
-        if self._on_gpu and self._tensors is not None:
+        """Stop NCCL's kernels, which would wait for a lost rank forever. Any thread may call this.
+
+        gloo needs no abort, since it notices the loss itself.
+        """
+        if self.capture and self._tensors is not None:
+            self.capture.close()  # NCCL's abort waits for the end of every graph that it is in
             self._tensors.abort()
 
     def close(self) -> None:
+        self._messages = None  # first, so that the others learn of it: an abort may wait for theirs
         self.abort()
         self._tensors = None
-        self._messages = None
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
         options = _within(dist.BroadcastOptions, TO_LISTEN)

@@ -51,7 +51,14 @@ class LeadingExecutor(ModelExecutor):
         weakref.finalize(self, self.team.close)  # also at exit
         with self._in_step_with_the_others():
             self._connection = self.team.connect()
-            super().__init__(model, config, backend, self._connection, spec)
+            super().__init__(
+                model=model,
+                config=config,
+                backend=backend,
+                ranks=self._connection,
+                spec=spec,
+                capture=self._connection.capture,
+            )
 
     def submit(self, plan: Plan) -> Submission:
         return CheckedStep(self._on_every_rank(super().submit, plan), self.team)
@@ -83,12 +90,15 @@ class LeadingExecutor(ModelExecutor):
         torch.set_num_threads(self._threads)
         try:
             yield
-        except RankError as error:
-            explained = self.team.explain(error)
+        except BaseException as error:
+            # When a rank is lost its graphs are destroyed, so a replay may be the first to fail.
+            lost = isinstance(error, RankError) or (
+                isinstance(error, RuntimeError) and self.team.failure
+            )
+            explained = self.team.explain(error) if lost else None
             self.team.close(between_calls=False)
-            raise explained from None
-        except BaseException:
-            self.team.close(between_calls=False)
+            if explained:
+                raise explained from None
             raise
         finally:
             torch.set_num_threads(threads)

@@ -20,7 +20,7 @@ class Team:
         self._followers = range(1, job.config.tensor_parallel)
         self.others = Workers(job, on_gpu, threads) if job.on_one_machine else Peers(job)
         self._connection: Connection | None = None
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="batchline-ranks", daemon=True)
         self._watcher.start()
@@ -36,16 +36,16 @@ class Team:
         return self._connection
 
     def check(self) -> None:
-        if self._failure:
-            raise RankError(self._failure)
+        if self.failure:
+            raise RankError(self.failure)
         if self._closed.is_set():
             raise RankError("the other ranks have been closed")
 
-    def explain(self, error: RankError) -> RankError:
+    def explain(self, error: BaseException) -> RankError:
         """The error of a lost connection, as the failure behind it."""
         self._watcher.join(TO_LEARN_WHY_S)
-        self._failure = self._failure or str(error)
-        return RankError(self._failure)
+        self.failure = self.failure or str(error)
+        return RankError(self.failure)
 
     def close(self, between_calls: bool = True) -> None:
         """Otherwise the ranks are not listening, and learn of it from the broken connection."""
@@ -54,8 +54,9 @@ class Team:
         self._closed.set()
         if threading.current_thread() is not self._watcher:  # a collection may run on any thread
             self._watcher.join()
+        self.others.kill()  # NCCL's abort may wait for the ranks that are still connected
         if self._connection is not None:
-            if between_calls and not self._failure and not self._job.on_one_machine:
+            if between_calls and not self.failure and not self._job.on_one_machine:
                 with suppress(RankError):
                     self._connection.send(None)
             self._connection.close()
@@ -64,9 +65,10 @@ class Team:
     def _watch(self) -> None:
         while not self._closed.wait(4 * POLL_S):
             if failure := self._stated_failure() or self.others.ended():
-                self._failure = f"tensor_parallel={self._job.config.tensor_parallel}: {failure}"
-                logging.getLogger("batchline").error(self._failure)
+                self.failure = f"tensor_parallel={self._job.config.tensor_parallel}: {failure}"
+                logging.getLogger("batchline").error(self.failure)
                 if self._connection is not None:
+                    self.others.kill()
                     self._connection.abort()
                 return
 

@@ -67,6 +67,9 @@ class Peers:
     def ended(self) -> str | None:
         return None
 
+    def kill(self) -> None:
+        """Leave them running, since they go on to serve the next engine."""
+
     def close(self) -> None:
         self.store.set("called off", "")
         self._shared.delete_key("in use")

@@ -49,12 +49,14 @@ class Workers:
                 return f"rank {rank} (process {process.pid}) {how}"
         return None
 
-    def close(self) -> None:
-        """They hold nothing that needs saving."""
+    def kill(self) -> None:
+        """End the processes, which hold nothing that needs saving."""
         for process in self.processes.values():
             process.kill()
         for process in self.processes.values():
             process.wait()
+
+    def close(self) -> None:
         del self.store
         self._folder.cleanup()
 
