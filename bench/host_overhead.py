@@ -1,7 +1,7 @@
 """What a step on the Triton path costs the host. Needs no GPU.
 
-Operations are counted on the "meta" device. Times are measured on this CPU with launches stubbed
-out, so they leave out Triton's own dispatch and the driver's.
+Operations are counted on the "meta" device. Times are measured on this CPU. They include Triton's
+dispatch of kernels compiled for an H100, and leave out its native launcher and the driver.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-os.environ["TRITON_INTERPRET"] = "1"  # for an H100's tiles; nothing is interpreted
+os.environ.pop("TRITON_INTERPRET", None)  # the interpreter has a dispatch of its own
 
 import torch
 
@@ -31,12 +31,21 @@ from batchline.simulation.executor import zero_tokens
 from batchline_kernels.layer_reference import Rotation
 from helpers.findings import Finding, report
 from helpers.host_counter import Counts, counting, launches_stubbed
+from helpers.host_dispatch import IdleDriver, dispatching
 from helpers.host_steps import BLOCK_SIZE, long_decodes, narrow_llama, step_of
 
 STEPS = {
     "decode": step_of(decodes=64),
     "mixed": step_of(decodes=64, prompts=2, chunks=1),
 }
+MIXED_LAYER = (
+    "add and norm",
+    "rotate and store",
+    "paged decode",
+    "chunked prefill",
+    "add and norm",
+    "SiLU and multiply",
+)
 
 
 def count_step(executor: ModelExecutor, plan: Plan) -> Counts:
@@ -115,9 +124,8 @@ def median_us(call: Callable[[], object], calls: int = 100, rounds: int = 21) ->
     return statistics.median(times) * 1e6
 
 
-@torch.inference_mode()
-def wrapper_times() -> dict[str, float]:
-    """Of a layer after the first. Attention's has its allocation, its launch and its merge."""
+def wrapper_calls() -> dict[str, Callable[[], object]]:
+    """Return a call of each kernel's wrapper. Attention's allocates, launches and merges."""
     executor = narrow_llama(1, "cpu")
     (layer,) = executor.model.layers
     operations = executor.backend.operations
@@ -136,17 +144,34 @@ def wrapper_times() -> dict[str, float]:
     calls["rotate and store"] = partial(layer.writer, qkv, Rotation(k, v), batch.slots)
     calls["add and norm"] = partial(operations.add_and_norm, rows, rows, rows[0], 1e-5)
     calls["SiLU and multiply"] = partial(operations.gate, rows)
-    with launches_stubbed():
-        return {name: median_us(call) for name, call in calls.items()}
+    return calls
 
 
-def time_findings() -> Iterator[Finding]:
-    times = wrapper_times()
-    for name, microseconds in times.items():
-        yield Finding(f"{name}: host time in the wrapper, us", microseconds, most=20)
-    mixed_layer = sum(times.values()) - times["ragged prefill"] + times["add and norm"]
-    yield Finding("all the wrappers of a 32-layer mixed step, ms", 32 * mixed_layer / 1000)
+@torch.inference_mode()
+def wrapper_findings(driver: IdleDriver) -> Iterator[Finding]:
+    calls = wrapper_calls()
+    for call in calls.values():
+        call()  # compiles, and prepares attention as a step's first layer does
 
+    def mixed_layer() -> None:
+        for name in MIXED_LAYER:
+            calls[name]()
+
+    for name, call in calls.items():
+        with launches_stubbed():
+            alone_us = median_us(call)
+        yield Finding(f"{name}: host time in the wrapper alone, us", alone_us, most=20)
+        yield Finding(f"{name}: with Triton's dispatch, us", median_us(call))
+    before = driver.launches
+    mixed_layer()
+    launches = driver.launches - before
+    yield Finding("a mixed layer: Triton launches that reach the driver", launches, least=8)
+    layer_us = median_us(mixed_layer)
+    yield Finding("a mixed layer: wrappers and Triton's dispatch, us", layer_us)
+    yield Finding("a 32-layer mixed step: wrappers and Triton's dispatch, ms", 32 * layer_us / 1000)
+
+
+def batch_findings() -> Iterator[Finding]:
     name = "building a batch of 256 sequences of 4k, ms"
     yield Finding(name, build_ms(list(islice(long_decodes(seqs=256), 200))), most=0.3)
     yield Finding(
@@ -168,11 +193,13 @@ def build_ms(plans: Iterable[Plan]) -> float:
 
 
 def all_findings(counts_only: bool) -> Iterator[Finding]:
-    yield from step_findings()
-    yield from sampler_findings()
-    yield from graph_and_overlap_findings()
-    if not counts_only:
-        yield from time_findings()
+    with dispatching() as driver:
+        yield from step_findings()
+        yield from sampler_findings()
+        yield from graph_and_overlap_findings()
+        if not counts_only:
+            yield from wrapper_findings(driver)
+            yield from batch_findings()
 
 
 def main() -> int:

@@ -32,8 +32,8 @@ def narrow_llama(layers: int, device: str, num_blocks: int = 4, **settings: Any)
     with tempfile.TemporaryDirectory() as folder:
         shape = fields | NARROW | {"num_hidden_layers": layers}
         Path(folder, "config.json").write_text(json.dumps(shape))
-        backend = triton_backend(config, torch.device(device), torch.bfloat16)
-        return ModelExecutor(folder, config, backend)
+        backend = triton_backend(config, torch.device("meta"), torch.bfloat16)  # a GPU's tiles
+        return ModelExecutor(folder, config, backend._replace(device=torch.device(device)))
 
 
 def step_of(decodes: int = 0, prompts: int = 0, chunks: int = 0) -> Plan:
