@@ -22,7 +22,7 @@ from helpers.stage_command import stage_command
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / name) for name in ("kernels", "engine", "bench")]
 # Seconds. Time that a stage leaves unused goes to the next.
-STAGES = {"tests": 120, "ceilings": 20, "microbenchmarks": 215, "engine": 170, "tiles": 55}
+STAGES = {"tests": 120, "ceilings": 20, "microbenchmarks": 195, "engine": 190, "tiles": 55}
 RANKS = "ranks"  # a stage for a machine with several cards
 RANKS_SECONDS = 240  # on top of the others'
 
@@ -90,12 +90,13 @@ def run_stage(stage: str, out: Path, rehearse: bool, seconds: float) -> Status:
 
 def report_speeds(out: Path) -> None:
     """From the saved rows, so that a stage cut short is judged on what it did measure."""
+    from helpers.gpu_race_stage import planned_entries
     from helpers.measurements import load_measurements
     from helpers.targets import compare, judge
 
     saved = out / "microbenchmarks.json"
     measurements = load_measurements(saved) if saved.exists() else []
-    lines = [f"speed: {ratio}" for ratio in compare(measurements)]
+    lines = [f"speed: {ratio}" for ratio in compare(measurements, planned_entries("gpu"))]
     lines += [f"target: {verdict}" for verdict in judge(measurements, on_gpu=True)]
     with (out / "log.txt").open("a") as log:
         for line in lines:

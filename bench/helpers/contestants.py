@@ -29,6 +29,7 @@ WITH_CANDIDATES = {
     "flash_attn_3": flash_3_candidates,
     "flashinfer": flashinfer_candidates,
     "vllm_triton": vllm_candidates,
+    "torch_varlen": torch_peers.varlen_candidates,
 }
 
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 class Finding(NamedTuple):
     name: str  # for people, and free to be reworded
-    value: float
+    value: float | None  # None where it was not measured
     least: float | None = None
     most: float | None = None
     key: str | None = None  # for programs, such as the paper's: stable, and unique in its table
 
     def missed(self) -> bool:
+        if self.value is None:
+            return False
         # Asked this way round, a value of NaN misses any target.
         high_enough = self.least is None or self.value >= self.least
         low_enough = self.most is None or self.value <= self.most
@@ -25,7 +27,8 @@ class Finding(NamedTuple):
             targets.append(f"at least {self.least:g}")
         if self.most is not None:
             targets.append(f"at most {self.most:g}")
-        line = f"{self.name:76} {self.value:9.4g}  {', '.join(targets)}"
+        value = "not measured" if self.value is None else f"{self.value:9.4g}"
+        line = f"{self.name:76} {value}  {', '.join(targets)}"
         if self.missed():
             line += "  MISSED"
         return line.rstrip()
@@ -36,7 +39,7 @@ def _save(findings: Iterable[Finding], table: Path) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(Finding._fields)
         for finding in findings:
-            rounded = float(f"{finding.value:.4g}")
+            rounded = None if finding.value is None else float(f"{finding.value:.4g}")
             writer.writerow(finding._replace(value=rounded))
 
 

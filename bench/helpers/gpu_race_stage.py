@@ -36,6 +36,7 @@ from helpers.problems import (
     WRITES,
     Problem,
     Rank,
+    Size,
     by_importance,
     checked_write,
     mixed_problems,
@@ -55,7 +56,7 @@ class Setting(NamedTuple):
     setting: str
 
 
-BESIDE_OURS = ("sdpa_flash", "sdpa_cudnn")
+BESIDE_OURS = ("sdpa_flash", "sdpa_cudnn", "torch_varlen")
 LONE_PEERS = {
     "flash_attn_3": LonePeer("flash_attn_interface", share=0.2, last_rank=Rank.OTHER_DTYPE),
     "flash_attn": LonePeer("flash_attn", share=0.2, last_rank=Rank.OTHER_DTYPE),
@@ -80,6 +81,15 @@ def run_microbenchmarks(stage: Stage) -> None:
     _time_writes(stage, ceilings)
     give_turn(stage, "vllm_triton")
     give_turn(stage, "flex_attention")
+
+
+def planned_entries(size: Size) -> list[Entry]:
+    """List our side of every race that the stage runs if it has the time."""
+    entries = [Entry(problem.kernel, problem.name, OURS) for problem in by_importance(size)]
+    entries += [Entry(MIXED, problem.name, OURS) for problem in mixed_problems(size)]
+    for kernel in FUSED_CASES:
+        entries += [Entry(kernel, problem.name, OURS) for problem in fused_problems(kernel, size)]
+    return entries
 
 
 def give_turn(stage: Stage, name: str) -> None:

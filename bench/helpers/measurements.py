@@ -22,6 +22,7 @@ GPU_PEERS = (
     "flash_attn",
     "flashinfer",
     "vllm_triton",
+    "torch_varlen",
     "sdpa_flash",
     "sdpa_cudnn",
     "flex_attention",

@@ -1,6 +1,8 @@
-"""PyTorch's own attention as a peer: SDPA by each of its routes, and FlexAttention."""
+"""PyTorch's own attention as a peer: SDPA by each route, `varlen_attn` and FlexAttention."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,10 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from batchline_kernels.verification.cases import Case
-from helpers.contestant import Contestant, Unavailable, repacking
+from helpers.contestant import Candidate, Contestant, Unavailable, import_peer, repacking
+from helpers.peer_layouts import packed
 from helpers.spot_check import Operands, blocks_in_use, sequences
 
-MOST_CUDNN_SHAPES = 8  # it compiles a plan for each
+VARLEN_SPLITS = (4, 16)  # its own choice never splits a large batch, however skewed
 
 
 class SdpaBatch(NamedTuple):
@@ -29,12 +32,12 @@ def sdpa_contiguous(case: Case) -> Contestant:
 
 
 def sdpa_flash(case: Case) -> Contestant:
+    _require_equal_lengths(case)
     return _contiguous(case, [SDPBackend.FLASH_ATTENTION])
 
 
 def sdpa_cudnn(case: Case) -> Contestant:
-    if len(set(zip(case.q_lens, case.kv_lens, strict=True))) > MOST_CUDNN_SHAPES:
-        raise Unavailable(f"it is run on at most {MOST_CUDNN_SHAPES} different lengths")
+    _require_equal_lengths(case)
     return _contiguous(case, [SDPBackend.CUDNN_ATTENTION])
 
 
@@ -86,10 +89,8 @@ def sdpa_padded(case: Case) -> Contestant:
 def flex(case: Case) -> Contestant:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    groups = _equal_neighbours(case)
-    if len(groups) > 1:
-        raise Unavailable("it is run on equal lengths only")
-    q, k, v = (operand.transpose(1, 2) for operand in _stacked(groups[0]))
+    _require_equal_lengths(case)
+    q, k, v = (operand.transpose(1, 2) for operand in _stacked(sequences(case)))
     earlier_keys = case.kv_lens[0] - case.q_lens[0]
     mask = create_block_mask(
         lambda _batch, _head, row, key: key <= row + earlier_keys,
@@ -105,6 +106,39 @@ def flex(case: Case) -> Contestant:
         lambda: attend(q, k, v, block_mask=mask, enable_gqa=True),
         lambda out: out.transpose(1, 2).flatten(0, 1),
     )
+
+
+def varlen_candidates(case: Case) -> Iterator[Candidate]:
+    """PyTorch's copy of FlashAttention-2, which takes any lengths in one call."""
+    attend = import_peer("torch.nn.attention.varlen").varlen_attn
+    parameters = inspect.signature(attend).parameters
+    is_decode = max(case.q_lens) == 1
+    k, v = packed(case)
+    run = partial(
+        attend,
+        query=case.q,
+        key=k,
+        value=v,
+        cu_seq_q=case.cu_seqlens_q,
+        cu_seq_k=case.cu_seqlens_k,
+        max_q=max(case.q_lens),
+        max_k=max(case.kv_lens),
+        # (-1, 0) is causal, aligned bottom-right. A decode needs no mask, and only without one
+        # does the kernel read each KV head once for its group, and split the keys.
+        window_size=(-1, -1) if is_decode else (-1, 0),
+    )
+    if "enable_gqa" in parameters:  # torch 2.11 has no such flag, and passes any heads on
+        run = partial(run, enable_gqa=True)
+    yield partial(Contestant, run, output=run)
+    if is_decode and "num_splits" in parameters:
+        for splits in VARLEN_SPLITS:
+            split = partial(run, num_splits=splits)
+            yield partial(Contestant, split, output=split, setting=f"num_splits={splits}")
+
+
+def _require_equal_lengths(case: Case) -> None:
+    if len(set(zip(case.q_lens, case.kv_lens, strict=True))) > 1:
+        raise Unavailable("it would make a serial call for each length, which is no fair race")
 
 
 def _contiguous(case: Case, kernels: list[SDPBackend]) -> Contestant:
@@ -173,8 +207,8 @@ def _batch(group: Sequence[Operands], implicit_mask: bool = False) -> SdpaBatch:
     return SdpaBatch(q, k, v, mask=_chunk_mask(q[0], k.shape[1], implicit_mask))
 
 
-def _pad(packed: Tensor, lengths: Sequence[int]) -> Tensor:
-    return pad_sequence(list(packed.split(list(lengths))), batch_first=True)
+def _pad(rows: Tensor, lengths: Sequence[int]) -> Tensor:
+    return pad_sequence(list(rows.split(list(lengths))), batch_first=True)
 
 
 def _concatenated(outs: list[Tensor]) -> Tensor:

@@ -29,9 +29,13 @@ def measured(contestant, ms, batchline_ms=None, kernel="paged_decode", problem="
     return Measurement(Entry(kernel, problem, contestant), found, batchline_ms)
 
 
+def with_values(findings):
+    return [finding for finding in findings if finding.value is not None]
+
+
 def test_the_decode_target_is_judged_against_the_better_baseline():
     measurements = [measured(OURS, 1), measured("sdpa_padded", 9), measured("sdpa_per_sequence", 3)]
-    speedup, _ = judge(measurements, on_gpu=False)
+    speedup, *_ = judge(measurements, on_gpu=False)
     assert speedup.value == 3
     assert speedup.missed()
 
@@ -39,13 +43,13 @@ def test_the_decode_target_is_judged_against_the_better_baseline():
 @pytest.mark.parametrize("problem", ["64x1024", "64x1024-bf16"])
 @pytest.mark.parametrize(("share", "is_missed"), [(0.69, True), (0.71, False)])
 def test_decode_must_reach_70_percent_of_the_read_bandwidth(problem, share, is_missed):
-    (verdict,) = judge([measured(OURS, ms=1000 / share, problem=problem)], on_gpu=False)
+    (verdict,) = with_values(judge([measured(OURS, 1000 / share, problem=problem)], on_gpu=False))
     assert verdict.missed() == is_missed
 
 
 def test_a_ratio_uses_our_time_from_the_turns_with_that_peer():
     measurements = [measured(OURS, 1), measured("sdpa_padded", 6, batchline_ms=2)]
-    speedup, _ = judge(measurements, on_gpu=False)
+    speedup, *_ = judge(measurements, on_gpu=False)
     assert speedup.value == 3
     assert speedup.missed()
 
@@ -57,8 +61,10 @@ def test_the_gpu_targets_that_were_measured_are_judged():
         measured(OURS, 4, kernel="ragged_prefill", problem="4x4096"),
         measured("sdpa_flash", 8, kernel="ragged_prefill", problem="4x4096"),
     ]
-    missed = {verdict.name: verdict.missed() for verdict in judge(measurements, on_gpu=True)}
-    assert missed == {
+    verdicts = judge(measurements, on_gpu=True)
+    assert [each.name for each in verdicts] == [each.name for each in judge([], on_gpu=True)]
+    assert sum("not measured" in str(verdict) for verdict in verdicts) == 6
+    assert {verdict.name: verdict.missed() for verdict in with_values(verdicts)} == {
         "decode 64x8192, share of copy bandwidth": False,
         "prefill 4x4096 over flash SDPA": False,
         "prefill 4x4096, TFLOP/s": True,
@@ -71,7 +77,7 @@ def test_every_skewed_batch_is_judged_against_flash_attn():
     for problem in SKEWED_BATCHES:
         measurements += [measured(OURS, 2, problem=problem)]
         measurements += [measured("flash_attn", 1, problem=problem)]
-    verdicts = judge(measurements, on_gpu=True)
+    verdicts = with_values(judge(measurements, on_gpu=True))
     assert [(verdict.value, verdict.missed()) for verdict in verdicts] == [(0.5, True)] * 3
 
 
@@ -86,9 +92,13 @@ def test_we_are_compared_with_the_best_peer_and_one_launch_with_two():
         measured(OURS, 1, kernel="add_and_norm", problem="64"),
         measured("reference", 4, kernel="add_and_norm", problem="64"),
     ]
-    ratios = list(compare(measurements))
+    planned = [each.entry for each in measurements if each.entry.contestant == OURS]
+    measurements.append(measured("torch_varlen", 1, problem="ours failed"))
+    ratios = list(compare(measurements, [*planned, Entry("paged_decode", "ours failed", OURS)]))
     assert {ratio.name: ratio.value for ratio in ratios} == {
         "paged_decode 64x1024 over flashinfer": 0.5,
+        "paged_decode alone over a fair peer": None,
+        "paged_decode ours failed over torch_varlen": None,
         "mixed_attention step over batchline_separate": 1.5,
         "add_and_norm 64 over reference": 4,
     }

@@ -34,6 +34,12 @@ def test_a_report_prints_names_and_saves_keys_last(tmp_path, capsys):
     ]
 
 
+def test_a_target_that_was_not_measured_says_so_and_is_not_missed(tmp_path, capsys):
+    assert report([Finding("speed", None, least=1)], tmp_path / "findings.csv") == 0
+    assert capsys.readouterr().out == f"{'speed':76} not measured  at least 1\n"
+    assert table(tmp_path, "findings.csv")[0]["value"] == ""
+
+
 @pytest.mark.parametrize(("value", "status"), [(0.9, 1), (1, 0), (2, 0), (2.1, 1), (math.nan, 1)])
 def test_the_status_says_whether_a_target_was_missed(value, status):
     assert report([Finding("ratio", value, least=1, most=2)]) == status

@@ -13,12 +13,14 @@ from helpers import torch_peers, vllm_kernel
 from helpers.contestant import Contestant, Unavailable, fastest
 from helpers.contestants import WITH_CANDIDATES, prepare
 from support.kernel_checks import every_kernel
+from support.peer_attention import packed_attention
 
 MODULES = {
     "flash_attn": "flash_attn",
     "flash_attn_3": "flash_attn_interface",
     "flashinfer": "flashinfer",
     "vllm_triton": vllm_kernel.MODULE,
+    "torch_varlen": "torch.nn.attention.varlen",
 }
 # (kv_lens, q_lens). They end before, on and after the edges of the peers' pages.
 UNEQUAL = ([300, 256, 17, 1], [5, 33, 17, 1])
@@ -87,6 +89,39 @@ def test_a_peer_races_with_the_fastest_of_its_settings_that_run():
     assert fastest(candidates, ReadingStopwatch()).setting == "1 s"
     with pytest.raises(Unavailable, match="no kernel for this card"):
         fastest([refusing], ReadingStopwatch())
+
+
+@pytest.fixture
+def flash_calls():
+    """Give PyTorch's GPU operator a CPU kernel, so that its real `varlen_attn` runs."""
+    calls = []
+
+    def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
+        calls.append(options)
+        assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+        out = packed_attention(q, k, v, cu_q, cu_k, causal)
+        return out, *(torch.empty(0) for _ in range(4))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        yield calls
+
+
+@every_kernel
+def test_the_installed_varlen_attention_takes_any_lengths_in_one_call(flash_calls, kernel):
+    case = make_case(kernel, *UNEQUAL)
+    contestants = [candidate() for candidate in torch_peers.varlen_candidates(case)]
+    for contestant in contestants:
+        assert_matches(case, contestant.output())
+    assert len(flash_calls) == len(contestants) > 0
+    right = -1 if kernel == "paged_decode" else 0  # with a mask, a decode takes the slow route
+    assert {call["window_size_right"] for call in flash_calls} == {right}
+
+
+@pytest.mark.parametrize("name", ["sdpa_flash", "sdpa_cudnn", "flex_attention"])
+def test_a_peer_with_a_call_for_each_length_does_not_race(name):
+    with pytest.raises(Unavailable, match="no fair race"):
+        prepare(name, make_case("paged_decode", [9, 9, 40]))
 
 
 def test_the_cudnn_contestant_builds_no_mask_while_it_is_timed(monkeypatch):

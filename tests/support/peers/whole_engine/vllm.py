@@ -33,7 +33,7 @@ class LLM:
     def __post_init__(self):
         assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
         assert self.load_format == "dummy" and self.skip_tokenizer_init, "the folder has neither"
-        assert self.enable_prefix_caching is False, "it would skip the prompts, which are alike"
+        assert self.enable_prefix_caching is False, "it would skip the prompts of the warm-up"
         assert self.max_model_len <= self.num_gpu_blocks_override * self.block_size
         config = json.loads(Path(self.model, "config.json").read_bytes())
         assert config["architectures"] == ["LlamaForCausalLM"]
