@@ -1,10 +1,7 @@
 """Runs one stage of gpu_suite.py, which gives each its own process."""
 
 import argparse
-import os
-import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,42 +12,14 @@ from helpers.gpu_engine_stage import time_engine
 from helpers.gpu_race_stage import LONE_PEERS, compile_flashinfer, race_alone, run_microbenchmarks
 from helpers.gpu_ranks_stage import time_ranks
 from helpers.gpu_stage_file import Stage
+from helpers.gpu_test_stage import run_tests
 from helpers.gpu_tile_stage import tune_tiles
 from helpers.microbench import measure_ceilings
 from helpers.vllm_engine import VLLM, time_vllm
 
-KERNEL_TESTS = (
-    "tests/kernels/test_ragged_prefill.py",
-    "tests/kernels/test_chunked_prefill.py",
-    "tests/kernels/test_paged_decode.py",
-    "tests/kernels/gpu/test_splits.py",
-    "tests/kernels/gpu/test_mixed_attention.py",
-    "tests/kernels/gpu/test_fused_kernels.py",
-    "tests/kernels/gpu/test_grouped_matmul.py",
-    "tests/kernels/gpu/test_noise_race.py",
-    "tests/kernels/gpu/test_triton_attention.py",
-    "tests/kernels/gpu/test_triton_cache_write.py",
-    "tests/kernels/gpu/test_triton_casts.py",
-    "tests/kernels/verification/test_kernel_faults.py",
-    "tests/kernels/gpu/test_flash_api.py",
-    "tests/kernels/test_kernel_properties.py",
-)
-
 
 class Capacity(NamedTuple):
     memory_bytes: int  # for bench/make_profile.py
-
-
-def run_tests(stage: Stage) -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    selection = "not cpu"
-    if stage.rehearse:
-        selection += " and float16 and mixed_lengths"
-    elif find_spec("xdist"):  # compiling takes most of the time, so deal it out over the cores
-        command += ["-n", str(min(12, os.cpu_count() or 1))]
-    command += ["-k", selection, *KERNEL_TESTS]
-    result = subprocess.run(command, env=os.environ | {"BATCHLINE_CASES": "10"})
-    stage.failed = result.returncode != 0
 
 
 def save_ceilings(stage: Stage) -> None:

@@ -1,0 +1,92 @@
+"""The GPU suite's tests stage: the kernel tests that matter most, on all cores, without xdist."""
+
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from helpers.gpu_stage_file import Stage
+from helpers.pytest_worker import FAILED, PASSED, RUNNING, SKIPPED
+
+# What later stages launch comes first. Then come the tests with the most compilations each.
+KERNEL_TESTS = (
+    "tests/kernels/gpu/test_launched_forms.py",
+    "tests/kernels/verification/test_kernel_faults.py",
+    "tests/kernels/gpu/test_fused_kernels.py",
+    "tests/kernels/gpu/test_grouped_matmul.py",
+    "tests/kernels/gpu/test_noise_race.py::test_the_kernel_picks_the_references_tokens",
+    "tests/kernels/gpu/test_triton_cache_write.py",
+    "tests/kernels/gpu/test_triton_casts.py",
+)
+OTHER_BACKENDS = "[cpu- or [reference-"
+OTHER_DTYPES = "(torch.float32 or torch.float16) and not test_triton_casts"
+UNUSUAL_SHAPES = "test_kernel_faults and (size or :1)"  # head sizes, block sizes and head ratios
+SELECTION = f"not ({OTHER_BACKENDS} or ({OTHER_DTYPES}) or ({UNUSUAL_SHAPES}))"
+TOY_SELECTION = "paged_decode-unsplit-bfloat16 or test_triton_casts"
+MAX_WORKERS = 14  # each holds a CUDA context
+REPORTING_SECONDS = 3  # kept back, to name the unfinished tests before the suite ends the stage
+
+
+def run_tests(stage: Stage) -> None:
+    stage.failed = not run_in_workers(
+        arguments=["-k", TOY_SELECTION if stage.rehearse else SELECTION, *KERNEL_TESTS],
+        workers=1 if stage.rehearse else min(MAX_WORKERS, len(os.sched_getaffinity(0))),
+        seconds=stage.seconds_left() - REPORTING_SECONDS,
+    )
+
+
+def run_in_workers(arguments: Sequence[str], workers: int, seconds: float) -> bool:
+    """Run the tests that pytest's arguments select. Return whether all ran, and none failed."""
+    deadline = time.monotonic() + seconds
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
+        queue = Path(folder)
+        futures = [pool.submit(_keep_a_worker, arguments, queue, deadline) for _ in range(workers)]
+        succeeded = [future.result() for future in futures]
+        claims = [claim.read_text().partition(" ") for claim in queue.iterdir()]
+
+    if time.monotonic() >= deadline:
+        print("The time ran out. A test that is not named above did not start.")
+    for outcome, _, test in claims:
+        if outcome == RUNNING:
+            print(f"UNFINISHED, by a crash or the time-out: {test}")
+        elif outcome == FAILED:
+            print(f"{FAILED}: {test}")
+    counts = Counter(outcome for outcome, _, _ in claims)
+    print(
+        f"{counts[PASSED]} passed, {counts[SKIPPED]} skipped, "
+        f"{counts[FAILED]} failed, {counts[RUNNING]} unfinished"
+    )
+    return all(succeeded) and not counts[RUNNING]
+
+
+def _keep_a_worker(arguments: Sequence[str], queue: Path, deadline: float) -> bool:
+    """Replace a worker that fails or crashes, for as long as the queue moves."""
+    succeeded = True
+    while True:
+        claimed = len(os.listdir(queue))
+        if _run_worker(arguments, queue, seconds=deadline - time.monotonic()):
+            return succeeded
+        succeeded = False
+        if time.monotonic() >= deadline or len(os.listdir(queue)) == claimed:
+            return False
+
+
+def _run_worker(arguments: Sequence[str], queue: Path, seconds: float) -> bool:
+    command = [sys.executable, "-m", "pytest", "-p", "helpers.pytest_worker", f"--queue={queue}"]
+    command += ["-p", "no:cacheprovider", "--capture=no", "--tb=short", "-qq", "--no-summary"]
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the machine's own plugins may be slow, or broken
+    }
+    worker = subprocess.Popen([*command, *arguments], env=environment)
+    try:
+        return worker.wait(seconds) == 0
+    except subprocess.TimeoutExpired:
+        worker.terminate()
+        worker.wait()
+        return False
