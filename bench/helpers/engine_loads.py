@@ -12,6 +12,7 @@ from typing import NamedTuple
 from batchline.spec.loading import load_config
 
 LLAMA = "meta-llama/Llama-3.1-8B"
+LLAMA_TEXT_TOKENS = 128_000  # its special tokens follow
 TOY_SHAPE = {
     "num_hidden_layers": 1,
     "hidden_size": 64,
@@ -70,30 +71,44 @@ def settings(toy: bool) -> Settings:
     return Settings(max_num_seqs=2 if toy else 64)
 
 
+def random_prompt(draw: random.Random, length: int, vocab: int) -> list[int]:
+    return [draw.randrange(vocab) for _ in range(length)]
+
+
 def mixed_load(toy: bool) -> Load:
     """More jobs than slots, and of unequal lengths, so prompts keep joining running decodes."""
     slots = settings(toy).max_num_seqs
     if toy:
-        return Load("mixed", slots, [Job([1] * 4, 1), Job([1] * 3, 3), Job([1] * 5, 2)])
+        return Load("mixed", slots, _jobs([(4, 1), (3, 3), (5, 2)], toy))
     draw = random.Random(0).randint
-    jobs = [Job([1] * draw(64, 768), output_tokens=draw(16, 128)) for _ in range(3 * slots)]
-    return Load("mixed", slots, jobs)
+    lengths = [(draw(64, 768), draw(16, 128)) for _ in range(3 * slots)]
+    return Load("mixed", slots, _jobs(lengths, toy))
 
 
 def loads(toy: bool) -> list[Load]:
     """The most telling first."""
-    job = Job([1] * 4, output_tokens=2) if toy else Job([1] * 512, output_tokens=128)
+    lengths = (4, 2) if toy else (512, 128)
     batches = (2,) if toy else (1, 16, 64)
-    return [mixed_load(toy), *(Load("uniform", batch, [job] * batch) for batch in batches)]
+    uniform = [Load("uniform", batch, _jobs([lengths] * batch, toy)) for batch in batches]
+    return [mixed_load(toy), *uniform]
+
+
+def _jobs(lengths: Sequence[tuple[int, int]], toy: bool) -> list[Job]:
+    """Make a job with a prompt of its own for each pair of prompt and output lengths."""
+    draw = random.Random(0)
+    vocab = TOY_SHAPE["vocab_size"] if toy else LLAMA_TEXT_TOKENS
+    return [Job(random_prompt(draw, prompt, vocab), output) for prompt, output in lengths]
+
+
+def llama_config() -> dict[str, object]:
+    fields = load_config(LLAMA, prefer_built_in=True).fields
+    return {**fields, "architectures": ["LlamaForCausalLM"]}
 
 
 @contextmanager
 def model_folder(toy: bool) -> Iterator[str]:
     """It holds a config.json and nothing else."""
-    config = {**load_config(LLAMA, prefer_built_in=True).fields}
-    config["architectures"] = ["LlamaForCausalLM"]
-    if toy:
-        config |= TOY_SHAPE
+    config = llama_config() | TOY_SHAPE if toy else llama_config()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         yield folder

@@ -1,4 +1,4 @@
-"""The GPU suite's engine stage: output tokens per second, the device's idle share, and vLLM."""
+"""The GPU suite's engine stage: a check against the reference, then speed, idleness and vLLM."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,15 @@ from typing import NamedTuple
 
 from batchline import LLM, SamplingParams
 from helpers.device_idle import with_idle_share
+from helpers.engine_check import (
+    Mode,
+    Workload,
+    compare_with_reference,
+    generate_watched,
+    open_engine,
+    saved_model,
+    workload,
+)
 from helpers.engine_loads import (
     LLAMA,
     Job,
@@ -25,20 +34,15 @@ from helpers.peer_process import run_alone
 from helpers.vllm_engine import VLLM, vllm_trial
 
 
-class Mode(NamedTuple):
+class Check(NamedTuple):
+    """The labels of a row that compares a small model with the reference."""
+
+    dtype: str
     graphs: bool
     overlap: bool
-
-    def trial(self, load: Load, profiled: bool = False) -> Trial:
-        return Trial(
-            shape=LLAMA,
-            graphs=self.graphs,
-            batch=load.batch,
-            engine=OURS,
-            overlap=self.overlap,
-            load=load.name,
-            profiled=profiled,
-        )
+    cascade: bool
+    engine: str = OURS
+    load: str = "check"
 
 
 class Idle(NamedTuple):
@@ -49,6 +53,15 @@ MODES = (
     Mode(graphs=True, overlap=True),
     Mode(graphs=True, overlap=False),
     Mode(graphs=False, overlap=False),
+)
+CASCADE_MODES = (
+    Mode(graphs=True, overlap=True, cascade=True),
+    Mode(graphs=False, overlap=False, cascade=True),
+)
+CHECKS = (
+    *(("bfloat16", mode) for mode in (*CASCADE_MODES, *MODES)),
+    ("float32", CASCADE_MODES[0]),
+    ("float32", MODES[0]),
 )
 
 
@@ -80,9 +93,32 @@ class RandomLlama:
 
 
 def time_engine(stage: Stage) -> None:
+    check_engine(stage, CHECKS[:1] if stage.rehearse else CHECKS)
     _measure_ours(stage)
     gc.collect()  # vLLM needs the memory of our weights and cache
     give_vllm_its_turn(stage)
+
+
+def check_engine(stage: Stage, checks: Sequence[tuple[str, Mode]]) -> None:
+    """Fail the stage where a mode differs from the reference, or did not take its paths."""
+    load = workload(toy=stage.rehearse)
+    with saved_model(load) as folder:
+        for dtype, mode in checks:
+            _check_mode(stage, folder, load, dtype, mode)
+            gc.collect()  # or its graphs might be destroyed in the middle of the next capture
+
+
+def _check_mode(stage: Stage, folder: str, load: Workload, dtype: str, mode: Mode) -> None:
+    with (
+        stage.measuring(Check(dtype, *mode), required=True) as keep,
+        open_engine(folder, load, mode, dtype) as llm,
+    ):
+        outputs, usage = generate_watched(llm, load.jobs, mode.graphs)
+        keep(usage)
+        agreement = compare_with_reference(folder, load.jobs, outputs, dtype)
+        keep(agreement)
+        agreement.verify()
+        usage.verify(mode)
 
 
 def give_vllm_its_turn(stage: Stage) -> None:
@@ -93,18 +129,31 @@ def give_vllm_its_turn(stage: Stage) -> None:
         stage.save(vllm_trial(load), failure)
 
 
+def _trial(mode: Mode, load: Load, profiled: bool = False) -> Trial:
+    return Trial(
+        shape=LLAMA,
+        graphs=mode.graphs,
+        batch=load.batch,
+        engine=OURS,
+        overlap=mode.overlap,
+        load=load.name,
+        profiled=profiled,
+    )
+
+
 def _measure_ours(stage: Stage) -> None:
     llama = RandomLlama(toy=stage.rehearse)
     for load in loads(toy=stage.rehearse):
         warm_up(llama.generate, load)
         for mode in MODES:
-            with stage.measuring(mode.trial(load), required=True) as keep, llama.running_in(mode):
+            trial = _trial(mode, load)
+            with stage.measuring(trial, required=True) as keep, llama.running_in(mode):
                 keep(throughput(llama.generate, load))
 
     # Last, so that no timed pass runs in a process that the profiler has hooked.
     mixed = mixed_load(toy=stage.rehearse)
     for mode in MODES:
-        trial = mode.trial(mixed, profiled=True)
+        trial = _trial(mode, mixed, profiled=True)
         with stage.measuring(trial, required=True) as keep, llama.running_in(mode):
             speed, share = with_idle_share(lambda: throughput(llama.generate, mixed), stage.device)
             keep(speed)

@@ -2,6 +2,7 @@
 
 import json
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,7 +66,9 @@ class Stage:
             yield lambda figures: row.update(figures._asdict())
         except Exception as error:
             row["error"] = f"{type(error).__name__}: {str(error)[:300]}"
-            self.failed |= required
+            if required:
+                traceback.print_exc()
+                self.failed = True
         self._append(row)
 
     def _append(self, row: Mapping[str, object]) -> None:

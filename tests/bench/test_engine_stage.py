@@ -13,7 +13,7 @@ from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import SpanResult
 from gpu_suite import SOURCES
 from helpers.device_idle import Interval, idle_share, with_idle_share
-from helpers.engine_loads import mixed_load, settings, throughput
+from helpers.engine_loads import loads, mixed_load, settings, throughput
 from helpers.gpu_engine_stage import give_vllm_its_turn
 from helpers.gpu_stage_file import Stage
 from support.sweeps import ROOT
@@ -63,6 +63,12 @@ def test_the_mixed_load_has_mixed_steps(toy):
         results = [SpanResult(() if span.sample_at is None else (1,)) for span in plan.spans]
         scheduler.commit(plan, results, 0)
     assert sum(mixed) / len(mixed) >= 0.3
+
+
+def test_no_two_prompts_of_a_load_are_alike():
+    for load in loads(toy=False):
+        assert len({tuple(job.prompt[:16]) for job in load.jobs}) == len(load.jobs)
+        assert all(len(set(job.prompt)) > len(job.prompt) / 2 for job in load.jobs)
 
 
 def test_an_engine_that_stops_early_gets_no_speed():

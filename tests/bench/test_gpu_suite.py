@@ -13,7 +13,7 @@ from batchline_kernels.gpu.tuning_table import load_tuning_table
 from batchline_kernels.options import Tile
 from gpu_suite import SOURCES, STAGES, report_speeds, run_stage
 from helpers.fused_cases import FUSED_CASES
-from helpers.gpu_race_stage import give_turn
+from helpers.gpu_race_stage import give_turn, planned_entries
 from helpers.gpu_stage_file import Stage
 from helpers.gpu_tile_stage import TileSearch
 from helpers.measurements import (
@@ -30,6 +30,8 @@ from helpers.peer_process import Failure
 from support.sweeps import ROOT
 
 RELEASED_MICROBENCHMARKS = ROOT / "tests/promises/release_8417835/microbenchmarks.json"
+# A GPU machine may lack these, so importing one in the rehearsal fails.
+ABSENT_PACKAGES = ("numba", "hydra", "omegaconf", "wandb", "pydantic", "ijson", "fastapi", "xdist")
 STAND_INS = [str(ROOT / "tests/support/peers"), str(ROOT / "tests")]
 
 
@@ -44,20 +46,16 @@ def layout(path):
 
 
 def test_the_gpu_suite_rehearses(tmp_path):
-    # Packages that a GPU machine may lack. Importing one from here fails.
     absent = tmp_path / "absent"
     absent.mkdir()
-    for package in ("numba", "hydra", "omegaconf", "wandb"):
+    for package in ABSENT_PACKAGES:
         (absent / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
     script = f"""
 import sys, gpu_suite
 gpu_suite.SOURCES.append({str(absent)!r})
 sys.exit(gpu_suite.main())
 """
-    variables = {
-        "PYTHONPATH": os.pathsep.join([*SOURCES, str(absent)]),
-        "PYTEST_ADDOPTS": "-p no:hydra_pytest",  # pytest would load it from the installed Hydra
-    }
+    variables = {"PYTHONPATH": os.pathsep.join([*SOURCES, str(absent)])}
     out = tmp_path / "out"
     result = subprocess.run(
         [sys.executable, "-c", script, "--rehearse", "--out", out],
@@ -74,9 +72,13 @@ sys.exit(gpu_suite.main())
     assert set(timed) >= {
         Entry(kernel, "toy", name) for kernel in FUSED_CASES for name in (OURS, PLAIN)
     }
+    raced = {entry for entry in timed if entry.contestant == OURS and entry.kernel != "write_kv"}
+    assert raced == set(planned_entries("toy"))
+    assert "4 passed, 0 skipped, 0 failed, 0 unfinished" in (out / "log.txt").read_text()
     engine = json.loads((out / "engine.json").read_text())
     assert not engine["is_timing"]
-    ours = [row for row in engine["rows"] if row["engine"] == OURS]
+    check, *ours = [row for row in engine["rows"] if row["engine"] == OURS]
+    assert check["load"] == "check" and check["graph_steps"] and check["cascade_steps"]
     assert all(row.keys() >= {"shape", "graphs", "batch", "output_tokens_per_s"} for row in ours)
     modes = [(True, True), (True, False), (False, False)]
     assert [(row["graphs"], row["overlap"]) for row in ours] == modes * 3
@@ -111,7 +113,10 @@ def test_a_stage_cut_short_is_judged_on_what_it_saved(tmp_path, capsys):
     stage.save(ours._replace(contestant="flashinfer"), rates(1, 1, seconds=3, ceilings=ceilings))
     report_speeds(tmp_path)
     logged = (tmp_path / "log.txt").read_text().splitlines()
-    speed, target = (" ".join(line.split()) for line in logged)
+    lines = [" ".join(line.split()) for line in logged]
+    assert "speed: paged_decode 256-heavy-tailed over a fair peer not measured" in lines
+    assert "target: decode 256-heavy-tailed over flash-attn not measured at least 1" in lines
+    speed, target = (line for line in lines if "not measured" not in line)
     assert speed == "speed: paged_decode 64x8192 over flashinfer 1.5"
     assert target == "target: decode 64x8192, share of copy bandwidth 0.5 at least 0.9 MISSED"
     assert "MISSED" in capsys.readouterr().out
