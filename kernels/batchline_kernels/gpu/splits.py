@@ -27,12 +27,19 @@ class SplitKind(NamedTuple):
     partial_dtype: torch.dtype | None  # None for the queries'
     merge_splits: int
     merge_rows: int
+    merge_warps: int
 
 
 # A decode's partial results are few. A prefill's are a whole tile each, and in float32 they alone
 # would be an eighth of the traffic.
-DECODE = SplitKind(pieces_per_sm=8, partial_dtype=torch.float32, merge_splits=32, merge_rows=1)
-PREFILL = SplitKind(pieces_per_sm=4, partial_dtype=None, merge_splits=4, merge_rows=16)
+PREFILL = SplitKind(
+    pieces_per_sm=4, partial_dtype=None, merge_splits=4, merge_rows=16, merge_warps=4
+)
+# Several warps would share out one row's pieces, and sum them through shared memory, with bank
+# conflicts. One warp sums them in its registers.
+DECODE = SplitKind(
+    pieces_per_sm=8, partial_dtype=torch.float32, merge_splits=16, merge_rows=1, merge_warps=1
+)
 
 
 class SplitRule(NamedTuple):
@@ -90,6 +97,7 @@ class PagedWork:
             MERGE_SPLITS=self._kind.merge_splits,
             MERGE_ROWS=self._kind.merge_rows,
             S=self.launch.shape,
+            num_warps=self._kind.merge_warps,
             enable_fp_fusion=True,
         )
 
