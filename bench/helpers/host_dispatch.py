@@ -11,7 +11,6 @@ from batchline_kernels.gpu.target import Target
 from batchline_kernels.verification.offline import GPUS, AbsentDriver
 
 ARCH = "sm_90"
-MAX_THREADS = 1024
 
 
 class IdleDriver(AbsentDriver):
@@ -20,15 +19,6 @@ class IdleDriver(AbsentDriver):
     def __init__(self) -> None:
         super().__init__(ARCH, device=f"{ARCH}, idle")
         self.launches = 0
-
-    def get_device_properties(self, index: int | None) -> dict[str, int]:
-        return super().get_device_properties(index) | {"max_shared_mem": GPUS[ARCH].shared_bytes}
-
-    def load_binary(self, *_: object) -> tuple[int, int, int, int, int]:
-        return 0, 0, 0, 0, MAX_THREADS  # after the module, the function, registers and spills
-
-    def unload_module(self, module: int) -> None:
-        pass
 
     def launcher_cls(self, *_: object) -> Callable[..., None]:
         return self._launch

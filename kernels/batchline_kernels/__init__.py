@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from batchline_kernels.gpu.emulation import emulated_arch, use_emulator
+
 if TYPE_CHECKING:
     from batchline_kernels.gpu.cache_write import write_kv
     from batchline_kernels.gpu.chunked_prefill import chunked_prefill
@@ -10,6 +12,9 @@ if TYPE_CHECKING:
     from batchline_kernels.gpu.ragged_prefill import ragged_prefill
 
 __all__ = ["chunked_prefill", "paged_decode", "ragged_prefill", "write_kv"]
+
+if _arch := emulated_arch():
+    use_emulator(_arch)
 
 
 def __getattr__(name: str) -> object:

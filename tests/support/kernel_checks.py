@@ -8,14 +8,18 @@ import pytest
 import torch
 
 from batchline_kernels import reference
+from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.verification.cases import KERNELS, make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
 from support.textbook_attention import textbook_attention
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() and not emulated_arch() else "cpu"
+INTERPRETED = DEVICE == "cpu" and not emulated_arch()
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-HAS_FP8 = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
+HAS_FP8 = (
+    emulated_arch() != "sm_80" if DEVICE == "cpu" else torch.cuda.get_device_capability() >= (8, 9)
+)
 QUANTISED = (torch.int8, torch.float8_e4m3fn) if HAS_FP8 else (torch.int8,)
 # Imported on demand: the GPU suite runs without Numba, and deselects the CPU backend's tests.
 BACKENDS = {
@@ -24,6 +28,7 @@ BACKENDS = {
     "cpu": "batchline_kernels.cpu",
 }
 
+in_the_interpreter = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter is traced")
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -136,5 +141,5 @@ def fp8_values():
 
 
 def _assert_written(trace, out):
-    if DEVICE == "cpu":  # only the interpreter can be traced
+    if INTERPRETED:  # only the interpreter can be traced
         trace.assert_written(out)

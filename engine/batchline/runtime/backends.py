@@ -22,6 +22,7 @@ from batchline.runtime.kernels import Kernels
 from batchline.runtime.kv_cache import LayerCache
 from batchline.runtime.stream import Routing
 from batchline_kernels import reference
+from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.gpu.interpreter import use_interpreter
 from batchline_kernels.kernel_file import KernelFile
 from batchline_kernels.options import Options
@@ -53,10 +54,12 @@ class Backend(NamedTuple):
         return self.device.type == "cuda"
 
     @property
-    def interpreted(self) -> bool:
-        if self.file is not None:
-            return self.file.interpreted
-        return self.name == "triton" and self.device.type == "cpu"
+    def gpu_stand_in(self) -> str | None:
+        """Return what runs its Triton kernels on the CPU, if anything does."""
+        uses_triton = self.file.uses_triton if self.file else self.name == "triton"
+        if self.device.type != "cpu" or not uses_triton:
+            return None
+        return "emulator" if emulated_arch() else "interpreter"
 
     @property
     def device_name(self) -> str:
@@ -64,12 +67,13 @@ class Backend(NamedTuple):
 
     def describe(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        note = ", in Triton's interpreter: times are not kernel speeds" if self.interpreted else ""
+        where = f"the {emulated_arch()} emulator" if emulated_arch() else "Triton's interpreter"
+        note = f", in {where}: times are not kernel speeds" if self.gpu_stand_in else ""
         return f"backend={self.name} on {self.device_name}, {dtype}{note}"
 
 
 def choose_backend(config: EngineConfig) -> Backend:
-    has_gpu = torch.cuda.is_available()
+    has_gpu = torch.cuda.is_available() and not emulated_arch()
     name = config.backend
     if name == "auto":
         name = "triton" if has_gpu and _is_installed("triton") else "cpu"
@@ -105,7 +109,8 @@ def triton_backend(config: EngineConfig, device: torch.device, dtype: torch.dtyp
     from batchline_kernels.gpu.rotate_and_store import RotateAndStore
     from batchline_kernels.gpu.tiles import ROW_TILE_ELEMENTS
 
-    tile_elements = INTERPRETED_TILE_ELEMENTS if device.type == "cpu" else ROW_TILE_ELEMENTS
+    interpreted = device.type == "cpu" and not emulated_arch()
+    tile_elements = INTERPRETED_TILE_ELEMENTS if interpreted else ROW_TILE_ELEMENTS
     return Backend(
         name="triton",
         device=device,
@@ -184,11 +189,14 @@ def _prepare_triton(name: str, config: EngineConfig, has_gpu: bool) -> None:
         raise SettingError(
             f"backend={name} needs Triton, which is published for Linux only; use backend=cpu"
         )
-    if not has_gpu:
-        logger = logging.getLogger("batchline")
+    logger = logging.getLogger("batchline")
+    if arch := emulated_arch():
+        logger.warning(f"backend=triton is emulating {arch}, at seconds per token")
+    elif not has_gpu:
         logger.warning("backend=triton found no GPU: interpreting, at seconds per token")
         use_interpreter()
-    elif config.kv_dtype == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+    lacks_fp8 = torch.cuda.get_device_capability() < (8, 9) if has_gpu else arch == "sm_80"
+    if config.kv_dtype == "fp8" and lacks_fp8:
         raise SettingError("kv_dtype=fp8 needs an sm_89 GPU or later; use kv_dtype=int8")
 
 

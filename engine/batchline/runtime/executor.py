@@ -204,7 +204,7 @@ class ModelExecutor:
 
     def warm_up(self) -> None:
         """Compile every kernel and capture every graph, before any request holds a block."""
-        if self.backend.interpreted:
+        if self.backend.gpu_stand_in:
             return
         warm_up = WarmUp(
             block_size=self.config.block_size,

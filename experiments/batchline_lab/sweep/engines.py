@@ -78,8 +78,8 @@ def real_source(settings: Settings) -> EngineSource:
         )
         return Engine(scheduler, executor, WallClock(), executor.label, overlap, drafter)
 
-    if backend.interpreted:
-        timing = "not a timing (interpreter)"
+    if backend.gpu_stand_in:
+        timing = f"not a timing ({backend.gpu_stand_in})"
     elif config.measure_activations and not backend.on_gpu:
         timing = "not a timing (profiler)"
     else:

@@ -5,9 +5,16 @@ import sys
 from functools import cache
 from typing import Any
 
+from batchline_kernels.gpu.emulation import emulated_arch
+
 
 def use_interpreter() -> None:
-    """Call before a kernel is first named. Triton has one mode per process: there is no undoing."""
+    """Call before a kernel is first named. Triton has one mode per process: there is no undoing.
+
+    BATCHLINE_EMULATE overrides it.
+    """
+    if emulated_arch():
+        return
     os.environ["TRITON_INTERPRET"] = "1"
     import triton
 

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 from triton.backends.driver import DriverBase
 
+from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.options import HEAD_SIZES
 
 FIRST_SM_WITH_FP8 = 89
@@ -24,10 +25,11 @@ class Target(NamedTuple):
 def current_target(tensor: Tensor) -> Target:
     if triton.knobs.runtime.interpret:
         return Target("sm_90", sms=132)  # interpret what an H100 would run
-    if tensor.device.type == "cpu":
+    if tensor.device.type == "cpu" and not emulated_arch():
         raise ValueError(
             "q and the cache are on the CPU: set TRITON_INTERPRET=1 before importing triton to "
-            "interpret the kernels, or use batchline_kernels.reference"
+            "interpret the kernels or BATCHLINE_EMULATE=sm_90 to emulate them, or use "
+            "batchline_kernels.reference"
         )
     return _describe_device(triton.runtime.driver.active, tensor.device.index)
 

@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
     shared_bytes: int  # the most that one program may use
 
 
+MAX_THREADS = 1024  # of a program
 GPUS = {
     "sm_80": Gpu(GPUTarget("cuda", 80, 32), sms=108, shared_bytes=163 * 1024),
     "sm_89": Gpu(GPUTarget("cuda", 89, 32), sms=128, shared_bytes=99 * 1024),
@@ -29,7 +30,7 @@ GPUS = {
 
 
 class AbsentDriver:
-    """As much of a Triton driver as compiling needs."""
+    """As much of a Triton driver as compiling and loading need. A subclass adds `launcher_cls`."""
 
     def __init__(self, arch: str, device: str) -> None:
         self.arch = arch
@@ -46,7 +47,15 @@ class AbsentDriver:
         return GPUS[self.arch].target
 
     def get_device_properties(self, index: int | None) -> dict[str, int]:
-        return {"multiprocessor_count": GPUS[self.arch].sms}
+        gpu = GPUS[self.arch]
+        return {"multiprocessor_count": gpu.sms, "max_shared_mem": gpu.shared_bytes}
+
+    def load_binary(self, name: str, *_: object) -> tuple[str, str, int, int, int]:
+        """Return a module and a function, the registers and spills, and the most threads."""
+        return name, name, 0, 0, MAX_THREADS
+
+    def unload_module(self, module: str) -> None:
+        """Nothing was loaded onto a device."""
 
 
 @contextmanager

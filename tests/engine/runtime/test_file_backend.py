@@ -30,7 +30,7 @@ def paged_decode(*arguments, **options):
 )
 def test_a_right_file_gives_the_default_tokens(tiny_model, tmp_path, source, interpreted):
     llm = LLM(tiny_model, backend=save(tmp_path, source), chunk_size=20)
-    assert llm.executor.backend.interpreted == interpreted
+    assert (llm.executor.backend.gpu_stand_in == "interpreter") == interpreted
     assert generate(llm, PARAMS) == generate(tiny_model, PARAMS)
 
 

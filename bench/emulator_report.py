@@ -1,0 +1,87 @@
+"""What the emulator counts in our attention kernels, what it catches, and how long it takes."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+import batchline_kernels
+from batchline_kernels.gpu.emulation import EMULATED_ARCHS, use_emulator
+from batchline_kernels.verification.cases import Case, CaseOptions, make_case
+from batchline_kernels.verification.tolerance import assert_matches
+from helpers.findings import Finding, report
+
+SHAPE = CaseOptions(heads=4, kv_heads=1, dim=128, dtype=torch.bfloat16)
+SECTOR_BYTES = 32
+
+
+def small_cases() -> list[Case]:
+    return [
+        make_case("paged_decode", [1100, 70], **SHAPE),
+        make_case("ragged_prefill", [300, 70], **SHAPE),
+        make_case("chunked_prefill", [1100, 70, 200], [40, 3, 7], **SHAPE),
+    ]
+
+
+def looping_cases() -> list[Case]:
+    """Each loop goes round its ring of buffers, and then has a partial tile after it."""
+    return [
+        make_case("paged_decode", [420], num_splits=1, **SHAPE),
+        make_case("ragged_prefill", [620], [32], **SHAPE),
+        make_case("chunked_prefill", [620, 620, 620], [32, 7, 3], **SHAPE),
+    ]
+
+
+def count_findings(case: Case) -> Iterator[Finding]:
+    from batchline_kernels.verification.emulator.driver import counted_launches
+
+    with counted_launches() as launches:
+        assert_matches(case, case.run(batchline_kernels))
+    if case.kernel == "paged_decode":
+        loaded = SECTOR_BYTES * sum(counts.sectors_loaded for counts in launches)
+        yield Finding(
+            "paged_decode: sectors loaded over the minimum", loaded / case.minimum_bytes()
+        )
+    for counts in launches:
+        name = f"{case.kernel}, {counts.kernel}: wavefronts over the ideal"
+        ratio = counts.wavefronts / counts.ideal_wavefronts if counts.wavefronts else 1
+        yield Finding(name, ratio, most=1.1)
+    start = time.perf_counter()
+    case.run(batchline_kernels)
+    yield Finding(f"{case.kernel}: emulating a call, s", time.perf_counter() - start, most=5)
+
+
+def removal_findings() -> Iterator[Finding]:
+    from helpers.sync_removal import remove_each
+
+    caught = []
+    for case in looping_cases():
+        removals = list(remove_each(f"{case.kernel}_kernel", partial(case.run, batchline_kernels)))
+        own = [removal.fault is not None for removal in removals]
+        yield Finding(f"{case.kernel}: removals caught, of {len(own)}", sum(own))
+        for removal in removals:
+            if removal.fault is None:
+                print(f"  not caught: instruction {removal.position}, {removal.instruction}")
+        caught += own
+    name = "barriers, waits and fences whose removal is caught, share"
+    yield Finding(name, sum(caught) / len(caught), least=0.85)
+
+
+def findings() -> Iterator[Finding]:
+    for case in small_cases():
+        yield from count_findings(case)
+    yield from removal_findings()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", choices=EMULATED_ARCHS, default="sm_90")
+    use_emulator(parser.parse_args().arch)  # before Triton is imported
+    return report(findings())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

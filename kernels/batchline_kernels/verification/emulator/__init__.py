@@ -1,0 +1,6 @@
+"""Runs a compiled kernel's PTX on a CPU, and fails where a GPU could give a wrong result.
+
+A program's threads are the lanes of NumPy arrays. Every instruction takes effect at once, the
+asynchronous ones included, and each access to memory is logged with what its warp had waited for.
+`races.py` then finds the accesses whose order was only luck. Start reading at `driver.py`.
+"""

@@ -1,0 +1,141 @@
+"""The state of one program, which CUDA calls a thread block, and what an instruction is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from batchline_kernels.verification.emulator.clocks import THREAD, Clocks
+from batchline_kernels.verification.emulator.memory import Memory
+from batchline_kernels.verification.emulator.ptx import Instruction, Kernel, KernelFault
+from batchline_kernels.verification.emulator.registers import WARP, Array, Lanes, Registers
+
+READ, WRITE, ATOMIC = range(3)
+EXITED = 2**30  # as a program counter
+
+Action = Callable[[Lanes], None]
+
+
+class Rule(NamedTuple):
+    """One family of instructions. An opcode with a modifier that no pattern has is refused."""
+
+    pattern: str
+    # Makes the action, once, from the block, the instruction and the pattern's groups.
+    build: Callable[..., Action]
+    pipe: str  # what it is counted as. Only "branch" and "barrier" move or park threads
+    together: int = 1  # threads that must reach it together: one, a warp or a warpgroup
+
+
+class Access(NamedTuple):
+    """One execution of an instruction that touches memory."""
+
+    instruction: Instruction
+    program: tuple[int, int, int]
+    time: int
+    known: Array  # the clocks at that time
+    kind: int  # READ, WRITE or ATOMIC
+    stream: int
+    shared: bool
+    width: int  # bytes at each address
+    addresses: Array
+    threads: Array  # for each address
+
+
+class PendingWgmma(NamedTuple):
+    instruction: Instruction
+    time: int
+    warps: set[int]  # that have not waited for it
+    results: set[str]  # registers
+    inputs: set[str]
+
+
+@dataclass
+class Barrier:
+    clock: Array  # of those that have arrived
+    arrived: int = 0  # threads
+    parked: list[Array] = field(default_factory=list)
+
+
+@dataclass
+class MBarrier(Barrier):
+    expected: int = 0  # arrivals in each phase
+    expected_bytes: int = 0  # of TMA loads, still to land in this phase
+    phase: int = 0
+    last_clock: Array | None = None  # of the phase that completed last
+
+
+class ThreadBlock:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.registers = Registers(kernel)
+        self.threads = np.arange(kernel.threads)
+        self.instruction = kernel.instructions[0]  # the one that is executing
+
+    def start(self, memory: Memory, program: tuple[int, int, int]) -> None:
+        self.memory = memory
+        self.program = program
+        for axis, index in zip("xyz", program, strict=True):
+            self.registers[f"%ctaid.{axis}"].fill(index)
+        self.pcs = np.zeros_like(self.threads)
+        self.parked = np.zeros(len(self.threads), bool)  # at the wait just before their pc
+        self.clocks = Clocks(warps=len(self.threads) // WARP)
+        self.accesses: list[Access] = []
+        self.barriers: dict[int, Barrier] = {}  # by number
+        self.mbarriers: dict[int, MBarrier] = {}  # by address
+        self.wgmmas: list[PendingWgmma] = []
+        self.unfenced = np.ones(len(self.threads), bool)  # no wgmma.fence since their last group
+
+    def access(
+        self,
+        kind: int,
+        pointers: Array,
+        width: int,
+        threads: Array,
+        shared: bool,
+        stream: int = THREAD,
+    ) -> tuple[Array, Array]:
+        """Check and log an access. Return the memory as rows, and the row of each pointer."""
+        addresses = self.memory.locate(pointers, width, shared)
+        self.clocks.now += 1
+        access = Access(
+            instruction=self.instruction,
+            program=self.program,
+            time=self.clocks.now,
+            known=self.clocks.known,
+            kind=kind,
+            stream=stream,
+            shared=shared,
+            width=width,
+            addresses=addresses,
+            threads=threads,
+        )
+        self.accesses.append(access)
+        return self.memory.rows(addresses, width, shared)
+
+    def load(
+        self,
+        pointers: Array,
+        width: int,
+        threads: Array,
+        shared: bool,
+        stream: int = THREAD,
+    ) -> Array:
+        """Return the bytes at each pointer, as (pointers, width)."""
+        memory, rows = self.access(READ, pointers, width, threads, shared, stream)
+        return memory.take(rows, axis=0)
+
+    def store(
+        self,
+        pointers: Array,
+        data: Array,
+        threads: Array,
+        shared: bool,
+        stream: int = THREAD,
+    ) -> None:
+        """Store a row of `data` at each pointer. Threads may share one if they agree."""
+        data = data.view(np.uint8)
+        memory, rows = self.access(WRITE, pointers, data.shape[1], threads, shared, stream)
+        memory[rows] = data
+        if (memory.take(rows, axis=0) != data).any():
+            raise KernelFault("race: two threads store different values at one address")
