@@ -7,11 +7,27 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, save_tuning_table
 from batchline_kernels.options import KERNELS, Tile
 
 ROOT = Path(__file__).parents[3]
+# What other versions of Triton miss, as docs/contributing.md lists. Any other miss fails.
+KNOWN_MISSES = {
+    ("3.6.0", "sm_90"): [
+        "chunked_prefill bf16: its loop costs 298 instructions, over 280",
+        "chunked_prefill bf16+tree: its loop costs 306 instructions, over 280",
+        "paged_decode bf16: its loop costs 300 instructions, over 280",
+        "paged_decode fp16+fp8: its loop costs 606 instructions, over 600",
+    ],
+    ("3.9.0", "sm_90"): [
+        "ragged_prefill bf16: spills",
+        "chunked_prefill bf16: its loop costs 292.5 instructions, over 280",
+        "chunked_prefill bf16+tree: its loop costs 292.5 instructions, over 280",
+        "plan_splits bf16: spills",
+    ],
+}
 # Without the report's disassembly, and at the head size that compiles fastest.
 ONLY_COMPILE = """
 import sys
@@ -27,7 +43,8 @@ with compiling_for(sys.argv[1]) as binaries:
     for make_case in FUSED_CASES.values():
         make_case(triton_kernels(), FusedShape(3, torch.bfloat16), "meta").run()
 for binary in binaries:
-    print(binary.name.removesuffix("_kernel"), binary.hash)
+    assert binary.metadata.enable_fp_fusion, f"{binary.name} does not ask for FMA fusion"
+    print(binary.name.removesuffix("_kernel"))
 """
 
 
@@ -45,11 +62,6 @@ def run_script(*arguments):
     return result.stdout
 
 
-def compile_every_kernel(arch):
-    """Return the name and the hash of each compiled form."""
-    return [line.split() for line in run_script("-c", ONLY_COMPILE, arch).splitlines()]
-
-
 def every_kernel_in_the_source():
     files = (ROOT / "kernels/batchline_kernels/gpu").glob("*.py")
     source = "".join(path.read_text() for path in files)
@@ -59,15 +71,9 @@ def every_kernel_in_the_source():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
-def test_every_kernel_compiles(arch):
-    assert {name for name, _ in compile_every_kernel(arch)} == every_kernel_in_the_source()
-
-
-def test_no_kernel_follows_tritons_default_for_fusing_multiplies_and_adds(monkeypatch):
-    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
-    fused = compile_every_kernel("sm_80")
-    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
-    assert compile_every_kernel("sm_80") == fused
+def test_every_kernel_compiles_with_fma_fusion_where_it_is_off_by_default(arch, monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as from Triton 3.10
+    assert set(run_script("-c", ONLY_COMPILE, arch).split()) == every_kernel_in_the_source()
 
 
 @pytest.mark.parametrize(
@@ -81,12 +87,18 @@ def test_no_kernel_follows_tritons_default_for_fusing_multiplies_and_adds(monkey
     ],
 )
 def test_every_kernel_compiles_and_meets_its_targets(arch):
-    report = run_script("bench/compile_report.py", "--check", "--subset", "--arch", arch)
-    assert " 0 targets missed" in report
+    known = KNOWN_MISSES.get((triton.__version__, arch), [])
+    check = [] if known else ["--check"]
+    report = run_script("bench/compile_report.py", *check, "--subset", "--arch", arch)
+    misses = re.findall(r"^\w+ +(\w+) +\d+ (\S+) .*? MISS: (.*)", report, re.MULTILINE)
+    assert [f"{kernel} {variant}: {miss}" for kernel, variant, miss in misses] == known
+    assert f" {len(known)} targets missed" in report
     for kernel in every_kernel_in_the_source():
         assert f" {kernel} " in report
     if arch in ("sm_80", "sm_90", "sm_100"):
         assert report.count("    loop of ") >= 5
+    if known:
+        pytest.xfail(f"triton {triton.__version__} misses: {'; '.join(known)}")
 
 
 def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
