@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: setup sweep test test-slow lint fuzz bench figures paper reproduce
+.PHONY: setup sweep test test-slow test-versions lint fuzz bench figures paper reproduce
 
 setup: $(INSTALLED)
 
@@ -20,6 +20,9 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
+
+test-versions:
+	$(PYTHON) tests/versions.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
