@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 from helpers.gpu_stage_file import Stage
 from helpers.pytest_worker import FAILED, PASSED, RUNNING, SKIPPED
 
-# What later stages launch comes first. Then come the tests with the most compilations each.
+# What later stages launch comes first, and then the rest of attention, which is slow to compile.
+# The quick ones go last, so that no worker ends long after the rest.
 KERNEL_TESTS = (
     "tests/kernels/gpu/test_launched_forms.py",
     "tests/kernels/verification/test_kernel_faults.py",

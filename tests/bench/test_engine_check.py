@@ -141,7 +141,7 @@ def test_replays_that_run_no_python_are_counted_with_their_cascades(tmp_path):
     ("fault", "dtype"),
     [
         (a_cascade_drops_a_block, "bfloat16"),
-        (a_replay_keeps_old_positions, "bfloat16"),
+        pytest.param(a_replay_keeps_old_positions, "bfloat16", marks=slow),
         pytest.param(overlap_feeds_another_token, "bfloat16", marks=slow),
         pytest.param(a_chunk_counts_positions_from_zero, "bfloat16", marks=slow),
         pytest.param(a_prefix_hit_reads_the_wrong_block, "bfloat16", marks=slow),
