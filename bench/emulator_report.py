@@ -29,7 +29,7 @@ def small_cases() -> list[Case]:
 def looping_cases() -> list[Case]:
     """Each loop goes round its ring of buffers, and then has a partial tile after it."""
     return [
-        make_case("paged_decode", [420], num_splits=1, **SHAPE),
+        make_case("paged_decode", [420], **SHAPE | CaseOptions(num_splits=1)),
         make_case("ragged_prefill", [620], [32], **SHAPE),
         make_case("chunked_prefill", [620, 620, 620], [32, 7, 3], **SHAPE),
     ]

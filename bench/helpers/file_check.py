@@ -1,21 +1,28 @@
 """The stages of check_kernel.py, and what each prints."""
 
 import shlex
+import sys
 import textwrap
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from batchline_kernels.gpu.emulation import EMULATED_ARCHS
+from batchline_kernels.kernel_file import KernelFileError
+from batchline_kernels.verification.file_subject import Outcome
 from batchline_kernels.verification.problem import WRITE, Problem, Settings
 from batchline_kernels.verification.random_problems import QUANTISED
 from batchline_kernels.verification.shrinking import shrink
+from batchline_kernels.verification.subject import FALSE_HINT
 from batchline_kernels.verification.survey import Attempt, Survey, Wrong
 from helpers.file_worker import Worker
 
 SHRINK_SECONDS = 60
+PROGRESS_SECONDS = 10
 SIGNATURE = "its signature lacks "
 TRAFFIC_SHAPE = {"heads": 4, "kv_heads": 1, "dim": 128, "dtype": "float16"}
 COMPILED_SHAPE = {"heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bfloat16"}
@@ -27,38 +34,103 @@ AWKWARD_SHAPES: list[Settings] = [
 ]
 
 
+class Runner:
+    """Runs cases in one place, and says how far it has got."""
+
+    def __init__(self, worker: Worker, interpreter: Worker) -> None:
+        self.worker = worker
+        self._interpreter = interpreter
+        self._cases = 0
+        self._start = self._last_report = time.monotonic()
+
+    @property
+    def place(self) -> str:
+        places = {"cuda": "on the GPU", "interpreter": "in the interpreter"}
+        if self.worker.mode != "cuda" and not self.worker.uses_triton():
+            return "on the CPU"
+        return places.get(self.worker.mode, f"in the {self.worker.mode} emulator")
+
+    @property
+    def flags(self) -> list[str]:
+        """Return the flags of check_kernel.py that run a case here."""
+        mode = self.worker.mode
+        if mode == "cuda":
+            return ["--device", mode]
+        return [
+            "--device",
+            "cpu",
+            *(["--interpret"] if mode == "interpreter" else ["--arch", mode]),
+        ]
+
+    def attempt(self, problem: Problem) -> Outcome:
+        self._report_progress(problem)
+        outcome = self.worker.attempt(problem)
+        if outcome.verdict == "right" and self._is_emulating():
+            # A false hint is a fault even where this compilation happens not to rely on it.
+            # Only the interpreter sees hints, and whatever else it cannot run is no fault.
+            with suppress(KernelFileError):
+                interpreted = self._interpreter.attempt(problem)
+                if interpreted.reason.startswith(FALSE_HINT):
+                    return interpreted
+        return outcome
+
+    def _is_emulating(self) -> bool:
+        return self.worker.mode in EMULATED_ARCHS and self.worker.uses_triton()
+
+    def _report_progress(self, problem: Problem) -> None:
+        self._cases += 1
+        now = time.monotonic()
+        if now - self._last_report >= PROGRESS_SECONDS:
+            self._last_report = now
+            line = f"  {now - self._start:.0f} s, case {self._cases}: {problem.to_json()}"
+            print(
+                textwrap.shorten(line, width=100, placeholder=" ..."), file=sys.stderr, flush=True
+            )
+
+
 class FileCheck(NamedTuple):
     command: Sequence[str]  # that checks the file, without options
 
-    def survey(self, worker: Worker, kernel: str, cases: int, seed: int) -> Survey | None:
+    def survey(self, runner: Runner, kernel: str, cases: int, seed: int) -> Survey | None:
         """None if the function is wrong, or nothing was checked."""
-        lacks_fp8 = worker.mode == "cuda" and torch.cuda.get_device_capability() < (8, 9)
-        survey = Survey(kernel, worker.attempt, ("int8",) if lacks_fp8 else QUANTISED)
+        mode = runner.worker.mode
+        lacks_fp8 = (
+            torch.cuda.get_device_capability() < (8, 9) if mode == "cuda" else mode == "sm_80"
+        )
+        survey = Survey(kernel, runner.attempt, ("int8",) if lacks_fp8 else QUANTISED)
         try:
             survey.run(cases, seed)
         except Wrong as wrong:
-            self._explain(wrong, worker.attempt, ["--device", worker.mode])
+            self._explain(wrong, runner.attempt, runner.flags)
             return None
         if survey.base is None:
             print(f"{kernel}: FAILED. Nothing was checked, because it declines every case")
             _print_indented(survey.not_covered)
             return None
         counts = ", ".join(f"{count} {stage}" for stage, count in survey.right.items())
-        print(f"{kernel}: right on {survey.right.total()} cases on {worker.mode} ({counts})")
+        print(f"{kernel}: right on {survey.right.total()} cases {runner.place} ({counts})")
         _print_indented(_not_covered(survey))
         return survey
 
-    def traffic(self, worker: Worker, survey: Survey, scale: int) -> None:
+    def counts(self, worker: Worker, survey: Survey, scale: int) -> None:
+        """The interpreter counts bytes, FLOPs and balance, and the emulator what the PTX does."""
         kv_lens, q_lens = {
             "ragged_prefill": ([512 * scale], None),
             "chunked_prefill": ([2048 * scale], [64]),
             "paged_decode": ([128 * scale] * 7 + [4096 * scale], None),
             WRITE: ([64 * scale], None),
         }[survey.kernel]
-        settings = _first_taken(worker.attempt, survey, TRAFFIC_SHAPE)
-        problem = Problem(survey.kernel, kv_lens, q_lens, settings)
-        print(f"{survey.kernel}: counted in the interpreter, not timed, on {problem.to_json()}")
-        _print_indented(worker.count_traffic(problem))
+        is_emulated = worker.mode in EMULATED_ARCHS
+        place = f"in the {worker.mode} emulator" if is_emulated else "in the interpreter"
+        try:
+            settings = _first_taken(worker.attempt, survey, TRAFFIC_SHAPE)
+            problem = Problem(survey.kernel, kv_lens, q_lens, settings)
+            lines = worker.count_emulated(problem) if is_emulated else worker.count_traffic(problem)
+        except Exception as error:  # such as Gluon, or inline assembly, in the interpreter
+            print(f"{survey.kernel}: counting {place} is not covered: {error!r:.200}")
+            return
+        print(f"{survey.kernel}: counted {place}, not timed, on {problem.to_json()}")
+        _print_indented(lines)
 
     def compiles(self, worker: Worker, survey: Survey, arch: str) -> bool:
         attempt = partial(worker.compile, arch=arch)

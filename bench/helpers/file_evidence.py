@@ -12,6 +12,8 @@ from batchline_kernels.kernel_file import Declined
 from batchline_kernels.verification.balance import H100_SMS, balance, bytes_moved
 from batchline_kernels.verification.caches import Cache
 from batchline_kernels.verification.cases import Case, on_device
+from batchline_kernels.verification.emulator.counts import Counts
+from batchline_kernels.verification.emulator.driver import counted_launches
 from batchline_kernels.verification.faithful_interpreter import first_autotune_config
 from batchline_kernels.verification.hot_loops import hot_loops
 from batchline_kernels.verification.machine_code import read_evidence
@@ -23,6 +25,7 @@ TRAFFIC_HEADER = (
     f"{'bytes / minimum':>17}{'dot FLOPs / useful':>20}{f'balance, {H100_SMS} SMs':>18}"
 )
 COMPILE_HEADER = f"{'kernel':26}regs spills  shared matrix   async-bits load-bits  loops"
+COUNTS_HEADER = f"{'kernel':22}  sectors  wavefronts / ideal  PTX instructions by pipe"
 BATCH_SIZES = (1, 2, 3, 16, 17)
 
 
@@ -43,6 +46,26 @@ def count_traffic(backend: ModuleType, problem: Problem) -> Iterator[str]:
             continue
         flops = f"{trace.total('flops') / case.useful_flops():.2f}" if trace.total("flops") else "-"
         yield f"{owner:6}{bytes_moved(trace) / minimum:17.2f}{flops:>20}{balance(trace):18.0%}"
+
+
+def count_emulated(backend: ModuleType, problem: Problem) -> Iterator[str]:
+    case = problem.build("cpu")
+    for owner, kernels in (("yours", backend), ("ours", batchline_kernels)):
+        try:
+            with counted_launches() as launches:
+                _launch(kernels, problem, case)
+        except Declined as declined:
+            yield f"{owner:6}not covered: {declined.reason}"
+        yield from (f"{owner:6}{describe_counts(counts)}" for counts in launches)
+
+
+def describe_counts(counts: Counts) -> str:
+    sectors = counts.sectors_loaded + counts.sectors_stored
+    wavefronts = f"{counts.wavefronts} / {counts.ideal_wavefronts}"
+    pipes = ", ".join(
+        f"{pipe} {count}" for pipe, count in counts.instructions.most_common() if count
+    )
+    return f"{counts.kernel:22}{sectors:9}{wavefronts:>20}  {pipes}"
 
 
 def compile_problem(backend: ModuleType, problem: Problem, arch: str) -> list[CompiledKernel]:

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
-from typing import Literal, TypeVar
+from importlib.util import find_spec
+from typing import TypeVar
 
+from batchline_kernels.gpu.emulation import EMULATED_ARCHS, use_emulator
 from batchline_kernels.kernel_file import Declined, KernelFile, KernelFileError
 from batchline_kernels.verification.file_subject import FileSubject, Outcome, describe_error
 from batchline_kernels.verification.problem import Problem
 
-Mode = Literal["cpu", "cuda", "compile"]  # on "cpu", Triton is interpreted
+Mode = str  # "cuda", "interpreter", "compile", or the architecture to emulate
 Answer = TypeVar("Answer")
 
 
@@ -48,6 +50,9 @@ class Worker:
     def count_traffic(self, problem: Problem) -> list[str]:
         return self._call(_count_traffic, problem)
 
+    def count_emulated(self, problem: Problem) -> list[str]:
+        return self._call(_count_emulated, problem)
+
     def report_compilation(self, problem: Problem, arch: str) -> list[str]:
         return self._call(_report_compilation, problem, arch)
 
@@ -76,7 +81,9 @@ def _in_worker(task: Callable[..., Answer], path: str, mode: Mode, *arguments: o
 @cache
 def _load(path: str, mode: Mode) -> FileSubject:
     os.environ.pop("TRITON_INTERPRET", None)
-    file = KernelFile(path, interpret=mode == "cpu")
+    if mode in EMULATED_ARCHS and find_spec("triton"):
+        use_emulator(mode)
+    file = KernelFile(path, interpret=mode not in ("cuda", "compile"))
     return FileSubject(file, device="cuda" if mode == "cuda" else "cpu")
 
 
@@ -92,7 +99,7 @@ def _attempt(subject: FileSubject, problem: Problem) -> Outcome:
     return subject.attempt(problem)
 
 
-# These three import Triton, which must wait until the mode is set.
+# These import Triton, which must wait until the mode is set.
 
 
 def _compile(subject: FileSubject, problem: Problem, arch: str) -> Outcome:
@@ -111,6 +118,12 @@ def _count_traffic(subject: FileSubject, problem: Problem) -> list[str]:
     from helpers.file_evidence import TRAFFIC_HEADER, count_traffic
 
     return [f"{'':6}{TRAFFIC_HEADER}", *count_traffic(subject.backend, problem)]
+
+
+def _count_emulated(subject: FileSubject, problem: Problem) -> list[str]:
+    from helpers.file_evidence import COUNTS_HEADER, count_emulated
+
+    return [f"{'':6}{COUNTS_HEADER}", *count_emulated(subject.backend, problem)]
 
 
 def _report_compilation(subject: FileSubject, problem: Problem, arch: str) -> list[str]:

@@ -34,11 +34,49 @@ def test_the_command_runs_one_case_of_the_example():
     assert "paged_decode: right" in printed
 
 
+def test_a_false_hint_fails_even_where_the_compiler_makes_no_use_of_it(tmp_path):
+    hinted = "kv_len = tl.multiple_of(tl.load(kv_lens + seq), 2)"
+    path = save(tmp_path, EXAMPLE.read_text(), "kv_len = tl.load(kv_lens + seq)", hinted)
+    status, printed = check(path, "--case", '{"kernel": "paged_decode", "kv_lens": [70, 5]}')
+    assert status == 1
+    assert "a false hint: 5 is no multiple of 2, in tl.multiple_of at mine.py:11" in printed
+
+
+@pytest.mark.slow
+def test_a_false_hint_that_the_compiler_believes_misaligns_a_load(tmp_path):
+    hint = ("tl.load(k + tile,", "tl.load(tl.multiple_of(k + tile, [16, 16]),")
+    shift = "    k_cache = torch.cat([q[:1, 0, 0], k_cache.flatten()])[1:].view(k_cache.shape)\n"
+    edits = (*hint, "    out = q", f"    import torch\n{shift}    out = q")
+    status, printed = check(save(tmp_path, EXAMPLE.read_text(), *edits), "--device", "cpu")
+    assert status == 1
+    assert "misaligned access" in printed
+    assert "at mine.py:19" in run_again(printed, tmp_path).stdout
+
+
+@pytest.mark.slow
+def test_what_only_the_emulator_can_run_passes(tmp_path):
+    """The interpreter has no libdevice."""
+    imports = "import triton.language as tl\nfrom triton.language.extra import libdevice"
+    edits = ("import triton.language as tl", imports, "tl.exp(scores", "libdevice.exp(scores")
+    path = save(tmp_path, EXAMPLE.read_text(), *edits)
+    status, printed = check(path, "--cases", "0", "--device", "cpu")
+    assert status == 0, printed
+    assert "counting in the interpreter is not covered" in printed
+
+
 @pytest.mark.slow
 def test_the_example_passes_every_stage():
     status, printed = check(EXAMPLE, "--cases", "1")
     assert status == 0, printed
-    for part in ("not covered", "no race", "bytes / minimum", "yours decode", "ours  paged_decode"):
+    assert "in the sm_90 emulator" in printed
+    for part in (
+        "not covered",
+        "no race",
+        "wavefronts",
+        "bytes / minimum",
+        "yours decode",
+        "ours  paged_decode",
+    ):
         assert part in printed
 
 
@@ -73,7 +111,7 @@ def test_a_run_that_checks_nothing_fails(tmp_path, source, status, message):
 def test_a_kernel_that_only_the_interpreter_takes_fails(tmp_path):
     """A loop's variable may not change its type."""
     path = save(tmp_path, EXAMPLE.read_text(), '"inf"), 0.0, tl', '"inf"), 0, tl')
-    status, printed = check(path, "--cases", "0", "--device", "cpu")
+    status, printed = check(path, "--cases", "0", "--device", "cpu", "--interpret")
     assert status == 1
     assert "FAILED in compiling for sm_90" in printed
     assert "CompilationError" in run_again(printed, tmp_path).stdout

@@ -7,6 +7,8 @@ from torch import Tensor
 from batchline_kernels.verification.caches import Cache
 from batchline_kernels.verification.cases import Case
 
+FALSE_HINT = "a false hint"  # how the fault begins when a tl.multiple_of does not hold
+
 
 class Subject(Protocol):
     """Each method raises an AssertionError for a fault that it sees."""

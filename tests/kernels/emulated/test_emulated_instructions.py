@@ -34,7 +34,18 @@ def apply_kernel(out, inputs, FUNCTION: tl.constexpr):
 @triton.jit
 def on_integers(a, b):
     count = b & 7
-    return a // b, a % b, a * b, a >> count, a << count, tl.abs(a), tl.cumsum(a, 0), tl.sort(a)
+    counted = tl.histogram(count.to(tl.int32), SIZE)
+    return (
+        a // b,
+        a % b,
+        a * b,
+        a >> count,
+        a << count,
+        tl.abs(a),
+        tl.cumsum(a, 0),
+        tl.sort(a),
+        counted,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
@@ -42,14 +53,14 @@ def test_integers_divide_towards_zero_and_wrap_around(dtype):
     a, b = torch.randint(-(2**20), 2**20, (2, 256), generator=torch.manual_seed(0), dtype=dtype)
     b = b >> 4 | 1
     expected = [a.div(b, rounding_mode="trunc"), a.fmod(b), a * b, a >> (b & 7), a << (b & 7)]
-    expected += [a.abs(), a.cumsum(0), a.sort().values]
-    assert torch.equal(apply(on_integers, 8, a, b), torch.stack([x.double() for x in expected]))
+    expected += [a.abs(), a.cumsum(0), a.sort().values, (b & 7).bincount(minlength=256)]
+    assert torch.equal(apply(on_integers, 9, a, b), torch.stack([x.double() for x in expected]))
 
 
 @triton.jit
 def on_floats(a, b):
     size = tl.abs(a)
-    logs = tl.log(size) + tl.sqrt(size) + tl.rsqrt(size)
+    logs = tl.log(size) + tl.sqrt(size) + tl.rsqrt(size) + tl.clamp(a, -2.0, 2.0)
     return tl.exp(a), logs, tl.sin(a), tl.erf(a), libdevice.tanh(a), a / b, tl.floor(a), a % b
 
 
@@ -57,7 +68,7 @@ def test_floats_and_libdevice():
     a, b = torch.randn(2, 256, generator=torch.manual_seed(0)) * 3
     found = apply(on_floats, 8, a, b)
     a, b = a.double(), b.double()
-    logs = a.abs().log() + a.abs().sqrt() + a.abs().rsqrt()
+    logs = a.abs().log() + a.abs().sqrt() + a.abs().rsqrt() + a.clamp(-2, 2)
     expected = [a.exp(), logs, a.sin(), a.erf(), a.tanh(), a / b, a.floor(), a.fmod(b)]
     torch.testing.assert_close(found, torch.stack(expected), rtol=2e-6, atol=1e-6)
 

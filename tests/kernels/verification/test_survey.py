@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from batchline_kernels.kernel_file import ARGUMENTS, KernelFile, KernelFileError
 from batchline_kernels.verification.file_subject import FileSubject
@@ -164,15 +165,21 @@ def test_an_int32_offset_in_triton(tmp_path):
     assert "loads outside" in far.reason
 
 
-def test_a_kernel_written_for_a_gpu_alone_is_interpreted_rightly(tmp_path):
-    """With autotuning, a block pointer, an atomic, and a bfloat16 product."""
+@pytest.mark.parametrize("block_pointer", [False, True])
+def test_a_kernel_written_for_a_gpu_alone_is_interpreted_rightly(tmp_path, block_pointer):
+    """With autotuning, an atomic, and a bfloat16 product."""
+    query = "q + row"
+    if block_pointer:
+        if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+            pytest.skip("Triton 3.9 removed block pointers")
+        query = "tl.make_block_ptr(q + tl.min(row), (DIM,), (1,), (0,), (DIM,), (0,))"
     path = save(
         tmp_path,
         TRITON,
         "@triton.jit",
         "@triton.autotune([triton.Config({}, 2), triton.Config({}, 4)], ['DIM'])\n@triton.jit",
         "tl.load(q + row)",
-        "tl.load(tl.make_block_ptr(q + tl.min(row), (DIM,), (1,), (0,), (DIM,), (0,)))",
+        f"tl.load({query})",
         "tl.sum(weights[:, None] * values, axis=0)",
         "tl.sum(tl.dot(weights[None, :].to(values.dtype), values), axis=0)",
         "    kv_len = tl",
@@ -180,6 +187,22 @@ def test_a_kernel_written_for_a_gpu_alone_is_interpreted_rightly(tmp_path):
     )
     problem = Problem("paged_decode", [70, 5], settings={"dtype": "bfloat16"})
     assert attempt_on(path)(problem) == ("right", "")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ("start + tl.arange(0, 64)", "tl.multiple_of(start, 64) + tl.arange(0, 64)", "right"),
+        ("start + tl.arange(0, 64)", "tl.multiple_of(start, 128) + tl.arange(0, 64)", "wrong"),
+        ("start + tl.arange(0, 64)", "tl.multiple_of(start + tl.arange(0, 64), 64)", "right"),
+        ("tl.load(k + tile,", "tl.load(tl.multiple_of(k + tile, [16, 16]),", "right"),
+        ("tl.load(q + row)", "tl.load(q + tl.multiple_of(row, 2 * DIM))", "wrong"),
+    ],
+)
+def test_a_hint_is_checked_at_the_start_of_each_run(tmp_path, old, new, verdict):
+    outcome = attempt_on(save(tmp_path, TRITON, old, new))(Problem("paged_decode", [70, 5]))
+    assert outcome.verdict == verdict
+    assert outcome.reason.startswith("a false hint") == (verdict == "wrong")
 
 
 def test_a_file_that_wraps_our_kernel_is_seen_to_use_triton(tmp_path):

@@ -116,6 +116,7 @@ FLOAT: dict[str, Function] = {
     "max": np.fmax,
     "min.NaN": np.minimum,
     "max.NaN": np.maximum,
+    "min.xorsign.abs": lambda a, b: np.copysign(np.fmin(abs(a), abs(b)), a) * np.copysign(1, b),
     "neg": np.negative,
     "abs": np.abs,
     "copysign": lambda sign, size: np.copysign(size, sign),
@@ -281,6 +282,17 @@ def _reduce(block: ThreadBlock, op: Instruction, name: str, kind: str) -> Action
     return _elementwise(block, op, reduce, kind)
 
 
+def _ballot(block: ThreadBlock, op: Instruction) -> Action:
+    def ballot(votes: Array, members: Array) -> Any:
+        return np.packbits(votes, bitorder="little").view(np.uint32).repeat(WARP) & members
+
+    return _elementwise(block, op, ballot, "b32", ["pred", "b32"])
+
+
+def _is_infinite(block: ThreadBlock, op: Instruction, kind: str) -> Action:
+    return _elementwise(block, op, np.isinf, "pred", [kind])
+
+
 def _elect(block: ThreadBlock, op: Instruction) -> Action:
     number, is_elected = (block.registers[name] for name in op.operands[0])
 
@@ -312,5 +324,7 @@ RULES = [
     Rule(r"cvt\.rna\.tf32\.f32", _to_tf32, "convert"),
     Rule(r"shfl\.sync\.(bfly|up|down|idx)\.b32", _shuffle, "shuffle", together=WARP),
     Rule(r"redux\.sync\.(add|min|max|and|or|xor)\.([bus]32)", _reduce, "shuffle", together=WARP),
+    Rule(r"vote\.sync\.ballot\.b32", _ballot, "shuffle", together=WARP),
+    Rule(r"testp\.infinite\.(f32|f64)", _is_infinite, "alu"),
     Rule(r"elect\.sync", _elect, "alu", together=WARP),
 ]
