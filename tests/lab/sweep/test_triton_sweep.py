@@ -1,4 +1,4 @@
-"""The whole command on the Triton kernels, in the interpreter."""
+"""The whole command on the Triton kernels, in the interpreter and in the emulator."""
 
 import os
 import subprocess
@@ -37,3 +37,13 @@ def test_a_sweep_runs_on_the_triton_kernels(tiny_model, tmp_path, overrides, out
     assert column(out, "total_output_tokens") == [str(output_tokens)] * 2
     assert column(out, "timing") == ["not a timing (interpreter)"] * 2
     assert column(out, "best") == ["False"] * 2
+
+
+@pytest.mark.slow
+def test_a_sweep_runs_in_the_emulator(tiny_model, tmp_path):
+    settings = ("study=single", "backend=triton", "dtype=bfloat16", f"model.path={tiny_model}")
+    command = [*COMMAND, *settings, "workload=fixed", *FEW_SHORT_REQUESTS]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"BATCHLINE_EMULATE": "sm_90"}, check=True)
+    (out,) = (tmp_path / "outputs").iterdir()
+    assert column(out, "total_output_tokens") == ["6"]
+    assert column(out, "timing") == ["not a timing (emulator)"]
