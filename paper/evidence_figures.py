@@ -28,6 +28,7 @@ GPU_PEERS = (
     "flash_attn_3",
     "flash_attn",
     "flashinfer",
+    "torch_varlen",
     "vllm_triton",
     "sdpa_flash",
     "sdpa_cudnn",
