@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+ARCH ?= sm_90
+EMULATED := tests/engine/runtime/test_emulated_forms.py tests/kernels/emulated \
+	tests/kernels/test_kernel_properties.py tests/kernels/verification/test_kernel_faults.py \
+	$(addprefix tests/kernels/gpu/test_,$(addsuffix .py,fused_kernels grouped_matmul noise_race triton_cache_write triton_casts))
 
-.PHONY: setup sweep test test-slow test-versions lint fuzz bench figures paper reproduce
+.PHONY: setup sweep test test-slow test-emulated test-versions lint fuzz bench figures paper reproduce
 
 setup: $(INSTALLED)
 
@@ -20,6 +24,9 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
+
+test-emulated: setup
+	BATCHLINE_EMULATE=$(ARCH) BATCHLINE_CASES=12 $(PYTEST) -k "not cpu and not reference-" $(EMULATED) $(ARGS)
 
 test-versions:
 	$(PYTHON) tests/versions.py $(ARGS)

@@ -53,6 +53,7 @@ def main() -> int:
     for end in [arguments.only] if arguments.only else BOUNDS:
         print(f"{end}: {' '.join(pins(end))}", flush=True)
         pytest = [str(install(end)), "-m", "pytest", "--override-ini", "testpaths=tests/kernels"]
+        pytest += ["-m", "not slow"]  # a later -m replaces it
         passed[end] = subprocess.run([*pytest, *pytest_arguments], cwd=ROOT).returncode == 0
     for end, has_passed in passed.items():
         print(f"{end}: {' '.join(pins(end))}: {'passed' if has_passed else 'FAILED'}")

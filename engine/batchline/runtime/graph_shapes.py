@@ -16,7 +16,7 @@ MIXED_BUCKETS = SMALL_MIXED_BUCKETS + LARGE_MIXED_BUCKETS
 MOST_PREFILLS = 16  # in a graph, each costs idle programs whether the step has it or not
 
 # A dense layer's Triton wrappers and dispatch, as bench/host_overhead.py measures them.
-LAYER_DISPATCH_US = 260
+LAYER_DISPATCH_US = 180
 # Doubled as an allowance for PyTorch's calls and the driver's, which only a GPU could time.
 LAYER_LAUNCH_S = 2 * LAYER_DISPATCH_US * 1e-6
 PEAK_FLOPS = 989e12  # an H100's, in 16 bits. A slower GPU has more graphs than it needs

@@ -314,7 +314,7 @@ CONVERTED = rf"\.([us](?:8|16|32|64)|{FLOATS}|e4m3x2|e5m2x2)"
 CONVERT_SUFFIX = rf"((?:\.(?:r[nzmp]i?|ftz|sat|satfinite))*){CONVERTED}{CONVERTED}"
 RULES = [
     Rule(rf"mov\.(pred|{BITS}|f32|f64)", _move, "alu"),
-    Rule(r"(?:ld\.param|cvta(?:\.to)?\.(?:param|global))\.([busf]\d+)", _move, "alu"),
+    Rule(r"(?:ld\.param|cvta(?:\.to)?\.global)\.([busf]\d+)", _move, "alu"),
     Rule(rf"{_any_of(INTEGER)}\.(pred|{BITS})", _integer, "alu"),
     Rule(rf"{_any_of(MIXED)}\.({BITS}|f32|f64)", _mixed, "alu"),
     Rule(rf"setp\.{_any_of(COMPARISONS)}(?:\.ftz)?\.({BITS}|{FLOATS})", _compare, "alu"),

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
-from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.runtime.cache import get_cache_manager
 
 from batchline_kernels.verification.emulator.counts import Counts
@@ -105,9 +104,11 @@ class Parameters:
 
     def _add_descriptor(self, name: str, descriptor: Any) -> None:
         layout = next(self._layouts, None)
+        sizes = [*descriptor.shape, *descriptor.strides]
+        rounds = getattr(descriptor, "round_f32_to_tf32", None)  # Triton 3.6 lacks it
         if layout is None:  # before Hopper, Triton takes it apart into a pointer and numbers
-            for part in make_tensordesc_arg(descriptor, None):
-                self.add(name, "i64", part)
+            flags = [flag for flag in (descriptor.padding == "nan", rounds) if flag is not None]
+            self.values += [self._pointer(name, descriptor.base), *sizes, *flags, *sizes]
             return
         rank = len(descriptor.shape)
         (tensor_map,) = stored = np.zeros(1, TENSOR_MAP)
@@ -116,12 +117,11 @@ class Parameters:
         tensor_map["global_stride"] *= layout["elem_size"]
         tensor_map["global_dim"][:rank] = descriptor.shape[::-1]
         tensor_map["box_dim"][:rank] = layout["block_size"][::-1]
-        rounds = getattr(descriptor, "round_f32_to_tf32", False)
         tensor_map["elemtype"] = TF32_ELEMTYPE if rounds else layout["elem_type"]
         tensor_map["swizzle_mode"] = layout["swizzle"]
         tensor_map["fill_mode"] = descriptor.padding == "nan"
-        self.add(name, "*u8", torch.tensor(stored.view(np.uint8)))
-        self.values += [*descriptor.shape, *descriptor.strides]
+        self.tensors.append((name, torch.tensor(stored.view(np.uint8))))
+        self.values += [len(self.tensors), *sizes]
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from itertools import count
 from typing import NamedTuple
 
 STATEMENT = re.compile(
-    r"\s*(?:\.loc\s(?P<location>.*)|//.*|(?P<brace>[{}])|(?P<label>[$\w]+):(?!:)|(?P<text>[^;]*);)"
+    r"\s*(?:\.loc\s(?P<location>.*)|// (?P<assembly>begin|end) inline asm|//.*"
+    r"|(?P<brace>[{}])|(?P<label>[$\w]+):(?!:)|(?P<text>[^;]*);)"
 )
 OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 NAME = re.compile(r"[-%$\w.]+")
@@ -58,6 +59,7 @@ def parse(ptx: str) -> Kernel:
     scopes_of_instructions = []
     source = "an unknown line"
     label = ""
+    in_assembly = False
     for statement in STATEMENT.finditer(ptx, entry.end()):
         text = statement["text"]
         if statement["brace"] == "{":
@@ -66,7 +68,9 @@ def parse(ptx: str) -> Kernel:
             scopes = scopes[1:]
             if not scopes:
                 break
-        elif statement["location"]:
+        elif statement["assembly"]:
+            in_assembly = statement["assembly"] == "begin"
+        elif statement["location"] and not in_assembly:  # there it counts the assembly's lines
             source = _source_line(statement["location"], library_files) or source
         elif statement["label"]:
             label = statement["label"] + scopes[0]

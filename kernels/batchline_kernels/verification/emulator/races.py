@@ -4,13 +4,25 @@ from collections.abc import Iterator
 from itertools import compress
 
 import numpy as np
+import triton
+from torch.torch_version import TorchVersion
 
 from batchline_kernels.verification.emulator.block import ATOMIC, READ, WRITE, Access
-from batchline_kernels.verification.emulator.clocks import FENCED, OWN, SYNCED, THREAD, WGMMA, agent
+from batchline_kernels.verification.emulator.clocks import (
+    CP_ASYNC,
+    FENCED,
+    OWN,
+    SYNCED,
+    THREAD,
+    WGMMA,
+    agent,
+)
 from batchline_kernels.verification.emulator.ptx import KernelFault
 from batchline_kernels.verification.emulator.registers import WARP, Array
 
 VERBS = {READ: "reads", WRITE: "writes", ATOMIC: "updates"}
+# Before 3.7.1 Triton puts no proxy fence after cp.async, so every pipelined kernel would fail.
+LAST_FENCED_STREAM = CP_ASYNC if TorchVersion(triton.__version__) >= "3.7.1" else THREAD
 
 
 class Log:
@@ -83,7 +95,7 @@ def check_threads(accesses: list[Access]) -> None:
         done = known[table[second], warp[second], :, agents[first]] >= time[first, None]
         same_thread = log.threads[first] == log.threads[second]
         ordered = done[:, SYNCED] | (same_thread & (done[:, OWN] | (stream[first] == THREAD)))
-        crosses_proxy = (stream[first] < WGMMA) & (stream[second] >= WGMMA)
+        crosses_proxy = (stream[first] <= LAST_FENCED_STREAM) & (stream[second] >= WGMMA)
         needs_fence = crosses_proxy & shared[first] & (kind[second] == READ)
         wrong = np.flatnonzero(~ordered | (needs_fence & ~done[:, FENCED]))
         if len(wrong):

@@ -14,6 +14,7 @@ from batchline_kernels.verification.emulator.clocks import (
     warps_of,
 )
 from batchline_kernels.verification.emulator.control import advance, find_mbarrier
+from batchline_kernels.verification.emulator.memory import TAG_SHIFT
 from batchline_kernels.verification.emulator.ptx import Instruction, KernelFault, Unsupported
 from batchline_kernels.verification.emulator.registers import WARP, Array, Lanes
 from batchline_kernels.verification.emulator.tensor_cores import CHUNK_BYTES, swizzled
@@ -97,6 +98,17 @@ def _box(tensor_map: Any, corner: Array) -> tuple[Array, Array, int]:
     return start + strides @ index[:, inside], inside, width
 
 
+def _parameter_address(block: ThreadBlock, op: Instruction) -> Action:
+    """A tensor map that the host made is a parameter, which holds its tensor's tag."""
+    pointers, tags = (block.registers[name] for (name,) in op.operands)
+
+    def convert(lanes: Lanes) -> None:
+        tag = int(tags[lanes][0])
+        pointers[lanes] = tag << TAG_SHIFT | block.memory.extents[tag - 1].start
+
+    return convert
+
+
 def _replace_field(block: ThreadBlock, op: Instruction, name: str, bits: str) -> Action:
     address, *axis, value = op.operands
     addresses = block.registers.address_reader(address)
@@ -138,6 +150,7 @@ TO_SHARED = r"shared::(?:cta|cluster)\.global\.mbarrier::complete_tx::bytes"
 TO_GLOBAL = r"global\.shared::cta"
 PUBLISH = rf"cp_fenceproxy\.{TO_GLOBAL}\.tensormap::generic\.release\.gpu\.sync\.aligned"
 RULES = [
+    Rule(r"cvta\.param\.u64", _parameter_address, "alu"),
     Rule(rf"{BOX}\.(?:({TO_SHARED})|{TO_GLOBAL}\.bulk_group)(?:\.L2::\w+)?", _copy_box, "tma"),
     Rule(r"tensormap\.replace\.tile\.(\w+)\.shared::cta\.b1024\.b(32|64)", _replace_field, "tma"),
     Rule(rf"tensormap\.{PUBLISH}", _publish_tensor_map, "tma", together=WARP),
