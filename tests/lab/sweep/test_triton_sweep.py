@@ -43,7 +43,9 @@ def test_a_sweep_runs_on_the_triton_kernels(tiny_model, tmp_path, overrides, out
 def test_a_sweep_runs_in_the_emulator(tiny_model, tmp_path):
     settings = ("study=single", "backend=triton", "dtype=bfloat16", f"model.path={tiny_model}")
     command = [*COMMAND, *settings, "workload=fixed", *FEW_SHORT_REQUESTS]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"BATCHLINE_EMULATE": "sm_90"}, check=True)
+    subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"BATCHLINE_EMULATE": "sm_90"}, check=True
+    )
     (out,) = (tmp_path / "outputs").iterdir()
     assert column(out, "total_output_tokens") == ["6"]
     assert column(out, "timing") == ["not a timing (emulator)"]
