@@ -40,7 +40,7 @@ def check_all(options: argparse.Namespace, runners: list[Runner], workers: Worke
         between = "programs" if options.interpret else "threads or programs"
         print(f"{survey.kernel}: no access out of bounds, and no race between {between}")
         for mode in dict.fromkeys(["interpreter", *_cpu_modes(options)]):
-            check.counts(workers(mode), survey, options.scale)
+            right &= check.counts(workers(mode), survey, options.scale)
         for arch in options.arch:
             right &= check.compiles(workers("compile"), survey, arch)
     return right

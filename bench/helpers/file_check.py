@@ -112,8 +112,8 @@ class FileCheck(NamedTuple):
         _print_indented(_not_covered(survey))
         return survey
 
-    def counts(self, worker: Worker, survey: Survey, scale: int) -> None:
-        """The interpreter counts bytes, FLOPs and balance, and the emulator what the PTX does."""
+    def counts(self, worker: Worker, survey: Survey, scale: int) -> bool:
+        """Print the interpreter's counts or the emulator's. Return False if they show a fault."""
         kv_lens, q_lens = {
             "ragged_prefill": ([512 * scale], None),
             "chunked_prefill": ([2048 * scale], [64]),
@@ -126,11 +126,15 @@ class FileCheck(NamedTuple):
             settings = _first_taken(worker.attempt, survey, TRAFFIC_SHAPE)
             problem = Problem(survey.kernel, kv_lens, q_lens, settings)
             lines = worker.count_emulated(problem) if is_emulated else worker.count_traffic(problem)
-        except Exception as error:  # such as Gluon, or inline assembly, in the interpreter
-            print(f"{survey.kernel}: counting {place} is not covered: {error!r:.200}")
-            return
+        except Exception as error:
+            if is_emulated or isinstance(error, AssertionError):
+                print(f"{survey.kernel}: FAILED while counting {place}\n  {error}")
+                return False
+            print(f"{survey.kernel}: counting {place} is not covered, as it cannot run this file")
+            return True
         print(f"{survey.kernel}: counted {place}, not timed, on {problem.to_json()}")
         _print_indented(lines)
+        return True
 
     def compiles(self, worker: Worker, survey: Survey, arch: str) -> bool:
         attempt = partial(worker.compile, arch=arch)

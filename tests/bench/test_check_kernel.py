@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.kernel_files import EXAMPLE, PLAIN, save
+from support.kernel_files import EXAMPLE, GLUON_WRITE, PLAIN, save
 
 ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, ROOT / "bench/check_kernel.py")
@@ -54,11 +54,8 @@ def test_a_false_hint_that_the_compiler_believes_misaligns_a_load(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_only_the_emulator_can_run_passes(tmp_path):
-    """The interpreter has no libdevice."""
-    imports = "import triton.language as tl\nfrom triton.language.extra import libdevice"
-    edits = ("import triton.language as tl", imports, "tl.exp(scores", "libdevice.exp(scores")
-    path = save(tmp_path, EXAMPLE.read_text(), *edits)
+def test_a_gluon_file_passes_though_the_interpreter_cannot_run_it(tmp_path):
+    path = save(tmp_path, GLUON_WRITE)
     status, printed = check(path, "--cases", "0", "--device", "cpu")
     assert status == 0, printed
     assert "counting in the interpreter is not covered" in printed

@@ -54,6 +54,28 @@ def write_kv(k, v, keys, values, slots):
     keys[place], values[place] = k[kept], v[kept]
 """
 
+GLUON_WRITE = """
+from triton import next_power_of_2
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def write(cache, rows, slots, width, PADDED: gl.constexpr):
+    slot = gl.load(slots + gl.program_id(0)).to(gl.int64)
+    index = gl.arange(0, PADDED, gl.BlockedLayout([1], [32], [4], [0]))
+    row = gl.load(rows + gl.program_id(0) * width + index, index < width)
+    gl.store(cache + slot * width + index, row, (index < width) & (slot >= 0))
+
+
+def write_kv(k, v, k_cache, v_cache, slots):
+    if not k_cache.is_contiguous():
+        raise NotImplementedError
+    width = k.shape[1] * k.shape[2]
+    for cache, rows in ((k_cache, k), (v_cache, v)):
+        write[(len(k),)](cache, rows.contiguous(), slots, width, next_power_of_2(width))
+"""
+
 # Reaches Triton without importing it.
 WRAPPER = """
 import batchline_kernels

@@ -125,6 +125,17 @@ def test_an_atomic_races_with_another_programs_store():
         zero_and_add_kernel[(3,)](torch.zeros(1, dtype=torch.int32))
 
 
+@triton.jit
+def poll_kernel(out, flag):
+    tl.store(out + tl.program_id(0), tl.load(flag, volatile=True) + tl.load(flag))
+
+
+def test_reads_do_not_race_with_each_other():
+    out = torch.zeros(3)
+    poll_kernel[(3,)](out, torch.ones(1))
+    assert out.tolist() == [2, 2, 2]
+
+
 @gluon.jit
 def stale_kernel(out):
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])

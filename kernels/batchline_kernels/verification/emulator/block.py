@@ -11,7 +11,7 @@ from batchline_kernels.verification.emulator.memory import Memory
 from batchline_kernels.verification.emulator.ptx import Instruction, Kernel, KernelFault
 from batchline_kernels.verification.emulator.registers import WARP, Array, Lanes, Registers
 
-READ, WRITE, ATOMIC = range(3)
+READ, ATOMIC_READ, ATOMIC_UPDATE, WRITE = range(4)  # the last two change memory
 EXITED = 2**30  # as a program counter
 
 Action = Callable[[Lanes], None]
@@ -34,7 +34,7 @@ class Access(NamedTuple):
     program: tuple[int, int, int]
     time: int
     known: Array  # the clocks at that time
-    kind: int  # READ, WRITE or ATOMIC
+    kind: int  # READ to WRITE
     stream: int
     shared: bool
     width: int  # bytes at each address

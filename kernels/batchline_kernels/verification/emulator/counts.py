@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchline_kernels.verification.emulator.block import READ, Access
+from batchline_kernels.verification.emulator.block import ATOMIC_UPDATE, Access
 from batchline_kernels.verification.emulator.clocks import WGMMA
 from batchline_kernels.verification.emulator.registers import WARP
 
@@ -35,7 +35,7 @@ class Counts:
 
     def _add_sectors(self, access: Access) -> None:
         sectors = len(np.unique(access.addresses // SECTOR_BYTES * WARP + access.threads // WARP))
-        if access.kind == READ:
+        if access.kind < ATOMIC_UPDATE:
             self.sectors_loaded += sectors
         else:
             self.sectors_stored += sectors

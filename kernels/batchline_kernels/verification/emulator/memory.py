@@ -46,7 +46,7 @@ class Memory:
         spans = [(each.start, each.end) for each in self.extents if each.start] or [(0, 0)]
         self._origin = min(start for start, _ in spans) // 16 * 16
         size = max(end for _, end in spans) - self._origin
-        self._global = np.frombuffer((ctypes.c_uint8 * size).from_address(self._origin), np.uint8)
+        self._global = np.asarray((ctypes.c_uint8 * size).from_address(self._origin))
 
     def locate(self, pointers: Array, width: int, shared: bool) -> Array:
         """Return the address of each access of `width` bytes, or fail if one is not allowed."""

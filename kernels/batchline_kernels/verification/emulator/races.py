@@ -7,7 +7,13 @@ import numpy as np
 import triton
 from torch.torch_version import TorchVersion
 
-from batchline_kernels.verification.emulator.block import ATOMIC, READ, WRITE, Access
+from batchline_kernels.verification.emulator.block import (
+    ATOMIC_READ,
+    ATOMIC_UPDATE,
+    READ,
+    WRITE,
+    Access,
+)
 from batchline_kernels.verification.emulator.clocks import (
     CP_ASYNC,
     FENCED,
@@ -20,7 +26,7 @@ from batchline_kernels.verification.emulator.clocks import (
 from batchline_kernels.verification.emulator.ptx import KernelFault
 from batchline_kernels.verification.emulator.registers import WARP, Array
 
-VERBS = {READ: "reads", WRITE: "writes", ATOMIC: "updates"}
+VERBS = {READ: "reads", ATOMIC_READ: "reads", ATOMIC_UPDATE: "updates", WRITE: "writes"}
 # Before 3.7.1 Triton puts no proxy fence after cp.async, so every pipelined kernel would fail.
 LAST_FENCED_STREAM = CP_ASYNC if TorchVersion(triton.__version__) >= "3.7.1" else THREAD
 
@@ -34,6 +40,7 @@ class Log:
         self.number = np.repeat(np.arange(len(accesses)), sizes)  # each row's access
         self.addresses = np.concatenate([access.addresses for access in accesses])
         self.threads = np.concatenate([access.threads for access in accesses])
+        self.is_atomic = np.isin(self.column("kind"), (ATOMIC_READ, ATOMIC_UPDATE))
 
     def column(self, name: str) -> Array:
         return np.array([getattr(access, name) for access in self.accesses])[self.number]
@@ -58,10 +65,11 @@ class Log:
         by_cell = np.argsort(cells, kind="stable")
         rows, cells = rows[by_cell], cells[by_cell]
 
-        # Atomics conflict with stores as loads do, and with loads as stores do.
+        # Atomic updates conflict with stores as loads do, and with loads as stores do.
         kinds = self.column("kind")[rows]
         place = np.arange(len(rows))
-        for is_write in [kinds == WRITE, kinds != READ][: 1 + (kinds == ATOMIC).any()]:
+        for first_writing_kind in (WRITE, ATOMIC_UPDATE) if ATOMIC_UPDATE in kinds else (WRITE,):
+            is_write = kinds >= first_writing_kind
             before = np.maximum.accumulate(np.append(-1, np.where(is_write, place, -1)))[:-1]
             has_before = (before >= 0) & (cells[before] == cells)
             yield np.where(has_before, rows[before], -1), rows
@@ -89,7 +97,7 @@ def check_threads(accesses: list[Access]) -> None:
         if len(unwritten):
             raise KernelFault(f"unwritten shared memory: {log.describe(unwritten.min())}")
         matters = (first >= 0) & (time[first] != time[second])
-        matters &= (kind[first] != ATOMIC) | (kind[second] != ATOMIC)
+        matters &= ~(log.is_atomic[first] & log.is_atomic[second])
         first, second = first[matters], second[matters]
 
         done = known[table[second], warp[second], :, agents[first]] >= time[first, None]
@@ -118,18 +126,18 @@ def check_programs(accesses: list[Access]) -> None:
     if not (accesses := _without_constant_reads(accesses)):
         return
     log = Log(accesses)
-    kind, time = map(log.column, ("kind", "time"))
+    time = log.column("time")
     numbers: dict[tuple[int, int, int], int] = {}
     program = np.array([numbers.setdefault(each.program, len(numbers)) for each in accesses])
     program = program[log.number]
     first_atomic = np.full(len(numbers), np.inf)
     last_atomic = np.zeros(len(numbers))
-    np.minimum.at(first_atomic, program[kind == ATOMIC], time[kind == ATOMIC])
-    np.maximum.at(last_atomic, program[kind == ATOMIC], time[kind == ATOMIC])
+    np.minimum.at(first_atomic, program[log.is_atomic], time[log.is_atomic])
+    np.maximum.at(last_atomic, program[log.is_atomic], time[log.is_atomic])
 
     for first, second in log.conflicts():
         matters = (first >= 0) & (program[first] != program[second])
-        matters &= (kind[first] != ATOMIC) | (kind[second] != ATOMIC)
+        matters &= ~(log.is_atomic[first] & log.is_atomic[second])
         released = last_atomic[program[first]] >= time[first]
         acquired = first_atomic[program[second]] < time[second]
         wrong = np.flatnonzero(matters & ~(released & acquired))

@@ -42,7 +42,7 @@ def decode(bits: Array, kind: str) -> Array:
     """Return the values that an array's bytes hold."""
     stored = bits.view(storage(kind))
     if kind == "tf32":  # the tensor cores ignore a float32's last 13 bits
-        return (stored & 0xFFFFE000).view(np.float32)
+        return np.asarray(stored & 0xFFFFE000).view(np.float32)
     return _every_value(kind)[stored] if kind in NARROW_FLOATS else stored
 
 

@@ -16,7 +16,8 @@ WARPGROUP_THREADS = WARPGROUP * WARP
 
 def swizzled(addresses: Array, row_bytes: int) -> Array:
     """Bits 7 and up of an address are xored into its chunk number. Rows of 16 bytes have none."""
-    return addresses ^ (addresses >> 7 & (row_bytes // CHUNK_BYTES - 1)) << 4
+    chunk: Array = addresses >> 7 & (row_bytes // CHUNK_BYTES - 1)
+    return np.asarray(addresses ^ chunk * CHUNK_BYTES)
 
 
 def _to_matrices(values: Array, rows: int, run: int) -> Array:

@@ -3,7 +3,14 @@
 import numpy as np
 
 from batchline_kernels.verification.emulator.arithmetic import INTEGER, Function
-from batchline_kernels.verification.emulator.block import ATOMIC, READ, Action, Rule, ThreadBlock
+from batchline_kernels.verification.emulator.block import (
+    ATOMIC_READ,
+    ATOMIC_UPDATE,
+    READ,
+    Action,
+    Rule,
+    ThreadBlock,
+)
 from batchline_kernels.verification.emulator.clocks import CP_ASYNC
 from batchline_kernels.verification.emulator.ptx import Instruction, Unsupported
 from batchline_kernels.verification.emulator.registers import (
@@ -31,7 +38,7 @@ def _load(block: ThreadBlock, op: Instruction, bits: str) -> Action:
     width = len(targets) * int(bits) // 8
     shared = ".shared" in op.opcode
     is_poll = any(word in op.opcode for word in (".volatile", ".relaxed", ".acquire"))
-    kind = ATOMIC if is_poll and not shared else READ
+    kind = ATOMIC_READ if is_poll and not shared else READ
 
     def load(lanes: Lanes) -> None:
         memory, rows = block.access(kind, pointers(lanes), width, block.threads[lanes], shared)
@@ -59,7 +66,9 @@ def _atomic(block: ThreadBlock, op: Instruction, name: str, kind: str) -> Action
     shared = ".shared" in op.opcode
 
     def update(lanes: Lanes) -> None:
-        memory, rows = block.access(ATOMIC, pointers(lanes), width, block.threads[lanes], shared)
+        memory, rows = block.access(
+            ATOMIC_UPDATE, pointers(lanes), width, block.threads[lanes], shared
+        )
         values = [decode(read(lanes), element) for read in readers]
         old = np.empty((len(rows), width), np.uint8)
         left = np.arange(len(rows))
