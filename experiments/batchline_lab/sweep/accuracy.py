@@ -1,13 +1,13 @@
 """What a simulated point says of its own accuracy, in its facts and in its notes."""
 
+import hashlib
 from typing import NamedTuple
 
-from batchline.simulation.cost_model import CostModel
+from batchline.simulation.cost_model import COST_MODEL_VERSION, CostModel
 from batchline.simulation.expected_error import Errors, Expectation, RunSize, expect, on_block_size
 from batchline.simulation.weights import on_quantised_checkpoint
 from batchline_lab.measure.replay import Run
 from batchline_lab.results.record import Facts
-from batchline_lab.sweep.fingerprints import cost_model_id
 from batchline_lab.sweep.settings import Settings
 
 
@@ -26,7 +26,7 @@ def state_accuracy(settings: Settings, costs: CostModel, run: Run) -> Accuracy:
     tpot = expected.tpot
     ttft = expected.ttft
     facts = Facts(
-        cost_model=cost_model_id(costs),
+        cost_model=_cost_model_id(costs),
         expected_tpot_error=tpot.median if tpot else None,
         expected_tpot_error_p90=tpot.p90 if tpot else None,
         expected_ttft_error=ttft.median if ttft else None,
@@ -40,6 +40,12 @@ def state_accuracy(settings: Settings, costs: CostModel, run: Run) -> Accuracy:
         on_quantised_checkpoint(costs.spec, costs.weights),
     ]
     return Accuracy(facts, [note for note in notes if note])
+
+
+def _cost_model_id(costs: CostModel) -> str:
+    """Return a digest of the profile, the engine's overheads and the cost model's version."""
+    priced_by = (COST_MODEL_VERSION, costs.hardware, costs.overhead)
+    return hashlib.sha256(repr(priced_by).encode()).hexdigest()[:12]
 
 
 def _on_errors(expected: Expectation) -> str | None:

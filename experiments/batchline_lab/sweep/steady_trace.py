@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from batchline.checks import SettingError
 from batchline_lab.results.files import write_atomically
-from batchline_lab.sweep.fingerprints import trace_fingerprint
 from batchline_lab.workloads.settings import ColumnNames
 from batchline_lab.workloads.traces import Trace, read_trace
 
@@ -63,6 +62,14 @@ def _read_first(query: TraceQuery, outcome: Path) -> Trace:
     first = FirstReading(fingerprint=trace_fingerprint(trace))
     write_atomically(outcome, first.model_dump_json().encode())
     return trace
+
+
+def trace_fingerprint(trace: Trace) -> str:
+    """Return a digest of the requests that were read, whatever file they came from."""
+    hashed = hashlib.sha256(str(trace.hash_tokens).encode())
+    for request in trace.requests:
+        hashed.update(repr(tuple(request)).encode())
+    return hashed.hexdigest()[:16]
 
 
 def _file_for(key: object, launch_folder: Path) -> Path:
