@@ -2,8 +2,10 @@
 
 import logging
 import operator
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from os import PathLike
@@ -24,6 +26,9 @@ from batchline.spec.loading import built_in_config
 from batchline.text.generation_config import read_eos_ids
 from batchline.text.stream import TextStream
 from batchline.text.tokenizer import Tokenizer
+from batchline_kernels.forks import prepare_for_forks
+
+prepare_for_forks()  # now, since a program may use PyTorch and fork before it builds an LLM
 
 Prompt = str | Sequence[int]
 Result = TypeVar("Result")
@@ -40,12 +45,14 @@ class RequestOutput:
     error: str | None
     logprobs: list[Mapping[int, float]] | None  # per token: its own, then the alternatives'
     prompt_logprobs: list[Mapping[int, float] | None] | None = None  # the first token has none
+    reasoning: str = ""  # what a chat model thought before its answer, which is `text`
 
 
 @dataclass
 class _OpenRequest:
     request: Request
     stream: TextStream | None
+    chat: bool
     characters_sent: int = 0
 
 
@@ -95,9 +102,23 @@ class LLM:
         self._ids = count()
         self._open: dict[int, _OpenRequest] = {}
         self._unreported: list[Request] = []  # kept here, so that Ctrl-C in a step loses none
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
         self._in_order = True  # no change has been cut short
         logging.getLogger("batchline").info(self.executor.backend.describe())
+
+    @property
+    def _turn(self) -> AbstractContextManager[bool]:
+        """A forked process may go on with its copy, if that is whole and is all of the model."""
+        if self._process != os.getpid():
+            if self.config.tensor_parallel > 1 or not self._lock.acquire(blocking=False):
+                raise RuntimeError(
+                    "this LLM came through a fork, but its other ranks or the thread that was "
+                    "using it did not: build an LLM in this process, or start it with 'spawn'"
+                )
+            self._process = os.getpid()
+            self._lock.release()
+        return self._lock
 
     def close(self) -> None:
         """Ends the other ranks. Requests that are still open get no further output."""
@@ -123,11 +144,16 @@ class LLM:
         params = list(map(_checked, params))
         if len(params) != len(prompts):
             raise SettingError(f"params holds {len(params)} entries for {len(prompts)} prompts")
+        return self._generate(list(zip(prompts, params, strict=True)), chat=False)
+
+    def _generate(
+        self, jobs: Sequence[tuple[Prompt, SamplingParams | None]], chat: bool
+    ) -> list[RequestOutput]:
         with self._turn:
             if self.has_unfinished_requests():
                 raise RuntimeError("generate would swallow the outputs of add_request's requests")
             try:
-                ids = [self.add_request(*pair) for pair in zip(prompts, params, strict=True)]
+                ids = [self.add_request(prompt, params, chat=chat) for prompt, params in jobs]
                 finished = self._run_to_the_end()
             finally:  # after Ctrl-C the engine stays usable
                 for request_id in list(self._open):
@@ -141,12 +167,17 @@ class LLM:
     ) -> RequestOutput:
         """The next turn of one conversation, through the model's chat template."""
         prompt = self.require_tokenizer().encode_chat(messages)
-        return self.generate([prompt], params)[0]
+        return self._generate([(prompt, params)], chat=True)[0]
 
-    def add_request(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
-        """Queue a request and return its id. A rejection comes back from the next `step`."""
+    def add_request(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, chat: bool = False
+    ) -> int:
+        """Queue a request and return its id. A rejection comes back from the next `step`.
+
+        `chat` says that a chat template wrote the prompt, so the reply's reasoning is kept apart.
+        """
         checked = _checked(params)
-        return self._change(lambda: self._add(prompt, checked))
+        return self._change(lambda: self._add(prompt, checked, chat))
 
     def step(self, more_arrivals: bool = False) -> list[RequestOutput]:
         """Finish at most one step. With `more_arrivals`, `static` holds out for a full batch."""
@@ -179,24 +210,24 @@ class LLM:
         self._unreported = [state.request for state in self._open.values()]
         for state in self._open.values():
             state.request.start_over()
-            state.stream = self._follow_text(state.request)
+            state.stream = self._follow_text(state.request, state.chat)
         for request in self._unreported:
             if request.finish_reason is None:
                 self.engine.scheduler.resume(request)
         self._in_order = True
 
-    def _add(self, prompt: Prompt, params: SamplingParams) -> int:
+    def _add(self, prompt: Prompt, params: SamplingParams, chat: bool) -> int:
         try:
             if params.stop:
                 self.require_tokenizer()
             tokens = self.check_prompt(prompt)
         except SettingError as cause:
-            request = self._open_request([], params)
+            request = self._open_request([], params, chat)
             request.finish_reason = "rejected"
             request.error = str(cause)
             self._unreported.append(request)
         else:
-            request = self._open_request(tokens, params)
+            request = self._open_request(tokens, params, chat)
             try:
                 self.engine.scheduler.add(request)
             except BaseException:  # the policy failed, and the request was never queued
@@ -260,20 +291,21 @@ class LLM:
                 return finished
             self.engine.wait_for_work()
 
-    def _open_request(self, tokens: list[int], params: SamplingParams) -> Request:
+    def _open_request(self, tokens: list[int], params: SamplingParams, chat: bool) -> Request:
         request = Request(
             id=next(self._ids),
             prompt=tokens,
             params=params,
             arrival=self.engine.clock.now(),
         )
-        self._open[request.id] = _OpenRequest(request, self._follow_text(request))
+        self._open[request.id] = _OpenRequest(request, self._follow_text(request, chat), chat)
         return request
 
-    def _follow_text(self, request: Request) -> TextStream | None:
+    def _follow_text(self, request: Request, chat: bool) -> TextStream | None:
         """Gives the request its stop rule, over a stream that has read its output so far."""
         params = request.params
-        stream = self.tokenizer.stream(request.prompt, params.stop) if self.tokenizer else None
+        tokenizer = self.tokenizer
+        stream = tokenizer.stream(request.prompt, params.stop, chat) if tokenizer else None
         stop_ids = set(params.stop_token_ids)
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
@@ -302,6 +334,7 @@ class LLM:
             error=request.error,
             logprobs=None if request.params.logprobs is None else list(request.logprobs),
             prompt_logprobs=_prompt_logprobs(request),
+            reasoning=state.stream.reasoning if state.stream else "",
         )
 
 

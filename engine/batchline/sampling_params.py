@@ -32,7 +32,7 @@ class SamplingParams:
         require_integer("max_tokens", self.max_tokens)
         require_number("temperature", self.temperature, 0)
         require_integer("top_k", self.top_k, optional=True)
-        require_number("top_p", self.top_p, 0, 1, above=True)
+        require_number("top_p", self.top_p, 0, 1)
         require_integer("seed", self.seed, -math.inf, optional=True)
         require_integer("logprobs", self.logprobs, 0, optional=True)
         require_number("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)

@@ -78,7 +78,7 @@ def test_a_bad_setting_is_refused_by_name(tiny_model, name, value):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("max_tokens", 0), ("temperature", math.nan), ("top_p", 0), ("top_k", 0), ("stop", [""])],
+    [("max_tokens", 0), ("temperature", math.nan), ("top_p", -1), ("top_k", 0), ("stop", [""])],
 )
 def test_a_bad_sampling_parameter_is_refused_by_name(name, value):
     with pytest.raises(SettingError, match=name):

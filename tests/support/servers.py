@@ -21,6 +21,7 @@ class Running:
         llm = server.engine.llm
         self.signal = lambda: server.handle_exit(signal.SIGTERM, None)
         self.llm = llm
+        self.connections = server.server_state.connections
         self.port = port
         self.model = llm.model
         self.client = openai.OpenAI(
@@ -62,9 +63,12 @@ class Running:
 
 
 @contextmanager
-def serving(model, api_key=None, max_queue=64, max_body_bytes=20_000, drain_s=1, **settings):
+def serving(
+    model, api_key=None, max_queue=64, max_body_bytes=20_000, drain_s=1, limits=None, **settings
+):
     llm = LLM(model, backend="cpu", **settings)
-    server = Server(AsyncEngine(lambda: llm, max_queue), api_key, max_body_bytes, drain_s)
+    engine = AsyncEngine(lambda: llm, max_queue)
+    server = Server(engine, api_key, max_body_bytes, drain_s, limits=limits)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],))

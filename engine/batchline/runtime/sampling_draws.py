@@ -28,7 +28,8 @@ class Row(NamedTuple):
 
     @property
     def is_greedy(self) -> bool:
-        return self.params.temperature < GREEDY_BELOW or self.params.top_k == 1
+        params = self.params
+        return params.temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
 
     def noise_key(self) -> bytes:
         """From the stream and the position alone, so batching and preemption cannot change it."""

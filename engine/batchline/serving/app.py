@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import json
 import time
-from contextlib import suppress
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -39,16 +38,21 @@ async def _error_response(_: Request, error: Exception) -> Response:
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the body may hold at most {limit:,} bytes")
-    body = bytearray()
+    """`connections.py` bounds how long this takes, and what all such bodies hold together."""
+    too_large = f"the body may hold at most {limit:,} bytes"
     if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    with suppress(ClientDisconnect):
+        raise ApiError(413, too_large)
+    body = bytearray()
+    try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > limit:
-                raise too_large
-    return bytes(body)
+                raise ApiError(413, too_large)
+        return bytes(body)
+    except ClientDisconnect:
+        raise ApiError(400, "the body was cut short") from None
+    finally:
+        body.clear()  # an error's traceback keeps this frame until the next collection
 
 
 def create_app(
@@ -58,7 +62,13 @@ def create_app(
     defaults: JsonObject | None = None,
 ) -> FastAPI:
     model = engine.llm.model
-    started = int(time.time())
+    model_entry: JsonObject = {
+        "id": model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "batchline",
+        "max_model_len": engine.llm.executor.max_model_len,
+    }
     intake = Intake(most_waiting=engine.most_open)
     watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
@@ -80,11 +90,14 @@ def create_app(
             pass
         engine.abort(tickets)
 
+    def require_served(name: str | None) -> None:
+        if name not in (None, model):
+            message = f"model {name!r} is not served here; {model!r} is"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
     def prepare(kind: type[Completion | Chat], raw: bytes) -> tuple[Completion | Chat, list[Job]]:
         body = parse_body(kind, raw, defaults)
-        if body.model not in (None, model):
-            message = f"model {body.model!r} is not served here; {model!r} is"
-            raise ApiError(404, message, param="model", code="model_not_found")
+        require_served(body.model)
         return body, make_jobs(body, engine.llm, most_prompts=engine.most_open)
 
     async def generate(request: Request, kind: type[Completion | Chat]) -> Response:
@@ -115,16 +128,16 @@ def create_app(
         return await generate(request, Chat)
 
     @app.get("/v1/models")
-    async def models(request: Request) -> Response:
+    @app.get("/v1/models/")
+    async def list_models(request: Request) -> Response:
         authorise(request)
-        entry: JsonObject = {
-            "id": model,
-            "object": "model",
-            "created": started,
-            "owned_by": "batchline",
-            "max_model_len": engine.llm.executor.max_model_len,
-        }
-        return _json({"object": "list", "data": [entry]})
+        return _json({"object": "list", "data": [model_entry]})
+
+    @app.get("/v1/models/{name:path}")  # hub ids and folders hold slashes
+    async def retrieve_model(request: Request, name: str) -> Response:
+        authorise(request)
+        require_served(name)
+        return _json(model_entry)
 
     @app.get("/health")
     async def health() -> Response:

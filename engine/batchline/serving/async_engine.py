@@ -12,7 +12,6 @@ from functools import partial
 
 from batchline.llm import LLM, RequestOutput
 from batchline.runtime.drafts import warm_up
-from batchline.sampling_params import SamplingParams
 from batchline.serving.errors import ApiError
 from batchline.serving.jobs import Job
 from batchline.serving.metrics import Metrics
@@ -25,8 +24,7 @@ POLL_S = 0.005
 class Ticket:
     """Outputs are cumulative, so only the latest is kept: a slow reader holds up nobody."""
 
-    prompt: list[int]
-    params: SamplingParams
+    job: Job
     changed: asyncio.Event  # shared by the tickets of one HTTP request
     last_event: float = field(default_factory=time.perf_counter)
     request_id: int | None = None
@@ -79,7 +77,7 @@ class AsyncEngine:
         """All of them, or none."""
         self.check_room(len(jobs))
         changed = asyncio.Event()
-        tickets = [Ticket(job.prompt, job.params, changed) for job in jobs]
+        tickets = [Ticket(job, changed) for job in jobs]
         self._open.update(tickets)
         for ticket in tickets:
             self._commands.put(partial(self._add, ticket))
@@ -155,7 +153,8 @@ class AsyncEngine:
         return True
 
     def _add(self, ticket: Ticket) -> None:
-        ticket.request_id = self.llm.add_request(ticket.prompt, ticket.params)
+        job = ticket.job
+        ticket.request_id = self.llm.add_request(job.prompt, job.params, chat=job.chat)
         self._tickets[ticket.request_id] = ticket
 
     def _abort(self, ticket: Ticket) -> None:

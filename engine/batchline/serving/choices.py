@@ -1,11 +1,13 @@
 """One prompt's share of a reply. Outputs are cumulative, and a choice holds what is new in one."""
 
+from collections import deque
 from dataclasses import replace
 
 from batchline.llm import RequestOutput
 from batchline.serving.errors import ApiError, JsonObject
-from batchline.serving.logprobs import Cursor, Scored, Spelling
+from batchline.serving.logprobs import Scored, logprobs_table
 from batchline.serving.requests import Completion
+from batchline.text.detokenizer import Detokenizer, Placed
 from batchline.text.tokenizer import Tokenizer
 
 
@@ -33,10 +35,12 @@ class ChatChoice(Choice):
         self._field = "delta" if stream else "message"
 
     def _content(self, output: RequestOutput, new_text: str) -> JsonObject:
-        if self.sent:
-            return {self._field: {"content": new_text}}
         # The role goes with the first token, so that clients time a real one.
-        return {self._field: {"role": "assistant", "content": new_text}}
+        message: JsonObject = {} if self.sent else {"role": "assistant"}
+        message["content"] = new_text
+        if reasoning := output.reasoning[len(self.sent.reasoning) if self.sent else 0 :]:
+            message["reasoning"] = reasoning
+        return {self._field: message}
 
 
 class CompletionChoice(Choice):
@@ -45,8 +49,8 @@ class CompletionChoice(Choice):
         self._body = body
         self._tokenizer = tokenizer
         self._echo = ""
-        self._spelling = None if body.logprobs is None else Spelling(tokenizer)
-        self._cursor: Cursor | None = None
+        self._detokenizer: Detokenizer | None = None
+        self._unsent: deque[Scored] = deque()
 
     def advance(self, output: RequestOutput) -> JsonObject:
         if self._body.only_echoes and output.token_ids:
@@ -54,30 +58,35 @@ class CompletionChoice(Choice):
         return super().advance(output)
 
     def _content(self, output: RequestOutput, new_text: str) -> JsonObject:
+        rows = []
         if self._body.echo and not self.sent:
-            prompt = self._body.prompts[self._index]
-            self._echo = prompt if isinstance(prompt, str) else self._tokenizer.spell(prompt)
+            self._echo, placed = self._read_prompt()
             new_text = self._echo + new_text
-        if self._spelling is None:
+            # An aborted request may have scored only some.
+            rows = list(map(Scored, placed, output.prompt_logprobs or ()))
+        if self._body.logprobs is None:
             return {"text": new_text}
-        rows = [] if self.sent else self._prompt_rows(output, self._spelling)
-        rows += self._new_rows(output, self._spelling)
-        return {"text": new_text, "logprobs": self._spelling.table(rows)}
+        length = len(self._echo) + len(output.text)
+        self._unsent += self._new_rows(output)
+        # A token waits for its text, which a stop string may yet take away.
+        while self._unsent and (output.finish_reason or self._unsent[0].placed.offset < length):
+            rows.append(self._unsent.popleft())
+        table = logprobs_table(rows, self._tokenizer.vocabulary, text_length=length)
+        return {"text": new_text, "logprobs": table}
 
-    def _prompt_rows(self, output: RequestOutput, spelling: Spelling) -> list[Scored]:
-        cursor = Cursor(spelling, prompt_text=self._echo)
-        # An aborted request may have scored only some.
-        scored = zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)
-        return [
-            Scored(token, logprobs, min(cursor.offset_of(token), len(self._echo)))
-            for token, logprobs in scored
-        ]
+    def _read_prompt(self) -> tuple[str, list[Placed]]:
+        prompt = self._body.prompts[self._index]
+        if isinstance(prompt, str):
+            return prompt, self._tokenizer.place_tokens(prompt)
+        detokenizer = Detokenizer(self._tokenizer.vocabulary)
+        placed = [detokenizer.add(token, spell_special=True) for token in prompt]
+        return "".join(each.completed for each in placed) + detokenizer.release(), placed
 
-    def _new_rows(self, output: RequestOutput, spelling: Spelling) -> list[Scored]:
+    def _new_rows(self, output: RequestOutput) -> list[Scored]:
         assert output.logprobs is not None
-        self._cursor = self._cursor or Cursor(spelling, start=len(self._echo))
+        if self._detokenizer is None:
+            self._detokenizer = Detokenizer(self._tokenizer.vocabulary, output.prompt_token_ids)
+            self._detokenizer.length = len(self._echo)
         seen = len(self.sent.token_ids) if self.sent else 0
-        return [
-            Scored(token, logprobs, self._cursor.offset_of(token))
-            for token, logprobs in zip(output.token_ids[seen:], output.logprobs[seen:], strict=True)
-        ]
+        placed = map(self._detokenizer.add, output.token_ids[seen:])
+        return list(map(Scored, placed, output.logprobs[seen:]))

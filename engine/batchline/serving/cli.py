@@ -37,6 +37,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--max-body-bytes", type=int, default=2**20, help="larger bodies get 413")
     parser.add_argument(
+        "--client-timeout",
+        type=int,
+        default=30,
+        help="seconds that a client may stall, sending or reading",
+    )
+    parser.add_argument(
         "--drain-timeout",
         type=int,
         default=300,
@@ -73,6 +79,7 @@ def _serve(options: argparse.Namespace) -> int:
     require_number("--port", options.port, 0, 65535)
     require_integer("--max-queue", options.max_queue, 0)
     require_integer("--max-body-bytes", options.max_body_bytes)
+    require_integer("--client-timeout", options.client_timeout)
     require_integer("--drain-timeout", options.drain_timeout, 0)
     if options.api_key == "":
         raise SettingError(
@@ -82,6 +89,7 @@ def _serve(options: argparse.Namespace) -> int:
         raise SettingError('the server needs the `serve` extra: pip install ".[serve]"')
     from batchline.llm import LLM
     from batchline.serving.async_engine import AsyncEngine
+    from batchline.serving.connections import ClientLimits
     from batchline.serving.server import Server, bind
 
     if options.tensor_parallel > 1:
@@ -98,6 +106,7 @@ def _serve(options: argparse.Namespace) -> int:
             max_body_bytes=options.max_body_bytes,
             drain_timeout_s=options.drain_timeout,
             defaults=defaults,
+            limits=ClientLimits(timeout_s=options.client_timeout),
         )
         engine.warm_up()
         listener.listen()

@@ -22,6 +22,7 @@ TOKENS_PER_CUT = 64  # far more than cutting a word or a special token in two ca
 class Job(NamedTuple):
     prompt: list[int]
     params: SamplingParams
+    chat: bool = False
 
 
 def make_jobs(body: Completion | Chat, llm: LLM, most_prompts: int) -> list[Job]:
@@ -48,7 +49,7 @@ def _shared_params(body: Generation) -> SamplingParams:
         top_k=None if body.top_k in (0, -1) else body.top_k,
         top_p=body.top_p,
         seed=body.seed,
-        stop=stops,
+        stop=[stop for stop in stops if stop],
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
     )
@@ -61,7 +62,7 @@ def _chat_job(body: Chat, params: SamplingParams, llm: LLM) -> Job:
     prompt = _check(tokenizer.encode(text, add_special_tokens=False), llm)
     context = llm.executor.max_model_len
     max_tokens = _max_tokens(body.tokens_asked, len(prompt), context, default=context)
-    return Job(prompt, replace(params, max_tokens=max_tokens))
+    return Job(prompt, replace(params, max_tokens=max_tokens), chat=True)
 
 
 def _completion_jobs(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from batchline.sampling_params import MAX_LOGPROBS
 from batchline.serving.errors import ApiError, JsonObject
@@ -34,7 +34,6 @@ class Generation(Strict):
         "top_logprobs": (0,),
         "echo": (False,),
         "store": (False,),
-        "stop": ("", [""]),
         "suffix": ("",),
         "logit_bias": ({},),
         "skip_special_tokens": (True,),
@@ -57,9 +56,9 @@ class Generation(Strict):
     model: str | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 turn it off
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0  # 0 and -1 turn it off
     seed: int | None = None
     stop: str | Items[str] = Field(default_factory=list)
     stop_token_ids: Items[int] = Field(default_factory=list)
@@ -107,12 +106,20 @@ class Message(Strict):
         "tool_calls": ([],),
         "annotations": ([],),
         "refusal": ("",),
-        "reasoning_content": ("",),
     }
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Items[TextPart] | str
     name: str | None = None
+    # A reply's reasoning, by either name. Models expect that of earlier turns to be left out.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _replies_may_be_empty(cls, given: Any) -> Any:
+        is_reply = isinstance(given, dict) and given.get("role") == "assistant"
+        return {"content": ""} | given if is_reply else given
 
     def for_template(self) -> dict[str, str]:
         content = self.content

@@ -3,18 +3,23 @@
 import asyncio
 import logging
 import socket
+import sys
 import time
+from functools import partial
 from types import FrameType
+from typing import Any, cast
 
 import uvicorn
 
 from batchline.checks import SettingError
 from batchline.serving.app import create_app
 from batchline.serving.async_engine import AsyncEngine
+from batchline.serving.connections import ClientLimits, Connection, Connections
 from batchline.serving.errors import ApiError, JsonObject
 
 POLL_S = 0.05
 LAST_WORDS_S = 1  # for clients to take their error, once the drain is over
+SOCKET_BUFFER_BYTES = 2**16  # bounds what the system holds for a connection, and each read from it
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -24,12 +29,28 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+            listener.setsockopt(socket.SOL_SOCKET, buffer, SOCKET_BUFFER_BYTES)
         listener.bind(address)
     except OSError as error:
         raise SettingError(
             f"--host {host} --port {port} cannot be bound: {error.strerror}"
         ) from None
     return listener
+
+
+def _allow_connections(wanted: int) -> int:
+    """Raise the limit on open files, and return how many connections fit in half of it."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # A burst is accepted whole before any of it can be dropped.
+    files = 4 * wanted if hard == resource.RLIM_INFINITY else min(4 * wanted, hard)
+    if 0 <= soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return min(wanted, files // 2)
 
 
 class Server(uvicorn.Server):
@@ -40,9 +61,17 @@ class Server(uvicorn.Server):
         max_body_bytes: int,
         drain_timeout_s: int,
         defaults: JsonObject | None = None,
+        limits: ClientLimits | None = None,
     ) -> None:
+        limits = limits or ClientLimits()
+        self._connections = Connections(
+            limits._replace(buffered_bytes=max(limits.buffered_bytes, 2 * max_body_bytes)),
+            max_open=_allow_connections(engine.most_open + limits.spare_connections),
+        )
         config = uvicorn.Config(
             create_app(engine, api_key, max_body_bytes, defaults),
+            http=cast(Any, partial(Connection, self._connections)),
+            ws="none",
             lifespan="off",
             log_level="warning",
         )
@@ -52,9 +81,11 @@ class Server(uvicorn.Server):
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self.engine.start()
+        sweeper = asyncio.create_task(self._connections.keep_sweeping())
         try:
             await super().serve(sockets)
         finally:
+            sweeper.cancel()
             self.engine.stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -1,45 +1,45 @@
 """Incremental text: never half a character, and never any part of a stop string."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
-INCOMPLETE = "\ufffd"
-CONTEXT_TOKENS = 4  # enough for any one character
-SEARCHED_TOKENS = 64
-
-Decode = Callable[[Sequence[int]], str]
+from batchline.text.detokenizer import Detokenizer, Vocabulary
+from batchline.text.reasoning import ReplyFormat, chat_format
 
 
 class TextStream:
-    """`special` spells the tokens that `decode` leaves out, so that stop strings can hold them."""
+    """A reply's text. In a chat that is the answer alone, and stop strings see no reasoning."""
 
     def __init__(
         self,
-        decode: Decode,
+        vocabulary: Vocabulary,
         prompt: Sequence[int],
         stops: Sequence[str],
-        special: Mapping[int, str] | None = None,
+        chat: bool = False,
     ) -> None:
-        self._decode = decode
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(vocabulary, prompt)
+        self._format = chat_format(vocabulary, prompt) if chat else ReplyFormat()
         self._stops = stops
-        self._special = special or {}
-        # Some tokenizers drop a leading space, so new tokens are decoded behind ones already read.
-        self._read = self._whole_characters_of(prompt)
-        self._pending: list[int] = []
-        self._pending_shown = 0  # characters of the pending tokens that are already in `_text`
         self._text = ""
-        self._spelled = ""  # `_text` with its special tokens
+        self._spelled = ""  # `_text` with its special tokens, which stop strings can hold
         self._special_spans: list[range] = []  # where they are in `_spelled`
+
+    @property
+    def reasoning(self) -> str:
+        return self._format.reasoning
 
     def add(self, token: int) -> bool:
         """True if the token completes a stop string. The text then ends before that string."""
         known = len(self._text)
         known_spelled = len(self._spelled)
-        if token in self._special:
-            self._spelled += self._special[token]
+        is_marker = self._format.take_marker(token)
+        if is_marker:  # no character runs on from one part into the next
+            self._detokenizer = Detokenizer(self._vocabulary)
+        if is_marker or token in self._vocabulary.special:
+            self._spelled += self._vocabulary.piece(token, opens_text=True).decode()
             self._special_spans.append(range(known_spelled, len(self._spelled)))
         else:
-            fresh = self._decode_next(token)
+            fresh = self._format.take_text(self._detokenizer.add(token).completed)
             self._text += fresh
             self._spelled += fresh
         starts = self._stops_in(self._text, known)
@@ -55,30 +55,6 @@ class TextStream:
         held = self._unfinished_stop(self._text)
         held_spelled = self._unfinished_stop(self._spelled)
         return self._text[: min(held, self._place_in_text(held_spelled))]
-
-    def _whole_characters_of(self, prompt: Sequence[int]) -> list[int]:
-        """The prompt's last few tokens that neither start nor end inside a character."""
-        ordinary = (token for token in reversed(prompt) if token not in self._special)
-        tail = list(islice(ordinary, SEARCHED_TOKENS))[::-1]
-        for end in range(len(tail), 0, -1):
-            for start in range(max(0, end - CONTEXT_TOKENS), end):
-                if INCOMPLETE not in self._decode(tail[start:end]):
-                    return tail[start:end]
-        return []
-
-    def _decode_next(self, token: int) -> str:
-        """The characters that the token completes."""
-        self._pending.append(token)
-        already_read = len(self._decode(self._read))
-        fresh = self._decode(self._read + self._pending)[already_read:]
-        complete = fresh.rstrip(INCOMPLETE)
-        unseen = complete[self._pending_shown :]
-        self._pending_shown += len(unseen)
-        if fresh and complete == fresh:
-            self._read = self._pending
-            self._pending = []
-            self._pending_shown = 0
-        return unseen
 
     def _stops_in(self, text: str, known: int) -> list[int]:
         """Where stop strings start. The first `known` characters hold no whole one."""

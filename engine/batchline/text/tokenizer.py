@@ -7,6 +7,7 @@ import jinja2
 
 from batchline.checks import SettingError
 from batchline.spec.files import ModelFiles
+from batchline.text.detokenizer import Placed, Vocabulary
 from batchline.text.encoding import TextEncoder
 from batchline.text.stream import TextStream
 
@@ -25,18 +26,32 @@ class Tokenizer(TextEncoder):
         self._pretrained = _load_pretrained(files)
         super().__init__(self._pretrained.backend_tokenizer)
         self.eos_id: int | None = self._pretrained.eos_token_id
-        added = self._pipeline.get_added_tokens_decoder()
-        self._special = {index: token.content for index, token in added.items() if token.special}
+        self.vocabulary = Vocabulary(self._pipeline)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._pipeline.decode(tokens, skip_special_tokens=True))
 
-    def stream(self, prompt: Sequence[int], stops: Sequence[str]) -> TextStream:
-        return TextStream(self.decode, prompt, stops, self._special)
+    def stream(self, prompt: Sequence[int], stops: Sequence[str], chat: bool = False) -> TextStream:
+        return TextStream(self.vocabulary, prompt, stops, chat)
 
-    def spell(self, tokens: Sequence[int]) -> str:
-        """Unlike `decode`, with the special tokens."""
-        return str(self._pipeline.decode(tokens, skip_special_tokens=False))
+    def place_tokens(self, text: str) -> list[Placed]:
+        """Encode a text and find each token in it, though the tokenizer may have normalised it."""
+        (encoding,) = self._pipeline.encode_batch([text])
+        starts = []
+        covered = 0
+        for start, end in encoding.offsets:
+            if not end:  # the tokenizer added it
+                start = covered
+            while start > covered and text[start - 1] == " ":  # some leave out a token's space
+                start -= 1
+            starts.append(start)
+            covered = max(covered, end)
+        placed = []
+        for token, start, end in zip(encoding.ids, starts, [*starts[1:], len(text)], strict=False):
+            piece = self.vocabulary.piece(token)
+            space_was_added = piece == b" " + text[start:end].encode()
+            placed.append(Placed(token, piece[1:] if space_was_added else piece, start))
+        return placed
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.encode(self.render_chat(messages), add_special_tokens=False)

@@ -7,20 +7,18 @@ otherwise compile a function again inside each of its callers.
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from numba import cfunc, njit, types
+from numba import njit, types
+from numba.core.ccallback import CFunc
 
+from batchline_kernels.cpu.disk_cache import keep_on_disk
 from batchline_kernels.cpu.operands import Kind, Operand, Variable, kind_of
 from batchline_kernels.cpu.pointers import Pointer
 from batchline_kernels.cpu.records import Record
 
 UNLIMITED = 2**31  # as a number of tasks
-# Numba's cache notices a change to a kernel's own file, but not to the files that it draws on.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_VERSION = hashlib.sha256(_SOURCES).digest()
 
 # Nothing here can raise, so a division by zero must not try to.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -56,8 +54,10 @@ class Kernel:
 
     def _compile(self, names: tuple[str, ...], kinds: tuple[Kind, ...]) -> Any:
         record = _record(dict(zip(names, map(_numba_type, kinds), strict=True)))
-        signature = types.void(record, types.int64, types.int64, Pointer("float32"))
-        return cfunc(signature, cache=True, error_model="numpy")(self._function)
+        signature = (record, types.int64, types.int64, Pointer("float32")), types.void
+        function = CFunc(self._function, signature, locals={}, options={"error_model": "numpy"})
+        keep_on_disk(function).compile()
+        return function
 
 
 def kernel(tasks_per_thread: int = 1) -> Callable[[Callable[..., None]], Kernel]:
@@ -79,7 +79,7 @@ def _numba_type(kind: Kind) -> types.Type:
 
 
 def _record(fields: dict[str, types.Type]) -> Record:
-    """Its name is part of the key to Numba's cache."""
+    """Its name is part of the key to the cache on disk."""
     described = ",".join(f"{name}:{field.name}" for name, field in fields.items())
-    digest = hashlib.sha256(_VERSION + described.encode()).hexdigest()
+    digest = hashlib.sha256(described.encode()).hexdigest()
     return Record(f"record_{digest[:16]}", fields)

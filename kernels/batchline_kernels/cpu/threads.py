@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba import njit, prange, types
 from numba.extending import intrinsic
 
+from batchline_kernels.cpu.disk_cache import keep_on_disk
 from batchline_kernels.cpu.elements import INT, WORD, call
 from batchline_kernels.cpu.machine import IS_X86, LINE_BYTES
 
@@ -36,7 +37,8 @@ def follow_torch_threads() -> int:
     return threads
 
 
-@njit(cache=True, parallel=True, nogil=True)
+@keep_on_disk
+@njit(parallel=True, nogil=True)
 def run_tasks(words, scratch):
     """`scratch` has a row for each thread, with a cache line to spare."""
     for thread in prange(len(scratch)):

@@ -88,7 +88,9 @@ def test_logprobs_are_the_models_own_with_alternatives():
     assert list(result.logprobs) == [pytest.approx({1: math.log(0.5), 2: math.log(0.3)})]
 
 
-@pytest.mark.parametrize("params", [{"top_k": 1}, {"top_p": 1e-50}, {"top_p": 5e-324, "top_k": 9}])
+@pytest.mark.parametrize(
+    "params", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-50}, {"top_p": 5e-324, "top_k": 9}]
+)
 def test_the_narrowest_filters_equal_greedy_where_logits_tie(params):
     logits = tied_logits(32, 2000).clamp(max=3)
     assert torch.equal(tokens_of(logits, seeded_rows(32, [params])), logits.argmax(-1))

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from batchline.serving.logprobs import Cursor, Scored, Spelling
 from support.servers import ENDLESS, serving
 from support.tiny_models import oracle, prompt_oracle, random_prompts
 
@@ -78,26 +77,3 @@ def test_a_batch_is_queued_whole_or_not_at_all_and_a_disconnect_aborts_all_of_it
         assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
     server.wait_for('requests_finished_total{reason="aborted"}', 2)
     assert server.metric("kv_blocks_in_use") == 0
-
-
-class SentencePieces:
-    """Adds a start token and a space, and has a byte token that reads like a word."""
-
-    PIECES = ("<s>", " a", " Hi", " there", "!", "!")
-
-    def encode(self, text, add_special_tokens):
-        return [self.PIECES.index(f" {text}")]
-
-    def spell(self, tokens):
-        return "".join(self.PIECES[token] for token in tokens).removeprefix(" ")
-
-    def decode(self, tokens):
-        return self.spell([token for token in tokens if token])
-
-
-def test_what_a_tokenizer_adds_takes_no_room_and_equal_names_stay_apart():
-    spelling = Spelling(SentencePieces())
-    cursor = Cursor(spelling, prompt_text="Hi there!")
-    assert [cursor.offset_of(token) for token in (0, 2, 3, 4)] == [0, 0, 2, 8]
-    table = spelling.table([Scored(token=4, logprobs={4: -2.0, 5: -1.0, 2: -3.0}, offset=0)])
-    assert table["top_logprobs"] == [{"!": -2.0, "token_id:5": -1.0, " Hi": -3.0}]

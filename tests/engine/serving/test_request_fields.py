@@ -5,6 +5,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import openai
 import pytest
 from openai.types.chat import ChatCompletionMessage, ChatCompletionStreamOptionsParam
 from openai.types.completion_create_params import CompletionCreateParamsBase
@@ -86,6 +87,65 @@ def test_every_field_of_the_clients_completions_is_known():
 def test_what_we_lack_is_refused_by_name(server, param, extra):
     status, text = server.fetch(CHAT, {"messages": [USER]} | extra)
     assert (status, json.loads(text)["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "required"),
+    [
+        (Completion, CompletionCreateParamsBase, {"prompt": "a"}),
+        (
+            Chat,
+            openai.types.chat.completion_create_params.CompletionCreateParamsBase,
+            {"messages": [USER]},
+        ),
+    ],
+)
+def test_every_field_of_the_client_may_be_null(kind, fields, required):
+    nulls = dict.fromkeys([*fields.__annotations__, "stream"])
+    first, second = (json.dumps(body).encode() for body in (nulls | required, required))
+    assert parse_body(kind, first) == parse_body(kind, second)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_p": 0},
+        {"top_p": 0.0, "temperature": 2, "seed": -(2**63)},
+        {"temperature": 5e-324, "top_p": 1, "seed": 2**64},
+        {"temperature": 0, "stop": ["", "never said"]},
+        {"temperature": 0, "stop": ""},
+        {"temperature": 0, "stop": []},
+    ],
+    ids=str,
+)
+def test_the_ends_of_each_range_are_served(server, options):
+    for ask in (server.complete, server.chat):
+        assert ask(max_tokens=6, **options).choices == ask(max_tokens=6, temperature=0).choices
+
+
+@pytest.mark.parametrize(
+    ("param", "value"),
+    [
+        ("top_p", -0.1),
+        ("top_p", 1.1),
+        ("top_k", -2),
+        ("temperature", float("nan")),
+        ("temperature", 10**400),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_value_out_of_range_is_refused_by_name(server, param, value):
+    status, text = server.fetch(CHAT, {"messages": [USER], param: value})
+    assert (status, json.loads(text)["error"]["param"]) == (400, param)
+
+
+def test_a_model_is_retrieved_by_an_id_with_slashes(server):
+    (listed,) = server.client.models.list()
+    assert "/" in listed.id and server.client.models.retrieve(listed.id) == listed
+    assert json.loads(server.fetch(f"/v1/models/{listed.id}")[1])["id"] == listed.id
+    assert server.fetch("/v1/models/") == server.fetch("/v1/models")
+    with pytest.raises(openai.NotFoundError, match="not served"):
+        server.client.models.retrieve("some/other")
 
 
 def test_obfuscation_hides_the_size_of_a_chunk(server):

@@ -226,6 +226,7 @@ def test_the_api_key_guards_everything_under_v1(tiny_model):
             200,
             200,
         ]
+        assert server.fetch(f"/v1/models/{server.model}")[0] == 401
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="wrong").completions.create(
                 model=server.model, prompt="x"

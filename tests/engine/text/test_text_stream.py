@@ -4,14 +4,21 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchline.text.detokenizer import Vocabulary
 from batchline.text.stream import TextStream
+
+
+class Pieces:
+    """A vocabulary in which token i has the bytes `pieces[i]`."""
+
+    def __init__(self, pieces, special=()):
+        self.piece = lambda token, opens_text=False: pieces[token]
+        self.special = special
 
 
 def stream(pieces, stops=()):
     """What a reader has been shown after each piece, and at the end."""
-    text = TextStream(
-        lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), [], stops
-    )
+    text = TextStream(Pieces(pieces), [], stops)
     shown = []
     for token in range(len(pieces)):
         if text.add(token):
@@ -41,7 +48,7 @@ def test_a_character_split_over_tokens_appears_whole():
 def test_a_sentencepiece_leading_space_survives():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
     tokenizer.decoder = tokenizers.decoders.Metaspace()
-    text = TextStream(tokenizer.decode, [0], ())
+    text = TextStream(Vocabulary(tokenizer), [0], ())
     text.add(1), text.add(0)
     assert text.text(finished=True) == " two one"
 
@@ -53,7 +60,7 @@ def test_a_sentencepiece_leading_space_survives():
 def test_a_stop_string_may_hold_special_tokens(pieces, stop_parts):
     stop = "".join(stop_parts)
     special = {index: piece for index, piece in enumerate(pieces) if len(piece) > 1}
-    text = TextStream(lambda ids: "".join(pieces[i] for i in ids), [], [stop], special)
+    text = TextStream(Pieces([piece.encode() for piece in pieces], special), [], [stop])
     shown = []
     expected = ""
     for token in range(len(pieces)):

@@ -1,6 +1,7 @@
 """The other ranks as rank 0 sees them: started, connected, watched and ended."""
 
 import logging
+import os
 import threading
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ TO_LEARN_WHY_S = 2  # a rank's connections close a moment before its process end
 class Team:
     def __init__(self, job: Job, on_gpu: bool, threads: int) -> None:
         self._job = job
+        self._process = os.getpid()
         self._on_gpu = on_gpu
         self._followers = range(1, job.config.tensor_parallel)
         self.others = Workers(job, on_gpu, threads) if job.on_one_machine else Peers(job)
@@ -49,7 +51,7 @@ class Team:
 
     def close(self, between_calls: bool = True) -> None:
         """Otherwise the ranks are not listening, and learn of it from the broken connection."""
-        if self._closed.is_set():
+        if self._closed.is_set() or os.getpid() != self._process:  # a fork does not own them
             return
         self._closed.set()
         if threading.current_thread() is not self._watcher:  # a collection may run on any thread

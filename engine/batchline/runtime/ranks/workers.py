@@ -2,11 +2,12 @@
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 import torch
 import torch.distributed as dist
@@ -18,10 +19,11 @@ from batchline.runtime.ranks.job import LOST_ANOTHER, Job
 class Workers:
     def __init__(self, job: Job, on_gpu: bool, threads: int) -> None:
         count = job.config.tensor_parallel
+        pickled = pickle.dumps(job)
         devices = _gpus(count) if on_gpu else [0] * count
-        self._folder = TemporaryDirectory(prefix="batchline-ranks-", ignore_cleanup_errors=True)
-        folder = Path(self._folder.name)
-        (folder / "job").write_bytes(pickle.dumps(job))
+        # A TemporaryDirectory would also be removed when a forked child exits.
+        self._folder = folder = Path(mkdtemp(prefix="batchline-ranks-"))
+        (folder / "job").write_bytes(pickled)
         self.store: dist.Store = dist.FileStore(str(folder / "store"))
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -58,7 +60,7 @@ class Workers:
 
     def close(self) -> None:
         del self.store
-        self._folder.cleanup()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _gpus(count: int) -> list[int]:
