@@ -1,8 +1,10 @@
 """Small random models, saved by transformers, which also serves as the oracle."""
 
 import copy
+import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
@@ -23,7 +25,7 @@ EXPERT_FAMILIES = {
 }
 
 
-def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
+def save_tiny_model(folder, family="llama", shard_size="1GB", fused=False, **overrides):
     import tokenizers
     import transformers
 
@@ -46,7 +48,7 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
         parameter,
     ) in model.named_parameters():  # the defaults leave norms at 1 and biases at 0
         parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
 
     # One token per byte, so most characters outside ASCII are split over tokens.
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -59,6 +61,18 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     return folder
+
+
+def rewrite_config(folder, without=(), **fields):
+    path = folder / "config.json"
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
+    path.write_text(json.dumps(kept | fields))
+
+
+def rewrite_tensors(file, change):
+    """`change` takes the file's tensors by name, and returns those to store."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(change(tensors), file, metadata={"format": "pt"})
 
 
 def oracle(model, prompts, count):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from batchline.model.experts import ExpertMlp
-from batchline.model.layers import Attend, DenseMlp, SelfAttention
+from batchline.model.layers import Attend, DenseMlp, GatedMlp, SelfAttention
 from batchline.model.loader import Loader
 from batchline.model.rotary import Rotary
 from batchline.model.vocabulary import Vocabulary
@@ -17,7 +17,7 @@ from batchline.spec.model import ModelSpec
 
 class DecoderLayer(NamedTuple):
     attention: SelfAttention
-    mlp: DenseMlp | ExpertMlp
+    mlp: GatedMlp | ExpertMlp
     rotary: Rotary
 
 
@@ -63,5 +63,6 @@ class Decoder:
         attention = SelfAttention(layer.attention, self.spec, loader, name)
         rotary = self._rotaries[layer.attention.rotary, layer.attention.head_dim]
         if isinstance(layer.mlp, DenseMlpSpec):
-            return DecoderLayer(attention, DenseMlp(layer.mlp, self.spec, loader, name), rotary)
+            kind = DenseMlp if layer.mlp.activation == "silu" else GatedMlp
+            return DecoderLayer(attention, kind(layer.mlp, self.spec, loader, name), rotary)
         return DecoderLayer(attention, ExpertMlp(layer.mlp, self.spec, loader, name), rotary)

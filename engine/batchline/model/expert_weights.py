@@ -8,6 +8,7 @@ from torch import Tensor
 from batchline.model.loader import Loader
 from batchline.model.operations import Linear
 from batchline.spec.layers import ExpertMlpSpec
+from batchline.spec.sharding import Share
 
 
 class ExpertWeights(NamedTuple):
@@ -18,38 +19,36 @@ class ExpertWeights(NamedTuple):
     down_bias: Tensor | None = None
 
 
-class Names(NamedTuple):
-    block: str
-    gate: str
-    up: str
-    down: str
-
-
-STORED_APART = {
-    "mixtral": Names(block="block_sparse_moe", gate="w1", up="w3", down="w2"),
-    "qwen": Names(block="mlp", gate="gate_proj", up="up_proj", down="down_proj"),
-}
-
-
 def load_experts(spec: ExpertMlpSpec, hidden: int, loader: Loader, layer: str) -> ExpertWeights:
-    if spec.stored_as == "gpt_oss":
-        return _load_stacked(spec, hidden, loader, f"{layer}.mlp")
-    names = STORED_APART[spec.stored_as]
-    block = f"{layer}.{names.block}"
+    block = f"{layer}.mlp"
+    if spec.interleaved:
+        return _load_interleaved(spec, hidden, loader, block)
+    count = spec.experts
     width = loader.share(spec.expert.intermediate)
-    router = loader.linear({f"{block}.gate": spec.experts}, inputs=hidden, bias=spec.router_bias)
+    router = loader.linear({f"{block}.gate": count}, inputs=hidden, bias=spec.router_bias)
     like = torch.empty(0, dtype=loader.dtype, device=loader.device)
-    gate_up = like.new_empty(spec.experts, 2, width.size, hidden)
-    down = like.new_empty(spec.experts, hidden, width.size)
-    for index in range(spec.experts):
-        expert = f"{block}.experts.{index}"
-        gate_up[index, 0] = loader.tensor(f"{expert}.{names.gate}.weight", width, hidden)
-        gate_up[index, 1] = loader.tensor(f"{expert}.{names.up}.weight", width, hidden)
-        down[index] = loader.tensor(f"{expert}.{names.down}.weight", hidden, width)
+    gate_up = like.new_empty(count, 2, width.size, hidden)
+    down = like.new_empty(count, hidden, width.size)
+    fused = f"{block}.experts.gate_up_proj"  # as transformers holds them, and can save them
+    gate_rows = width._replace(whole=2 * width.whole)
+    up_rows = gate_rows._replace(start=width.whole + width.start)
+    for index in range(count):
+        if loader.weights.has(fused):
+            one = Share(whole=count, start=index, size=1)
+            gate_up[index, 0] = loader.tensor(fused, one, gate_rows, hidden)[0]
+            gate_up[index, 1] = loader.tensor(fused, one, up_rows, hidden)[0]
+            down[index] = loader.tensor(f"{block}.experts.down_proj", one, hidden, width)[0]
+        else:
+            expert = f"{block}.experts.{index}"
+            gate_up[index, 0] = loader.tensor(f"{expert}.gate_proj.weight", width, hidden)
+            gate_up[index, 1] = loader.tensor(f"{expert}.up_proj.weight", width, hidden)
+            down[index] = loader.tensor(f"{expert}.down_proj.weight", hidden, width)
     return ExpertWeights(router, gate_up.flatten(1, 2), down)
 
 
-def _load_stacked(spec: ExpertMlpSpec, hidden: int, loader: Loader, block: str) -> ExpertWeights:
+def _load_interleaved(
+    spec: ExpertMlpSpec, hidden: int, loader: Loader, block: str
+) -> ExpertWeights:
     """gpt-oss has its inputs before its outputs, and the gate's and up's outputs alternate."""
     count = spec.experts
     width = loader.share(spec.expert.intermediate)

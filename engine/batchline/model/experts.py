@@ -15,7 +15,7 @@ class ExpertMlp:
 
     def __init__(self, spec: ExpertMlpSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
         self._spec = spec
-        self._operations = loader.operations
+        self._plain_gate = loader.gate(spec.expert.activation)
         self.norm = loader.tensor(f"{layer}.post_attention_layernorm.weight", model.hidden)
         weights = load_experts(spec, model.hidden, loader, layer)
         self._router = weights.router
@@ -39,7 +39,7 @@ class ExpertMlp:
     def _gate(self, gate_up: Tensor) -> Tensor:
         if self._spec.clamped_gate:
             return _clamped_gate(gate_up, self._spec.clamped_gate)
-        return self._operations.gate(gate_up)
+        return self._plain_gate(gate_up)
 
 
 def _clamped_gate(gate_up: Tensor, spec: ClampedGate) -> Tensor:

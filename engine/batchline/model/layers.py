@@ -58,9 +58,9 @@ class SelfAttention:
         return self.output(attend(qkv, rotation).flatten(1))
 
 
-class DenseMlp:
+class GatedMlp:
     def __init__(self, spec: DenseMlpSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
-        self._operations = loader.operations
+        self._gate = loader.gate(spec.activation)
         self.norm = loader.tensor(f"{layer}.post_attention_layernorm.weight", model.hidden)
         width = loader.share(spec.intermediate)
         self.width = width.size
@@ -77,4 +77,8 @@ class DenseMlp:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self._operations.gate(self.gate_up(x)))
+        return self.down(self._gate(self.gate_up(x)))
+
+
+class DenseMlp(GatedMlp):
+    """The usual one, gated by SiLU, which a backend may run as one fused operation."""

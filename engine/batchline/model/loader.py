@@ -1,6 +1,6 @@
 """Takes a rank's share of named weights to a device, in the form that its operations want."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -25,6 +25,20 @@ class Loader:
 
     def share_of_kv_heads(self, count: int) -> Share:
         return share_of_kv_heads(count, self.ranks.rank, self.ranks.count)
+
+    def gate(self, activation: str) -> Callable[[Tensor], Tensor]:
+        """Return the function from a fused (gate, up) projection to activation(gate) * up."""
+        if activation == "silu":
+            return self.operations.gate
+        from transformers.activations import ACT2FN
+
+        activate: Callable[[Tensor], Tensor] = ACT2FN[activation]
+
+        def gate_of(gate_up: Tensor) -> Tensor:
+            gate, up = gate_up.chunk(2, -1)
+            return activate(gate) * up
+
+        return gate_of
 
     def tensor(self, name: str, *size: Dimension) -> Tensor:
         return self.weights.take(name, *size).to(self.device, self.dtype)

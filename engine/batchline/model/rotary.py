@@ -23,7 +23,8 @@ class Rotary:
         elif spec.kind == "llama3":
             # Slow rotations are stretched by `factor`, fast ones kept, and those between blended.
             turns = spec.original_context * frequency / (2 * math.pi)
-            kept = ((turns - spec.low_turns) / (spec.high_turns - spec.low_turns)).clamp(0, 1)
+            blend = spec.high_turns - spec.low_turns or 1e-9
+            kept = ((turns - spec.low_turns) / blend).clamp(0, 1)
             frequency = kept * frequency + (1 - kept) * frequency / spec.factor
         elif spec.kind == "yarn":
             kept = _kept_by_yarn(spec, head_dim)

@@ -1,5 +1,7 @@
 """The embedding and the head. Each rank holds the rows of its share of the vocabulary."""
 
+import math
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,9 +16,10 @@ class Vocabulary:
     def __init__(self, spec: ModelSpec, loader: Loader) -> None:
         self._ranks = loader.ranks
         self._share = loader.share(spec.vocab)
+        self._stored = spec.stored_vocab or spec.vocab
 
         def rows(name: str) -> Tensor:
-            matrix = loader.tensor(name, self._share, spec.hidden)
+            matrix = loader.tensor(name, self._share._replace(whole=self._stored), spec.hidden)
             missing = self._share.size - len(matrix)
             return F.pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
@@ -37,5 +40,8 @@ class Vocabulary:
     def logits(self, hidden: Tensor) -> Tensor:
         """Every rank gets them all, and so samples the same tokens."""
         if self._ranks.count == 1:
-            return self._head(hidden)
+            logits = self._head(hidden)
+            if self._stored < self._share.whole:  # a draft never proposes a token that it lacks
+                logits[:, self._stored :] = -math.inf
+            return logits
         return self._ranks.join_columns(self._head(hidden))[:, : self._share.whole].contiguous()

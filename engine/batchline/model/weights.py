@@ -1,20 +1,40 @@
-"""Where the decoder's tensors come from: a safetensors checkpoint, or a seeded random generator."""
+"""Where the decoder's tensors come from: a checkpoint, or a seeded random generator."""
 
+import logging
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchline.checks import SettingError
+from batchline.model.shards import Shard, open_shards
 from batchline.spec.files import ModelFiles
 from batchline.spec.sharding import Share
 
 Dimension = int | Share  # all of it, or a part
-# We compute the first ourselves. The rest scale activations and a cache that are kept in FP8.
-NOT_NEEDED = ("rotary_emb.inv_freq", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
+# From the other names that transformers reads a tensor under to the one that we ask for.
+RENAMINGS = (
+    (r"^model\.(?=model\.|lm_head\.)", ""),
+    (r"^(?=layers\.|embed_tokens\.|norm\.)", "model."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+    (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+    (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
+    (r"\.(scale|qscale_weight|weight_scale)$", ".weight_scale_inv"),
+)
+# We compute the first two ourselves. The rest scale activations and a cache that are kept in FP8.
+NOT_NEEDED = (
+    "rotary_emb.inv_freq",
+    "rotary_emb.original_inv_freq",
+    "activation_scale",
+    ".input_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
+PART_OF_DECODER = re.compile(r"model\.layers\.\d+\.|model\.\w+\.|lm_head\.")
 
 
 class Weights(Protocol):
@@ -28,56 +48,69 @@ class Weights(Protocol):
 class Checkpoint:
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
-        if single := files.find("model.safetensors"):
-            shards = [single]
-        elif index := files.read_json("model.safetensors.index.json"):
-            with files.blaming("model.safetensors.index.json"):
-                shards = [files.require(name) for name in sorted(set(index["weight_map"].values()))]
-        else:
-            raise files.error(
-                "model.safetensors was not found; random_weights=true runs without it"
-            )
-        self._shard_of: dict[str, Path] = {}
-        for shard in shards:
-            try:
-                with safe_open(shard, "pt") as file:
-                    self._shard_of |= dict.fromkeys(file.keys(), shard)
-            except SafetensorError as error:
-                raise files.error(f"{shard.name} cannot be read: {error}") from None
+        self._places: dict[str, tuple[Shard, str]] = {}  # with the name that it has there
+        for stored_name, shard in open_shards(files).items():
+            name = stored_name
+            for pattern, replacement in RENAMINGS:
+                name = re.sub(pattern, replacement, name)
+            if name in self._places:
+                raise self.error(
+                    f"the checkpoint holds one tensor as {self._places[name][1]} and {stored_name}"
+                )
+            self._places[name] = (shard, stored_name)
         self._taken: set[str] = set()
 
     def take(self, name: str, *shape: Dimension) -> Tensor:
         """Reads only the part that is asked for."""
         stored_shape = self.shape_of(name)
+        shard, stored_name = self._places[name]
         if stored_shape != whole_shape(shape):
             raise self.error(
-                f"{name} has shape {stored_shape}, but config.json implies {whole_shape(shape)}"
+                f"{stored_name} has shape {stored_shape}, "
+                f"but config.json implies {whole_shape(shape)}"
             )
         self._taken.add(name)
-        # Closed at once, so that its pages are not kept.
-        with safe_open(self._shard_of[name], "pt") as file:
-            part: Tensor = file.get_tensor(name)[indices(shape)]
-            return part.clone(memory_format=torch.contiguous_format)
+        return shard.read(stored_name, indices(shape))
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        if name not in self._shard_of:
+        if name not in self._places:
             raise self.error(f"the checkpoint has no tensor {name}")
-        with safe_open(self._shard_of[name], "pt") as file:
-            return tuple(file.get_slice(name).get_shape())
+        shard, stored_name = self._places[name]
+        return shard.shapes[stored_name]
 
     def has(self, name: str) -> bool:
-        return name in self._shard_of
+        return name in self._places
 
     def check_all_taken(self) -> None:
-        """A tensor that we did not use belongs to a computation that we would leave out."""
-        for name in self._shard_of:
-            if name not in self._taken and not name.endswith(NOT_NEEDED):
+        """Refuse an unused tensor in a part that we run, since we would compute that part wrongly.
+
+        Any other, such as a value head or a layer past the last, is ignored as in transformers.
+        """
+        parts_run = set(map(_part_of, self._taken)) | {"lm_head."}
+        ignored = []
+        for name, (_, stored_name) in self._places.items():
+            if name in self._taken or name.endswith(NOT_NEEDED):
+                continue
+            if _part_of(name) in parts_run:
                 raise self.error(
-                    f"the checkpoint holds {name}, which this architecture does not use"
+                    f"the checkpoint holds {stored_name}, which this architecture does not use"
                 )
+            ignored.append(stored_name)
+        if ignored:
+            logging.getLogger("batchline").warning(
+                "model %r: config.json has no place for %d of its tensors, such as %s",
+                self._files.model,
+                len(ignored),
+                ignored[0],
+            )
 
     def error(self, cause: str) -> SettingError:
         return self._files.error(cause)
+
+
+def _part_of(name: str) -> str | None:
+    match = PART_OF_DECODER.match(name)
+    return match[0] if match else None
 
 
 class RandomWeights:

@@ -23,7 +23,9 @@ def open_drafter(target: ModelExecutor) -> Drafter | None:
         tensor_parallel=1,  # it is small, so rank 0 holds all of it
         measure_activations=False,
     )
-    executor = ModelExecutor(config.drafting_model, own_config, target.backend)
+    executor = ModelExecutor(
+        config.drafting_model, own_config, target.backend, spec=target.draft_spec
+    )
     return ModelDrafter(executor, config.draft_branches)
 
 

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -103,6 +103,7 @@ class ModelExecutor:
     ) -> None:
         self.config = config
         self.spec = spec or runnable_spec(model, config)
+        self.files = ModelFiles(*self.spec.source or (model,))  # of the commit that the spec is
         self.backend = backend or choose_backend(config)
         if config.drafts_trees and not self.backend.runs_trees:
             raise SettingError(
@@ -111,8 +112,9 @@ class ModelExecutor:
             )
         self.draft_spec: ModelSpec | None = None
         if config.drafting_model:
-            self.draft_spec = load_spec(config.drafting_model, config.random_weights)
-            require_same_vocabulary(self.spec, self.draft_spec)
+            draft = runnable_spec(config.drafting_model, replace(config, tensor_parallel=1))
+            require_same_vocabulary(self.spec, draft)
+            self.draft_spec = replace(draft, vocab=self.spec.vocab, stored_vocab=draft.vocab)
         self._ranks = ranks or Ranks()
         own_share = shard(self.spec, self._ranks.count)
         if file := self.backend.file:
@@ -125,7 +127,7 @@ class ModelExecutor:
         self._layer_groups = len(self.layout.windows)
         self.model = PagedModel(
             spec=self.spec,
-            weights=self._open_weights(model),
+            weights=self._open_weights(),
             backend=self.backend,
             config=config,
             num_blocks=self.num_blocks,
@@ -253,10 +255,13 @@ class ModelExecutor:
         sms = torch.cuda.get_device_properties(self.backend.device).multi_processor_count
         return largest_split_batch(kv_heads, sms)
 
-    def _open_weights(self, model: str) -> Weights:
+    def _open_weights(self) -> Weights:
         if self.config.random_weights:
             return RandomWeights(self.config.seed, self.backend.dtype, self.backend.device)
-        return DequantisedCheckpoint(Checkpoint(ModelFiles(model)), self.spec.scale_block)
+        # These come first, so that a cache which has the weights is whole when it is used offline.
+        for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+            self.files.find(name)
+        return DequantisedCheckpoint(Checkpoint(self.files), self.spec)
 
     @torch.inference_mode()
     def _launch(self, plan: Plan) -> Outcome:

@@ -1,5 +1,6 @@
 """The fields of a config.json that families share. Anything we would run wrongly is refused."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,14 +12,27 @@ from batchline.spec.rope_json import read_rotary, rope_fields
 
 # Fields that change the computation, with the one value that we implement. They may be absent.
 ONLY_SUPPORTED = {
-    "hidden_act": "silu",
     "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
     "is_causal": True,
     "auto_map": None,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
+    "per_layer_config": None,
+    "configuration_files": None,
 }
+# Those of transformers that have no weights of their own, and that a decoder might use.
+ACTIVATIONS = (
+    "silu",
+    "swish",
+    "gelu",
+    "gelu_new",
+    "gelu_fast",
+    "gelu_pytorch_tanh",
+    "relu",
+    "relu2",
+)
+FP8_BLOCK = (128, 128)
 NO_EXPERTS = {"num_local_experts": None, "num_experts": None}
 MOST_LAYERS = 10_000
 FULL = "full_attention"
@@ -49,17 +63,29 @@ class ConfigJson:
 
     def refuse_unsupported(self, only_supported: Mapping[str, object]) -> None:
         for name, supported in only_supported.items():
-            if self.fields.get(name) not in (None, supported):
+            if self.fields.get(name) not in (None, supported, {}):
                 raise SettingError(f"{name}={self.fields[name]!r} is not supported")
         if self.fields.get("num_hidden_layers") is not None:
             require_number("num_hidden_layers", self.size("num_hidden_layers"), 1, MOST_LAYERS)
-        rope_fields(self.fields)
+        rope_fields({"max_position_embeddings": 1, **self.fields})  # a default may yet fill it
         self._quantisation()
 
     def sliding_window(self, default: int | None) -> int | None:
         window: int | None = self.fields.get("sliding_window", default)
         require_integer("sliding_window", window, optional=True)
         return window
+
+    def same_window(self, window: int | None) -> list[int | None]:
+        """Give `window` to every layer, for a family in which transformers reads no layer types."""
+        kinds = self.fields.get("layer_types")
+        if isinstance(kinds, list) and (FULL if window else SLIDING) in kinds:
+            logging.getLogger("batchline").warning(
+                "config.json: layer_types is ignored in a %s, as it is by transformers",
+                self.fields["model_type"],
+            )
+        elif kinds:
+            self.windows(window)  # refuses a kind of layer that we lack
+        return [window] * self.size("num_hidden_layers")
 
     def windows(self, window: int | None, first_sliding: int = 0) -> list[int | None]:
         """Each layer's window. Without `layer_types`, layers slide from `first_sliding` on."""
@@ -101,10 +127,21 @@ class ConfigJson:
             rotary=read_rotary(self.fields),
         )
 
+    def mlp(self, width: str = "intermediate_size") -> DenseMlpSpec:
+        """Read a gated MLP, whose width is in the field of that name."""
+        activation = self.fields.get("hidden_act", "silu")
+        require_choice("hidden_act", activation, ACTIVATIONS)
+        return DenseMlpSpec(
+            intermediate=self.size(width),
+            activation="silu" if activation == "swish" else activation,
+        )
+
     def experts(self, expert: DenseMlpSpec) -> ExpertMlpSpec:
         """Plain routing, for a family to add to."""
         name = "num_experts" if "num_experts" in self.fields else "num_local_experts"
         experts = self.size(name)
+        if self.fields.get("num_local_experts", experts) != experts:
+            raise SettingError("num_experts and num_local_experts differ")
         active = self.size("num_experts_per_tok")
         require_number(name, experts, 1, MOST_EXPERTS)
         require_number("num_experts_per_tok", active, 1, experts)
@@ -141,15 +178,17 @@ class ConfigJson:
         if given is None:
             return None
         method: Any = given.get("quant_method") if isinstance(given, dict) else given
-        require_choice("quantization_config.quant_method", method, ("fp8", "mxfp4"))
+        require_choice("quantization_config.quant_method", method, ("fp8", "mxfp8", "mxfp4"))
         if not isinstance(given, dict):
             raise SettingError(f"quantization_config must be an object; got {given!r}")
-        return "fp8" if method == "fp8" else "mxfp4"
+        return "mxfp4" if method == "mxfp4" else "fp8"
 
     def _scale_block(self) -> tuple[int, int] | None:
         name = "quantization_config.weight_block_size"
-        block = (self.fields.get("quantization_config") or {}).get("weight_block_size")
-        if block is None:
+        if self._quantisation() != "fp8":
+            return None
+        block = self.fields["quantization_config"].get("weight_block_size", FP8_BLOCK)
+        if block is None:  # one scale for each matrix
             return None
         if not isinstance(block, list | tuple) or len(block) != 2:
             raise SettingError(f"{name} must be two integers; got {block!r}")

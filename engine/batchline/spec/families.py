@@ -18,29 +18,26 @@ from batchline.spec.model import ModelSpec
 def _llama(config: ConfigJson) -> ModelSpec:
     bias = config.flag("attention_bias")
     attention = replace(config.attention(), qkv_bias=bias, output_bias=bias)
-    mlp = DenseMlpSpec(intermediate=config.size("intermediate_size"), bias=config.flag("mlp_bias"))
-    window = config.sliding_window(default=None)
-    if window is not None and not config.flag("layer_types"):  # transformers would ignore it
-        raise SettingError(f"sliding_window={window} needs layer_types in a llama")
-    return config.model_of(LayerSpec(attention, mlp), config.windows(window))
+    mlp = replace(config.mlp(), bias=config.flag("mlp_bias"))
+    return config.model_of(LayerSpec(attention, mlp), config.same_window(None))
 
 
 def _mistral(config: ConfigJson) -> ModelSpec:
     attention = config.attention(default_kv_heads=8)
-    mlp = DenseMlpSpec(intermediate=config.size("intermediate_size"))
+    mlp = config.mlp()
     windows = config.windows(config.sliding_window(default=4096))
     return config.model_of(LayerSpec(attention, mlp), windows)
 
 
 def _qwen2(config: ConfigJson) -> ModelSpec:
     attention = replace(config.attention(default_kv_heads=32), qkv_bias=True)
-    mlp = DenseMlpSpec(intermediate=config.size("intermediate_size"))
+    mlp = config.mlp()
     return config.model_of(LayerSpec(attention, mlp), _qwen_windows(config))
 
 
 def _qwen3(config: ConfigJson) -> ModelSpec:
     attention = _qwen3_attention(config, default_kv_heads=32, default_head_dim=128)
-    mlp = DenseMlpSpec(intermediate=config.size("intermediate_size"))
+    mlp = config.mlp()
     return config.model_of(LayerSpec(attention, mlp), _qwen_windows(config))
 
 
@@ -60,18 +57,20 @@ def _qwen_windows(config: ConfigJson) -> list[int | None]:
 def _mixtral(config: ConfigJson) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)
     attention = config.attention(default_kv_heads=8)
-    expert = DenseMlpSpec(intermediate=config.size("intermediate_size"))
-    mlp = replace(config.experts(expert), stored_as="mixtral")
-    windows = config.windows(config.sliding_window(default=None))
+    mlp = config.experts(config.mlp())
+    windows = config.same_window(config.sliding_window(default=None))
     return config.model_of(LayerSpec(attention, mlp), windows)
 
 
 def _qwen3_moe(config: ConfigJson) -> ModelSpec:
     attention = _qwen3_attention(config, default_kv_heads=4)
-    expert = DenseMlpSpec(intermediate=config.size("moe_intermediate_size"))
-    mlp = replace(config.experts(expert), normalise=config.flag("norm_topk_prob"))
     window = config.sliding_window(default=4096) if config.flag("use_sliding_window") else None
-    model = config.model_of(LayerSpec(attention, mlp), config.windows(window))
+    windows = config.same_window(window)
+    if config.fields.get("num_local_experts", config.fields.get("num_experts")) == 0:
+        return config.model_of(LayerSpec(attention, config.mlp()), windows)
+    expert = config.mlp(width="moe_intermediate_size")
+    mlp = replace(config.experts(expert), normalise=config.flag("norm_topk_prob"))
+    model = config.model_of(LayerSpec(attention, mlp), windows)
 
     dense_layers = config.fields.get("mlp_only_layers") or []
     if not isinstance(dense_layers, list):
@@ -80,14 +79,19 @@ def _qwen3_moe(config: ConfigJson) -> ModelSpec:
     layers = list(model.layers)
     for index, layer in enumerate(layers):
         if index in dense_layers or (index + 1) % step:
-            dense = DenseMlpSpec(intermediate=config.size("intermediate_size"))
-            layers[index] = replace(layer, mlp=dense)
+            layers[index] = replace(layer, mlp=config.mlp())
     return replace(model, layers=tuple(layers))
 
 
 def _gpt_oss(config: ConfigJson) -> ModelSpec:
     count = config.size("num_hidden_layers")
-    config = config.with_defaults(
+    nullable = ("layer_types", "rope_parameters")  # their null means the default
+    stated = {
+        name: value
+        for name, value in config.fields.items()
+        if value is not None or name not in nullable
+    }
+    config = ConfigJson(stated).with_defaults(
         attention_bias=True,
         layer_types=[FULL if index % 2 else SLIDING for index in range(count)],
         rms_norm_eps=1e-5,
@@ -112,7 +116,7 @@ def _gpt_oss(config: ConfigJson) -> ModelSpec:
         config.experts(DenseMlpSpec(intermediate=config.size("intermediate_size"), bias=True)),
         router_bias=True,
         clamped_gate=ClampedGate(config.number("swiglu_alpha"), config.number("swiglu_limit")),
-        stored_as="gpt_oss",
+        interleaved=True,
     )
     windows = config.windows(config.sliding_window(default=128))
     return config.model_of(LayerSpec(attention, mlp), windows)
@@ -121,7 +125,7 @@ def _gpt_oss(config: ConfigJson) -> ModelSpec:
 def _minimax_m2(config: ConfigJson) -> ModelSpec:
     """As far as cost goes, it is a Qwen3-MoE."""
     attention = _qwen3_attention(config, default_kv_heads=8, default_head_dim=128)
-    mlp = config.experts(DenseMlpSpec(intermediate=config.size("intermediate_size")))
+    mlp = config.experts(config.mlp())
     return config.model_of(LayerSpec(attention, mlp), config.windows(None))
 
 
@@ -135,9 +139,12 @@ class Family(NamedTuple):
     only_supported: Mapping[str, object] = DENSE
     runtime_lacks: str | None = None  # for a family that only the simulator takes
 
+    def spec_of(self, config: ConfigJson) -> ModelSpec:
+        return replace(self.parse(config), runtime_lacks=self.runtime_lacks)
+
 
 FAMILIES = (
-    Family("llama", "LlamaForCausalLM", _llama, DENSE | {"use_sliding_window": False}),
+    Family("llama", "LlamaForCausalLM", _llama),
     Family("mistral", "MistralForCausalLM", _mistral),
     Family("ministral", "MinistralForCausalLM", _mistral),  # a Mistral with `layer_types`
     Family("qwen2", "Qwen2ForCausalLM", _qwen2),
@@ -160,7 +167,7 @@ def family_of(config: ConfigJson) -> Family:
     model_type = config.fields.get("model_type", "")
     architectures = config.fields.get("architectures")
     for family in FAMILIES:
-        if model_type == family.model_type and architectures in (None, [family.architecture]):
+        if model_type == family.model_type and _generates_text(architectures):
             config.refuse_unsupported(family.only_supported)
             return family
     missing = ", ".join(["a parser for the family", *missing_features(config.fields)])
@@ -169,3 +176,9 @@ def family_of(config: ConfigJson) -> Family:
         f"{model_type=}, {architectures=} is not supported. Missing: {missing}. "
         f"We run {supported}; docs/own-model.md shows how to add a family"
     )
+
+
+def _generates_text(architectures: object) -> bool:
+    """transformers goes by `model_type` alone, but a classifier's head gives no next token."""
+    names = architectures if isinstance(architectures, list) else [architectures]
+    return not architectures or any(str(name).endswith(("ForCausalLM", "Model")) for name in names)

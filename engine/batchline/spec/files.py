@@ -3,16 +3,34 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import cached_property
+from hashlib import blake2b
+from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchline.checks import SettingError
 
+if TYPE_CHECKING:
+    from batchline.spec.hub import HubCommit
+
+# What a folder's revision covers. Results or logs that are kept beside a model do not change it.
+MODEL_FILES = (
+    "*config*.json",
+    "*token*.json",
+    "*.index.json",
+    "*.jinja",
+    "*.safetensors",
+    "*.bin",
+)
+
 
 class ModelFiles:
-    def __init__(self, model: str) -> None:
+    """All the files of a hub model come from one commit: `commit`, or the one last fetched."""
+
+    def __init__(self, model: str, commit: str | None = None) -> None:
         self.model = str(model)
+        self._asked_commit = commit
         self._folder: Path | None = None  # None for a hub id
         self._config: Path | None = None  # a bare config.json serves where no weights are read
         path = Path(model).expanduser()
@@ -27,15 +45,47 @@ class ModelFiles:
     def error(self, cause: str) -> SettingError:
         return SettingError(f"model {self.model!r}: {cause}")
 
-    def find(self, name: str) -> Path | None:
+    def move_to_newest(self) -> None:
+        """Read from the hub's newest commit from now on, as transformers would."""
         if self._folder is None:
-            return self._download(name)
+            with self._asking_the_hub("config.json"):
+                self._hub.move_to_newest()
+
+    def commit(self) -> str | None:
+        """Return the hub commit that the files come from, or None for a folder."""
+        if self._folder is not None:
+            return None
+        self.find("config.json")  # settles it, if nothing has been fetched yet
+        return self._hub.commit
+
+    def revision(self) -> str:
+        """Return a name that changes when the model's files do, without reading any weights."""
+        if self._folder is None:
+            return self.commit() or self.require("tokenizer.json").parent.name
+        paths = {path for pattern in MODEL_FILES for path in self._folder.glob(pattern)}
+        if self._config:
+            paths.add(self._config)
+        states = [
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+            for path in sorted(paths)
+            if path.is_file()
+        ]
+        digest = blake2b(repr(states).encode(), digest_size=8).hexdigest()
+        return f"{self._folder.resolve()}@{digest}"
+
+    def find(self, name: str) -> Path | None:
+        """Return None only if the model lacks the file. A hub that fails is an error."""
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise self.error(f"it names {name}, which is outside its folder")
+        if self._folder is None:
+            with self._asking_the_hub(name):
+                return self._hub.find(name)
         path = self._config if self._config and name == "config.json" else self._folder / name
         return path if path.is_file() else None
 
     def require(self, name: str) -> Path:
         if (path := self.find(name)) is None:
-            hint = "" if self._folder else " (check the id, and that the hub can be reached)"
+            hint = "" if self._folder else " (check the id, and that HF_HUB_OFFLINE is not set)"
             raise self.error(f"{name} was not found{hint}")
         return path
 
@@ -78,20 +128,20 @@ class ModelFiles:
             cause = " ".join(str(error).split())
             raise self.error(f"{name}: {type(error).__name__}: {cause}") from error
 
-    def _download(self, name: str) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub.errors import EntryNotFoundError
+    @cached_property
+    def _hub(self) -> "HubCommit":
+        from batchline.spec.hub import HubCommit  # a folder is spared the client's import
 
+        return HubCommit(self.model, self._asked_commit)
+
+    @contextmanager
+    def _asking_the_hub(self, name: str) -> Iterator[None]:
         try:
-            # Asked first, so that sweep points need no network.
-            cached = hub.try_to_load_from_cache(self.model, name)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(hub.hf_hub_download(self.model, name))
-        except EntryNotFoundError:
-            return None
+            yield
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            first_line = str(error).strip().partition("\n")[0]
             raise self.error(
-                f"it is not a folder, and the hub did not give {name} ({cause})"
+                f"it is not a folder, and the hub did not give {name} "
+                f"({type(error).__name__}: {first_line}). "
+                "If the whole model is cached, HF_HUB_OFFLINE=1 runs it without the hub"
             ) from None

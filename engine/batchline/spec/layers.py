@@ -56,6 +56,7 @@ class AttentionSpec:
 class DenseMlpSpec:
     intermediate: int
     bias: bool = False
+    activation: str = "silu"  # of the gate, by transformers' name for it
 
     @property
     def width_per_token(self) -> int:
@@ -86,7 +87,7 @@ class ExpertMlpSpec:
     normalise: bool = True  # the chosen experts' shares are scaled to sum to 1
     router_bias: bool = False
     clamped_gate: ClampedGate | None = None  # in place of silu(gate) * up
-    stored_as: Literal["mixtral", "qwen", "gpt_oss"] = "qwen"  # the checkpoint's names and layout
+    interleaved: bool = False  # stored as gpt-oss does, with the gate's and up's outputs in turn
 
     @property
     def width_per_token(self) -> int:

@@ -10,7 +10,7 @@ from batchline.checks import SettingError
 from batchline.spec.config_json import ConfigJson
 from batchline.spec.families import family_of
 from batchline.spec.files import ModelFiles
-from batchline.spec.model import ModelSpec
+from batchline.spec.model import ModelSpec, Source
 
 
 def built_in_config(model: str) -> ConfigJson | None:
@@ -31,13 +31,19 @@ def load_spec(model: str, prefer_built_in: bool = False) -> ModelSpec:
 
     Its config classes import torch, which takes several times as long as a simulated point.
     """
-    config = load_config(model, prefer_built_in)
+    if prefer_built_in:
+        config = load_config(model, prefer_built_in=True)
+        with _naming_the_file(model):
+            return family_of(config).spec_of(config)
+    model_files = ModelFiles(model)
+    model_files.move_to_newest()
+    config = ConfigJson(model_files.read_json("config.json", required=True))
     with _naming_the_file(model):
         family = family_of(config)
-    if not prefer_built_in and not family.runtime_lacks:
-        config = _completed_config(ModelFiles(model))
+    if not family.runtime_lacks:
+        config = _completed_config(model_files)
     with _naming_the_file(model):
-        return replace(family.parse(config), runtime_lacks=family.runtime_lacks)
+        return replace(family.spec_of(config), source=Source(model, model_files.commit()))
 
 
 def _completed_config(model_files: ModelFiles) -> ConfigJson:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from batchline.spec.config_json import ACTIVATIONS
+
 # A field that is set, and what that calls for.
 SIGNS = {
     "kv_lora_rank": "latent attention",
@@ -31,9 +33,9 @@ SIGNS = {
 }
 # A field, the values that we have, and what any other is called.
 CHOICES = {
-    "hidden_act": (("silu",), "the activation"),
-    "hidden_activation": (("silu",), "the activation"),
-    "activation_function": (("silu",), "the activation"),
+    "hidden_act": (ACTIVATIONS, "the activation"),
+    "hidden_activation": (ACTIVATIONS, "the activation"),
+    "activation_function": (ACTIVATIONS, "the activation"),
     "scoring_func": (("softmax",), "routing by"),
     "partial_rotary_factor": ((1,), "a rotary embedding on a share of"),
 }

@@ -1,10 +1,17 @@
 """A model is a list of layer specs between an embedding and a head."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from batchline.checks import SettingError
 from batchline.spec.layers import LayerSpec
+
+
+class Source(NamedTuple):
+    """Where a spec was read, so that every rank takes the weights from the same place."""
+
+    model: str
+    commit: str | None  # None for a folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +26,8 @@ class ModelSpec:
     scale_block: tuple[int, int] | None = None  # rows and columns that share an FP8 scale
     ranks: int = 1  # above 1, this spec is one rank's share
     runtime_lacks: str | None = None  # set for a model that can be priced, but not run
+    stored_vocab: int | None = None  # a draft's own count of rows, where `vocab` is its target's
+    source: Source | None = field(default=None, compare=False, repr=False)  # if weights are read
 
     @property
     def layer_parameters(self) -> int:

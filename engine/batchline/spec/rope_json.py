@@ -37,6 +37,11 @@ def rope_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         inner = rope.get(ORIGINAL_CONTEXT, fields.get("max_position_embeddings"))
         rope[ORIGINAL_CONTEXT] = fields.get(ORIGINAL_CONTEXT, inner)
     if rope["rope_type"] == "yarn":
+        if "factor" in rope and rope["factor"] is None:
+            context: Any = fields.get("max_position_embeddings")
+            require_number("max_position_embeddings", context, 0, above=True)
+            require_number(f"{name}.{ORIGINAL_CONTEXT}", rope[ORIGINAL_CONTEXT], 0, above=True)
+            rope["factor"] = context / rope[ORIGINAL_CONTEXT]
         rope["beta_fast"] = rope.get("beta_fast") or 32
         rope["beta_slow"] = rope.get("beta_slow") or 1
         for field in YARN_AMPLITUDES:
@@ -59,7 +64,7 @@ def read_rotary(fields: Mapping[str, Any]) -> RotarySpec:
             theta=rope["rope_theta"],
             factor=rope["factor"],
             low_turns=rope["low_freq_factor"],
-            high_turns=rope["high_freq_factor"],
+            high_turns=max(rope["high_freq_factor"], rope["low_freq_factor"]),  # else no blend
             original_context=rope[ORIGINAL_CONTEXT],
         )
     if rope["rope_type"] == "yarn":

@@ -12,8 +12,11 @@ from batchline.checks import SettingError
 from batchline.engine import Executor
 from batchline.scheduling.plan import Plan, Room, Span, SpanResult
 from batchline.scheduling.request import Request
+from batchline.spec.files import ModelFiles
 from batchline.spec.model import ModelSpec
 from batchline.speculation.trees import with_guesses
+
+MAX_PADDING = 1024  # rows; for models that have no tokenizers to compare
 
 
 class Growing:
@@ -93,7 +96,26 @@ def _with_logprobs(span: Span, alternatives: int | None) -> Span:
 
 
 def require_same_vocabulary(target: ModelSpec, draft: ModelSpec) -> None:
-    if draft.vocab != target.vocab:
-        raise SettingError(
-            f"draft_model has a vocabulary of {draft.vocab}, but the model's is {target.vocab}"
-        )
+    """Refuse a draft whose ids mean other tokens. The sizes of one family pad them differently."""
+    if draft.vocab == target.vocab:
+        return
+    sizes = f"draft_model has a vocabulary of {draft.vocab}, but the model's is {target.vocab}"
+    ours = _token_ids(target)
+    theirs = _token_ids(draft)
+    if ours is None or theirs is None:
+        if abs(draft.vocab - target.vocab) > MAX_PADDING:
+            raise SettingError(f"{sizes}: padding explains a difference of at most {MAX_PADDING}")
+    elif ours != theirs:
+        raise SettingError(f"{sizes}, and their tokenizers differ")
+
+
+def _token_ids(spec: ModelSpec) -> dict[str, int] | None:
+    """Return the id of each token but the added ones, or None if no tokenizer is at hand."""
+    files = ModelFiles(*spec.source) if spec.source else None
+    if files is None or not files.find("tokenizer.json"):
+        return None
+    from tokenizers import Tokenizer
+
+    with files.blaming("tokenizer.json"):
+        tokenizer = Tokenizer.from_str(files.read_text("tokenizer.json"))
+    return dict(tokenizer.get_vocab(with_added_tokens=False))

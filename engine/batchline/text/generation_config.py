@@ -23,7 +23,18 @@ NOT_APPLIED = {
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
+    "top_h": None,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "dola_layers": None,
+    "watermarking_config": None,
 }
+DEFAULT_TOP_K = 50  # transformers' own, where the file names none
 
 
 def read_eos_ids(files: ModelFiles, tokenizer_eos_id: int | None) -> frozenset[int]:
@@ -41,23 +52,23 @@ def read_eos_ids(files: ModelFiles, tokenizer_eos_id: int | None) -> frozenset[i
 
 
 def read_sampling_defaults(files: ModelFiles) -> dict[str, Any]:
-    """The fields of `SamplingParams` that generation_config.json sets."""
-    from transformers import GenerationConfig
-
-    with files.blaming(FILE):
-        config = GenerationConfig.from_dict(files.read_json(FILE, required=True))
-    given = {
-        "temperature": 0.0 if config.do_sample is False else config.temperature,
-        "top_k": None if config.top_k in (0, -1) else config.top_k,
-        "top_p": config.top_p,
-        "stop": config.stop_strings,
+    """Return the fields of `SamplingParams` with which transformers' `generate` would sample."""
+    files.move_to_newest()  # as the weights will
+    name = FILE if files.find(FILE) else "config.json"
+    stated = files.read_json(name, required=True)
+    top_k = DEFAULT_TOP_K if stated.get("top_k") is None else stated["top_k"]
+    given: dict[str, Any] = {
+        "temperature": stated.get("temperature") if stated.get("do_sample") else 0.0,
+        "top_k": None if top_k in (0, -1) else top_k,
+        "top_p": stated.get("top_p"),
+        "stop": stated.get("stop_strings"),
     }
-    defaults = {name: value for name, value in given.items() if value is not None}
+    defaults = {field: value for field, value in given.items() if value is not None}
     try:
         SamplingParams(**defaults)
     except SettingError as error:
-        raise files.error(f"{FILE}: {error}") from None
-    for name, neutral in NOT_APPLIED.items():
-        if (value := getattr(config, name)) not in (None, neutral):
-            logging.getLogger("batchline").warning("%s: %s=%r is not applied", FILE, name, value)
+        raise files.error(f"{name}: {error}") from None
+    for field, neutral in NOT_APPLIED.items():
+        if (value := stated.get(field)) not in (None, neutral):
+            logging.getLogger("batchline").warning("%s: %s=%r is not applied", name, field, value)
     return defaults

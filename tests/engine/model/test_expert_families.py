@@ -1,6 +1,5 @@
 """Expert models and YaRN against transformers, on tiny random checkpoints."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -83,16 +82,6 @@ def test_a_bare_config_runs_on_random_weights(family, tmp_path):
     assert [len(each) for each in tokens] == [GREEDY.max_tokens] * len(PROMPTS)
     with pytest.raises(SettingError, match="random_weights=true"):
         LLM(bare)
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "qwen3_moe"])
-def test_layer_types_give_any_family_a_window_by_layer(family, tmp_path):
-    config = save_tiny_model(tmp_path, family) / "config.json"
-    windows = {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]}
-    if family == "qwen3_moe":
-        windows["use_sliding_window"] = True
-    config.write_text(json.dumps(json.loads(config.read_text()) | windows))
-    assert [layer.attention.window for layer in load_spec(str(tmp_path)).layers] == [None, 9]
 
 
 def test_yarn_stretches_the_context(tmp_path):

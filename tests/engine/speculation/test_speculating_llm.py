@@ -1,5 +1,6 @@
 """Speculation on real models: the tokens are the same with it and without it."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from batchline.checks import SettingError
 from batchline.runtime.drafts import warm_up
 from support.generation import GREEDY, PROMPTS, generate
 from support.ranks import capture_nothing
-from support.tiny_models import save_tiny_model
+from support.tiny_models import rewrite_config, rewrite_tensors, save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*reference")
 LONG = replace(GREEDY, max_tokens=24)
@@ -171,9 +172,39 @@ def test_what_is_not_supported_is_refused_by_name(tiny_model, settings, cause):
         LLM(tiny_model, **settings)
 
 
+@pytest.mark.parametrize("branches", [1, 2])
+@pytest.mark.parametrize(("rows", "draft_rows"), [(320, 260), (260, 320)])
+def test_a_draft_model_may_pad_the_same_tokens_to_other_rows(rows, draft_rows, branches, tmp_path):
+    def with_rows(name, count):
+        folder = save_tiny_model(tmp_path / name, vocab_size=320)
+        rewrite_config(folder, vocab_size=count)
+        rewrite_tensors(
+            folder / "model.safetensors",
+            lambda old: {key: x[:count] if len(x) == 320 else x for key, x in old.items()},
+        )
+        return folder
+
+    model = with_rows("model", rows)
+    llm = LLM(
+        model,
+        backend="cpu",
+        speculation="draft",
+        draft_model=with_rows("draft", draft_rows),
+        draft_branches=branches,
+    )
+    prompts = [[*prompt, rows - 1] for prompt in PROMPTS]
+    steps = watch_steps(llm)
+    assert generate(llm, MIXED, prompts) == generate(model, MIXED, prompts)
+    assert len(steps) < LONG.max_tokens  # so some draft tokens were kept
+
+
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     other = save_tiny_model(tmp_path, vocab_size=300)
-    with pytest.raises(SettingError, match="draft_model has a vocabulary of 300"):
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(SettingError, match=r"vocabulary of 300.*their tokenizers differ"):
         LLM(tiny_model, speculation="draft", draft_model=other)
 
 
