@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
@@ -18,7 +18,6 @@ from batchline.runtime.ranks.torchrun import follow_unless_first
 from batchline_lab.sweep.arguments import Arguments, quoted, split_arguments
 from batchline_lab.sweep.grid import GridRefused, MeasureGrid, current_job
 from batchline_lab.sweep.launch import Launch, open_launch
-from batchline_lab.sweep.reaper import reaping_workers
 
 INFORMATION_FLAGS = {
     "-h",
@@ -60,11 +59,9 @@ def main() -> int:
 def _sweep(arguments: Arguments) -> int:
     folder = shlex.quote(str(arguments.output_dir))
     resume = f"Finished points are kept: run the same command with output_dir={folder} to resume."
-    has_workers = any("hydra/launcher=" in override for override in arguments.overrides)
-    with open_launch(arguments.output_dir) as launch:
+    with open_launch(arguments.output_dir, arguments.launcher) as launch:
         try:
-            with reaping_workers() if has_workers else nullcontext():
-                _run_jobs(launch, arguments)
+            _run_jobs(launch, arguments)
             failures = launch.finish()
         except KeyboardInterrupt:
             _keep_what_finished(launch)

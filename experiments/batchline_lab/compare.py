@@ -8,9 +8,11 @@ from pathlib import Path
 from batchline.checks import SettingError
 from batchline_lab.results.comparison import comparison_lines, comparison_rows
 from batchline_lab.results.files import write_rows
-from batchline_lab.results.folder import read_folder
-from batchline_lab.results.matching import match_points, without_repriced
+from batchline_lab.results.folder import comparable_result, read_versions
+from batchline_lab.results.matching import match_points
 from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.store import Store
+from batchline_lab.results.versions import Inputs, conflicts, inputs_of, listed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,9 +22,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--csv", type=Path, help="also write every metric's difference here")
     options = parser.parse_args(arguments)
     try:
-        matching = match_points(_timed_points(options.first), _timed_points(options.second))
+        firsts, before = _timed_points(options.first)
+        seconds, after = _timed_points(options.second)
+        matching = match_points(firsts, seconds)
         if not matching.pairs:
             raise SettingError(f"no two points agree in {', '.join(matching.axes)}")
+        if changed := conflicts(before, after):
+            print(f"Changed: {listed(changed)}")
         print("\n".join(comparison_lines(matching)))
         if options.csv:
             write_rows(options.csv, comparison_rows(matching))
@@ -37,14 +43,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _timed_points(folder: Path) -> list[PointResult]:
-    results = read_folder(folder)
+def _timed_points(folder: Path) -> tuple[list[PointResult], Inputs]:
+    store = Store(folder)
+    latest, *earlier = read_versions(store)
+    results = [comparable_result(store, record) for record in latest]
     timed = [result for result in results if result.is_timed]
     if not timed:
         raise SettingError(f"every point of {folder} failed, or is not a timing")
     if left_out := len(results) - len(timed):
         print(f"Left out of {folder}: {left_out} that failed or are not timings.")
-    current = without_repriced(timed)
-    if left_out := len(timed) - len(current):
-        print(f"Left out of {folder}: {left_out} that a newer cost model has simulated again.")
-    return current
+    if left_out := sum(map(len, earlier)):
+        print(f"Left out of {folder}: {left_out} from other code, files or machines.")
+    return timed, inputs_of(latest)

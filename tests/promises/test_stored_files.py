@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from batchline.simulation import hardware
-from batchline_lab import compare
-from batchline_lab.measure import probes
-from batchline_lab.results.store import Store
-from support.sweeps import QUIET, sweep, table
+from batchline_lab import compare, report
+from batchline_lab.sweep import publish
+from support.sweeps import QUIET, column, sweep, table
 
 RELEASE = Path(__file__).with_name("release_8417835")
 COMMANDS = dict(enumerate((RELEASE / "sweeps.txt").read_text().splitlines(), start=1))
@@ -50,25 +49,40 @@ def assert_holds_the_released_table(folder, line, ignoring=(), corrections=()):
         }
 
 
-def records_written_at(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("points/*/steps.npz")}
+@pytest.mark.parametrize("release", ["8417835", "42ae1b0"])
+def test_a_released_folder_is_shown_whole_and_stays_as_it_was(release, tmp_path, monkeypatch):
+    stored = Path(__file__).with_name(f"release_{release}")
+    results = shutil.copytree(stored / "results", tmp_path / "results")
+    monkeypatch.chdir(tmp_path)  # none of the files that its settings name are here
+    if release == "8417835":  # its ten sweeps give large plots
+        monkeypatch.setattr(publish, "_draw_sweep", lambda *_: None)
+    assert report.main([str(results)]) == 0
 
-
-@pytest.mark.parametrize("line", COMMANDS.keys() - {CAPACITY})
-def test_a_released_folder_resumes_without_running_a_point(line, copy_of_release):
-    results = copy_of_release / "results"
-    before = records_written_at(results)
-    run(line, results)
-    assert records_written_at(results) == before
-    assert_holds_the_released_table(results, line)
+    shown = {row["point"]: row for row in table(results)}
+    released = [row for path in stored.glob("tables/*") for row in table(path.parent, path.name)]
+    assert shown.keys() == {row["point"] for row in released}
+    page = (results / "report.html").read_text()
+    for row in released:
+        assert row["point"] in page
+        columns = row.keys() - {"error"}
+        assert {name: shown[row["point"]][name] for name in columns} == {
+            name: row[name] for name in columns
+        }
+    for path in stored.glob("results/points/*/*"):
+        assert (tmp_path / path.relative_to(stored)).read_bytes() == path.read_bytes()
+    if release == "42ae1b0":
+        assert (results / "throughput_latency.png").read_bytes().startswith(b"\x89PNG")
+        assert "PRIVATE" in (stored / "results/results.csv").read_text()
+        assert "PRIVATE" not in page + (results / "results.csv").read_text()
+        assert "workload.path=refused.csv, line 1" in page
 
 
 @pytest.mark.parametrize("line", UNCHANGED)
 def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
     fresh = copy_of_release / "fresh"
     overrides = ["free_behind_window=false"] if line == WINDOWED else []
-    run(line, fresh, *overrides)
-    ignoring = ["point"] if overrides else []
+    run(line, fresh, "overlap=false", *overrides)  # the release had no overlap
+    ignoring = ["point"]
     assert_holds_the_released_table(fresh, line, ignoring, corrections=CORRECTED.get(line, ()))
     for row, released_row in zip(
         table(fresh), table(RELEASE / "tables", f"{line}.csv"), strict=True
@@ -83,44 +97,19 @@ def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
                 np.testing.assert_allclose(columns[name], expected, rtol=1e-9, err_msg=name)
 
 
-def test_a_released_capacity_opens_and_is_not_reused(copy_of_release, monkeypatch):
-    results = copy_of_release / "results"
-    (released,) = table(RELEASE / "tables", f"{CAPACITY}.csv")
-    monkeypatch.setattr(probes, "SIMULATED_WORK", 20_000)
-    run(CAPACITY, results)
-    (row,) = table(results)
-    assert row["point"] != released["point"]
-    assert float(row["completed"]) > float(released["completed"])
-    store = Store(results)
-    record = store.load(released["point"])
-    assert store.is_whole(record)
-    assert record["metrics"]["capacity_rps"] == pytest.approx(float(released["capacity_rps"]))
-
-
-def test_points_of_a_refitted_card_open_and_are_not_mixed_with_new_ones(tmp_path, capsys):
+def test_released_points_are_kept_apart_from_new_ones(tmp_path, capsys):
     results = shutil.copytree(RELEASE / "results", tmp_path / "results")
-    released = table(RELEASE / "tables", "1.csv")
+    released = {path.name for path in results.glob("points/*")}
     run(1, results)
-    assert not {row["point"] for row in table(results)} & {row["point"] for row in released}
-    store = Store(results)
-    for row in released:
-        record = store.load(row["point"])
-        assert store.is_whole(record)
-        assert record["metrics"]["mean_tpot_ms"] == pytest.approx(float(row["mean_tpot_ms"]))
+    assert "did not record its code" in capsys.readouterr().out
+    new = column(results, "point")
+    assert {path.name for path in results.glob("points/*")} == released | set(new)
+    assert len(set(new) - released) == 3
 
-    capsys.readouterr()
     assert compare.main([str(RELEASE / "results"), str(results)]) == 0
     printed = capsys.readouterr().out
-    assert "3 that a newer cost model has simulated again" in printed
-    assert "simulated with different cost models" in printed
-
-
-def test_points_with_the_released_arrivals_are_pointed_out(copy_of_release, capsys):
-    run(DRAWN_RATE, copy_of_release / "results")
-    assert "workload.rate only on average" in capsys.readouterr().out
-    run(DRAWN_RATE, copy_of_release / "fresh")
-    run(DRAWN_RATE, copy_of_release / "fresh")
-    assert "only on average" not in capsys.readouterr().out
+    assert f"{len(released)} from other code" in printed
+    assert "Changed: Batchline's code" in printed
 
 
 def test_a_released_tuning_table_gives_its_tiles(monkeypatch):

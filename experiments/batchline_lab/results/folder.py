@@ -1,7 +1,9 @@
-"""Reads an output folder's points for comparing. It writes nothing there."""
+"""Reads an output folder's points, to show or to compare them. It writes nothing there."""
 
 import csv
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,33 +14,56 @@ from batchline_lab.measure.intervals import Floats, run_intervals
 from batchline_lab.measure.metrics import Limits
 from batchline_lab.measure.records import Columns
 from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.record import PointRecord
 from batchline_lab.results.store import Store
+from batchline_lab.results.versions import split_versions
 
 TIMES = ("arrival_s", "queue_ms", "ttft_ms", "tpot_ms", "max_itl_ms", "e2el_ms")
 ITL_CHECKS = {"median_itl_ms": 50, "p99_itl_ms": 99}
 
 
-def read_folder(folder: Path) -> list[PointResult]:
-    """Every stored point, those of earlier commands too, with intervals wherever it ran."""
-    store = Store(folder)
-    results = []
-    for path in sorted(folder.glob("points/*/point.json")):
+def read_versions(store: Store) -> list[list[PointRecord]]:
+    """Return every stored point, in sets that may be compared. The set in results.csv is first."""
+    records = {}
+    ran_at = {}
+    for path in sorted(store.root.glob("points/*/point.json")):
         point = path.parent.name
-        try:
+        with _reading(path.parent):
             record = store.load(point)
             if record is None:
-                raise ValueError("point.json is damaged")
-            result = replace(PointResult.from_record(record), point=point)
-            if result.ran and not result.deviations:
-                result = _with_intervals(store, result)
-        except SettingError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-            raise SettingError(f"cannot read {path.parent}: {error}") from None
-        results.append(result)
-    if not results:
-        raise SettingError(f"{folder} is not a sweep's output_dir: it has no points/*/point.json")
-    return results
+                raise ValueError("point.json is damaged; move that folder out of points/")
+            PointResult.from_record(record)  # refuses one that lacks a field
+        records[point] = record
+        ran_at[point] = (record.get("launched_at", path.stat().st_mtime), record.get("job", 0))
+    if not records:
+        raise SettingError(
+            f"{store.root} is not a sweep's output_dir: it has no points/*/point.json"
+        )
+    rows = {point: row for row, point in enumerate(store.in_table()) if point in records}
+    newest_first = sorted(records, key=lambda point: (point in rows, ran_at[point]), reverse=True)
+
+    def place(record: PointRecord) -> tuple[int, tuple[float, int]]:
+        return rows.get(record["point"], len(records)), ran_at[record["point"]]
+
+    versions = split_versions([records[point] for point in newest_first])
+    return [sorted(version, key=place) for version in versions]
+
+
+def comparable_result(store: Store, record: PointRecord) -> PointResult:
+    """Return the point with intervals, which its records give if it was stored without them."""
+    result = PointResult.from_record(record)
+    with _reading(store.folder(result.point)):
+        return _with_intervals(store, result) if result.ran and not result.deviations else result
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise SettingError(f"cannot read {folder}: {error}") from None
 
 
 def _with_intervals(store: Store, result: PointResult) -> PointResult:

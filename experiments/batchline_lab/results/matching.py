@@ -45,19 +45,6 @@ def match_points(firsts: Sequence[PointResult], seconds: Sequence[PointResult]) 
     )
 
 
-def without_repriced(results: Sequence[PointResult]) -> list[PointResult]:
-    """A resumed sweep leaves a point of the first cost model beside the one that replaces it."""
-    newer = [result for result in results if "cost_model" in result.facts]
-
-    def is_replaced(old: PointResult) -> bool:
-        names = [name for name in old.settings if group_of(name) not in NO_EFFECT]
-        return any(
-            all(new.settings.get(name) == old.settings[name] for name in names) for new in newer
-        )
-
-    return [result for result in results if "cost_model" in result.facts or not is_replaced(result)]
-
-
 def _names(results: Sequence[PointResult]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.settings))
 

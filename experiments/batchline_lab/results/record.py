@@ -47,8 +47,11 @@ class PointRecord(TypedDict):
     notes: list[str]
     provenance: Provenance
     batch_deviations: NotRequired[list[Deviations]]  # of each repeat
-    scaled_arrivals: NotRequired[bool]  # its gaps were scaled to give exactly `workload.rate`
     traceback: NotRequired[str]
+    # Releases up to 42ae1b0 stored none of these.
+    inputs: NotRequired[dict[str, str]]  # see versions.py
+    launched_at: NotRequired[float]  # Unix time
+    job: NotRequired[int]  # its place in that launch's grid
 
 
 def to_json(record: PointRecord) -> bytes:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -10,6 +10,8 @@ from rich.console import Console
 from batchline_lab.results.answers import answer_lines
 from batchline_lab.results.point_result import PointResult
 from batchline_lab.results.screen_table import print_tables
+
+MAX_PRINTED_AXES = 10
 
 
 def print_summary(
@@ -19,27 +21,41 @@ def print_summary(
     notes: Iterable[str],
     root: Path,
 ) -> None:
-    print_tables(console, results, axes)
+    if len(axes) <= MAX_PRINTED_AXES:
+        print_tables(console, results, axes)
+    else:
+        console.print(f"The points differ in {len(axes)} settings, too many for a printed table.")
     for line in [*dict.fromkeys(notes), *answer_lines(results, axes)]:
         console.print(line)
 
     console.print(f"Results: {root / 'results.csv'}")
     console.print(f"Plots, and each point's records: {root}")
+
+
+def print_sync_command(console: Console, root: Path) -> None:
     if any(root.glob("wandb/offline-run-*")):
         runs = shlex.quote(str(root / "wandb"))
         console.print(f"W&B logged offline. To upload: wandb sync {runs}/offline-run-*")
 
 
-def explain_failures(results: Sequence[PointResult], axes: Sequence[str]) -> list[str]:
-    """One message for each cause. It names the points only if others ran."""
-    points_by_cause = defaultdict(list)
+def explain_failures(
+    results: Sequence[PointResult], axes: Sequence[str], causes: Mapping[str, str]
+) -> list[str]:
+    """Give one message for each error, from the full `causes` of its points.
+
+    It names the points only if others ran.
+    """
+    alike = defaultdict(list)
     for result in results:
         if not result.ran:
-            points_by_cause[str(result.error)].append(result.describe(axes))
-    if not any(result.ran for result in results):
-        return list(points_by_cause)
+            alike[result.error].append(result)
+    others_ran = any(result.ran for result in results)
     messages = []
-    for cause, (first, *others) in points_by_cause.items():
-        more = f" and {len(others)} more" if others else ""
-        messages.append(f"{cause} (at {first}{more})")
+    for failed in alike.values():
+        # Only the first point to read a refused file has its line.
+        fullest = max(failed, key=lambda result: len(causes[result.point]))
+        opening, *quoted = causes[fullest.point].split("\n")
+        more = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+        place = f" (at {fullest.describe(axes)}{more})" if others_ran else ""
+        messages.append("\n".join([opening + place, *quoted]))
     return messages

@@ -5,6 +5,7 @@ import io
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from batchline.checks import SettingError
 from batchline_lab.measure.records import Columns
 from batchline_lab.measure.replay import Run
+from batchline_lab.results.failures import without_quoted_content
 from batchline_lab.results.files import write_atomically, write_csv
 from batchline_lab.results.record import RESULTS_FORMAT_VERSION, PointRecord, from_json, to_json
 
@@ -26,7 +28,7 @@ class Store:
     def save(self, record: PointRecord, run: Run | None = None) -> None:
         """point.json is written last: a folder without one holds no result."""
         folder = self.folder(record["point"])
-        shutil.rmtree(folder, ignore_errors=True)
+        self.remove(record["point"])
         folder.mkdir(parents=True)
         if run is not None:
             columns = [column.tolist() for column in run.requests.values()]
@@ -39,19 +41,36 @@ class Store:
     def save_record(self, record: PointRecord) -> None:
         write_atomically(self.folder(record["point"]) / "point.json", to_json(record))
 
+    def remove(self, point: str) -> None:
+        shutil.rmtree(self.folder(point), ignore_errors=True)
+
     def load(self, point: str) -> PointRecord | None:
         path = self.folder(point) / "point.json"
         try:
             record = from_json(path.read_bytes())
             version = record["format_version"]
+            if version == RESULTS_FORMAT_VERSION:
+                return without_quoted_content(record) | {"point": point}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None  # absent or damaged, so the point runs again
-        if version != RESULTS_FORMAT_VERSION:
-            raise SettingError(
-                f"output_dir holds results of format {version}, "
-                f"which need a newer Batchline: {path}"
-            )
-        return record
+        raise SettingError(
+            f"output_dir holds results of format {version}, which need a newer Batchline: {path}"
+        )
+
+    def starting_with(self, prefix: str) -> Iterator[PointRecord]:
+        """Yield the points whose ids begin so, and are not damaged."""
+        for folder in sorted(self.root.glob(f"points/{prefix}*/")):
+            if record := self.load(folder.name):
+                yield record
+
+    def in_table(self) -> list[str]:
+        """Return the ids in results.csv: none if another program saved it as something else."""
+        try:
+            with (self.root / "results.csv").open(newline="", encoding="utf-8-sig") as file:
+                points = [row.get("point") or "" for row in csv.DictReader(file)]
+        except (OSError, ValueError, csv.Error):
+            return []
+        return [point for point in points if point.isalnum()]
 
     def is_whole(self, record: PointRecord) -> bool:
         """Whether a point that ran still has all of its records."""

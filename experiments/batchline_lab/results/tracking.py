@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Literal
 from batchline.checks import SettingError
 from batchline_lab.measure.records import Columns
 from batchline_lab.results.axes import show
-from batchline_lab.results.wandb_settings import has_key, own_setting
 from batchline_lab.section import Section
 
 if TYPE_CHECKING:
+    from wandb import Settings
     from wandb.sdk.wandb_run import Run
 
 Mode = Literal["online", "offline", "disabled"]
@@ -32,14 +32,51 @@ class Tracking(Section):
 
 
 def resolve_mode(mode: Literal["auto", Mode]) -> Mode:
-    if mode == "online" and not has_key():
-        raise SettingError("wandb.mode=online needs a key: run `wandb login`, or set WANDB_API_KEY")
     if mode != "auto":
         return mode
-    own_mode = own_setting("mode") or "online"
-    if own_mode == "disabled":
+    settings = _own_settings()
+    if settings.mode == "disabled":
         return "disabled"
-    return "online" if own_mode in UPLOADING_MODES and has_key() else "offline"
+    may_upload = settings.mode in UPLOADING_MODES and not _ignores_a_mode(settings)
+    return "online" if may_upload and _is_logged_in(settings) else "offline"
+
+
+def require_login() -> None:
+    if not _is_logged_in(_own_settings()):
+        raise SettingError(
+            "wandb.mode=online needs a login: run `wandb login`, "
+            "or set WANDB_API_KEY or WANDB_IDENTITY_TOKEN_FILE"
+        )
+
+
+def _own_settings() -> "Settings":
+    """Have W&B read its settings. `wandb.setup` would also start its service, which reports use."""
+    import wandb
+
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    settings = wandb.Settings(settings_system=str(folder / "settings"), silent=True)
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def _is_logged_in(settings: "Settings") -> bool:
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    return bool(
+        settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url)
+    )
+
+
+def _ignores_a_mode(settings: "Settings") -> bool:
+    """W&B passes over a file that it cannot parse, which may have been meant to say "offline"."""
+    if "WANDB_MODE" in os.environ:
+        return False
+    files = settings.read_system_settings()
+    paths = {Path(settings.settings_workspace), Path(settings.settings_system or "")}
+    unread = [path for path in paths - set(files.sources) if path.is_file()]
+    is_overlooked = any(b"mode" in path.read_bytes().lower() for path in unread)
+    return is_overlooked or files.all().get("mode", settings.mode) != settings.mode
 
 
 def thin(steps: Columns) -> list[dict[str, float]]:
@@ -147,7 +184,7 @@ def _open_run(
 ) -> Iterator["Run"]:
     mode = resolve_mode(settings.mode)
     if mode == "offline":
-        # init(mode="offline") alone still sends telemetry. These must precede the import.
+        # init(mode="offline") alone still sends telemetry. These must precede it.
         os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     import wandb
 
@@ -156,6 +193,8 @@ def _open_run(
         console="off",
         x_disable_stats=True,  # the sampler would run through later points, and disturb timings
         x_disable_meta=True,
+        x_save_requirements=False,
+        save_code=False,
         disable_git=True,  # it would take the commit of whatever repository the user is in
         git_commit=commit,
     )

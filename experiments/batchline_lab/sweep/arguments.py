@@ -18,6 +18,11 @@ class Arguments(NamedTuple):
     overrides: list[str]
     flags: list[str]
 
+    @property
+    def launcher(self) -> str:
+        typed = dict(override.partition("=")[::2] for override in self.overrides)
+        return typed.get("hydra/launcher", "basic")
+
 
 def split_arguments(arguments: Sequence[str]) -> Arguments:
     output_dir = ""

@@ -20,7 +20,7 @@ class Encoder(NamedTuple):
 def choose_encoder(point: Point) -> Encoder:
     if not _has_text(point):
         return Encoder(encode=None)
-    files = _tokenizer_files(point.settings)
+    files = tokenizer_files(point)
     if files is None:
         return Encoder(estimating_encoder(point.spec.vocab), is_estimate=True)
     # Real points read it this way too, so that they get the simulator's requests.
@@ -33,7 +33,10 @@ def _has_text(point: Point) -> bool:
     return point.settings.workload.name == "chat" and not point.settings.simulated
 
 
-def _tokenizer_files(settings: Settings) -> ModelFiles | None:
+def tokenizer_files(point: Point) -> ModelFiles | None:
+    settings = point.settings
+    if not _has_text(point):
+        return None
     if settings.workload.tokenizer:
         return ModelFiles(settings.workload.tokenizer)
     is_local = Path(settings.model.path).expanduser().is_dir()

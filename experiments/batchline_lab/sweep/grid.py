@@ -1,6 +1,7 @@
 """The grid of a sweep. Hydra expands it, but tells a job neither its size nor its axes."""
 
 import math
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -8,6 +9,7 @@ from typing import NamedTuple, cast
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 from pydantic import BaseModel
@@ -16,7 +18,11 @@ from batchline_lab.results.axes import show
 from batchline_lab.results.record import Config
 
 MOST_POINTS = 10_000
-BATCH_SIZES = {"basic": 16, "joblib": 128}  # a cluster takes the whole grid at once
+BATCH_SIZES = {
+    "basic": 16,
+    "joblib": 128,
+    "submitit_local": 16,
+}  # a cluster takes the whole grid at once
 GRID_FILE = "grid.json"
 NOT_OF_A_POINT = ("output_dir", "cases")
 
@@ -42,7 +48,8 @@ class MeasureGrid(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: object) -> None:
         try:
-            sizes = _axis_sizes(config)
+            overrides = _last_overrides(config)
+            sizes = _axis_sizes(overrides)
         except Exception as error:
             raise GridRefused(f"cannot expand the grid: {error}") from None
         points = math.prod(sizes.values())
@@ -57,6 +64,8 @@ class MeasureGrid(Callback):
         if points > BATCH_SIZES["basic"]:
             print(f"Sweeping {points:,} points.", flush=True)
         _start_early(config)
+        if not _only_simulates(config, overrides):
+            _one_at_a_time(config)
 
 
 def _start_early(config: DictConfig) -> None:
@@ -67,15 +76,39 @@ def _start_early(config: DictConfig) -> None:
             config.hydra.sweeper.max_batch_size = BATCH_SIZES[launcher]
 
 
-def _axis_sizes(config: DictConfig) -> dict[str, int]:
+def _only_simulates(config: DictConfig, overrides: Mapping[str, Override]) -> bool:
+    if OmegaConf.is_interpolation(config, "executor") or "study" in _axis_sizes(overrides):
+        return False
+    if executor := overrides.get("executor"):
+        return not executor.is_sweep_override() and executor.value() == "sim"
+    return bool(config.get("executor") == "sim")
+
+
+def _one_at_a_time(config: DictConfig) -> None:
+    """Even a job that is only starting, or simulating, would slow a real point on this machine."""
+    launcher = config.hydra.runtime.choices["hydra/launcher"]
+    with read_write(config.hydra):
+        if launcher == "joblib":
+            config.hydra.launcher.n_jobs = 1
+        elif launcher == "submitit_local":
+            config.hydra.sweeper.max_batch_size = 1
+        else:
+            return
+    print("Real points would disturb each other's timings, so they run one at a time.", flush=True)
+
+
+def _last_overrides(config: DictConfig) -> dict[str, Override]:
     study = config.hydra.sweeper.get("params") or {}
     typed = cast(list[str], OmegaConf.to_container(config.hydra.overrides.task, resolve=False))
     overrides = [f"{key}={values}" for key, values in study.items()] + typed
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-    last = {override.key_or_group: override for override in parser.parse_overrides(overrides)}
+    return {override.key_or_group: override for override in parser.parse_overrides(overrides)}
+
+
+def _axis_sizes(overrides: Mapping[str, Override]) -> dict[str, int]:
     return {
         key: len(list(islice(override.sweep_iterator(), MOST_POINTS + 1)))
-        for key, override in last.items()
+        for key, override in overrides.items()
         if override.is_sweep_override()
     }
 

@@ -1,98 +1,138 @@
-"""A point's id: a hash of its settings, and of the content of the files that they name.
+"""A point's identity: its settings, and a digest of every input that decides its figures."""
 
-Users' folders resume by these ids, so nothing here may change for a point that could run before.
-"""
-
-import hashlib
-import inspect
-import json
-import sys
-from collections.abc import Mapping
+import os
+import time
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from batchline.scheduling.loading import load_policy
+from batchline.scheduling.loading import BUILT_IN
+from batchline.spec.files import ModelFiles
+from batchline.spec.loading import load_config
 from batchline_lab.results.record import Config
-from batchline_lab.sweep.fingerprints import (
-    cost_fingerprint,
-    model_fingerprint,
-    spec_fingerprint,
-    trace_fingerprint,
-)
+from batchline_lab.results.versions import OWN_CODE, PRESENTATION, Inputs, digest
+from batchline_lab.sweep import code, machine
+from batchline_lab.sweep.encoder import tokenizer_files
 from batchline_lab.sweep.point import Point
-from batchline_lab.sweep.settings import default_settings
+from batchline_lab.sweep.steady_trace import trace_fingerprint
+from batchline_lab.workloads.traces import Trace
 
-# These change no result, so changing them does not stop a sweep from resuming.
-PRESENTATION = ("wandb", "plots")
-
-# These always enter the id. The list is closed: any other key enters only away from its default.
-FORMAT_1_KEYS = """
-    block_size chunk_size max_num_seqs num_blocks max_model_len policy kv_admission prefix_caching
-    prefill_first pad_batches stream_early batch_timeout_ms executor backend dtype kv_dtype
-    gpu_memory_fraction random_weights cuda_graphs profiler_ranges measure_activations
-    tensor_parallel weight_dtype engine_profile repeats seed case study
-    model.name model.published model.path hardware.name hardware.published hardware.path
-    workload.name workload.num_requests workload.rate workload.burstiness workload.concurrency
-    workload.input_len workload.output_len workload.input_cv workload.output_cv
-    workload.shared_prefix workload.max_tokens workload.path workload.time_scale
-    workload.time_unit workload.tokenizer
-    slo.ttft_ms slo.tpot_ms slo.itl_ms slo.e2el_ms slo.percentile
-    capacity.search capacity.max_queue_s capacity.tolerance
-""".split()  # noqa: SIM905
+LOAD = {"rate", "burstiness", "concurrency", "time_scale"}  # these do not change the rows read
+MAX_HASHED_BYTES = 2**30  # of a checkpoint
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 
 
-def point_id(config: Config, point: Point | None = None) -> str:
-    """Without `point`, the id of one whose settings or files could not be read."""
-    effective = {key: value for key, value in config.items() if key not in PRESENTATION}
-    identity = _without_new_defaults(effective, default_settings())
-    if point is not None:
-        costs = point.costs
-        inputs: Config = {
-            "trace": trace_fingerprint(point.trace) if point.trace else None,
-            "model": model_fingerprint(point.spec, point.model_config),
-            "hardware": cost_fingerprint(costs) if costs else None,
-            "policy": _policy_source(point.settings.engine.policy),
-        }
-        if kernel_file := point.settings.engine.kernel_file:
-            inputs["backend"] = hashlib.sha256(kernel_file.read_bytes()).hexdigest()
-        if point.draft_spec:
-            inputs["draft_model"] = spec_fingerprint(point.draft_spec)
-        identity["inputs"] = inputs
-        if point.settings.capacity.search:
-            identity["capacity_method"] = 2  # the first overstated it, so its points run again
-    return digest(identity)
+class Start(NamedTuple):
+    """What a launch found when it began. Its jobs may begin hours later."""
+
+    time: float
+    own_code: dict[str, str]
+    environment: Inputs
+    loaded_files: set[Path]
+
+    @classmethod
+    def now(cls) -> "Start":
+        return cls(time.time(), code.own_code(), machine.environment(), code.users_loaded_files())
+
+    @property
+    def inputs(self) -> Inputs:
+        return {OWN_CODE: digest(self.own_code)}
 
 
-def digest(content: Mapping[str, object]) -> str:
-    text = json.dumps(content, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def settings_id(config: Config) -> str:
+    """Return the start of a point's id, which all points with these settings share."""
+    return digest({key: value for key, value in config.items() if key not in PRESENTATION})
 
 
-def _without_new_defaults(
-    section: Config, defaults: Mapping[str, object], prefix: str = ""
-) -> Config:
-    kept: Config = {}
-    for key, value in section.items():
-        default = defaults.get(key)
-        if f"{prefix}{key}" in FORMAT_1_KEYS or key not in defaults:
-            kept[key] = value
-        elif isinstance(value, dict) and isinstance(default, Mapping):
-            if inner := _without_new_defaults(value, default, prefix=f"{prefix}{key}."):
-                kept[key] = inner
-        elif value != default:
-            kept[key] = value
-    return kept
+def point_id(config: Config, inputs: Inputs) -> str:
+    return settings_id(config) + digest(inputs)[:8]
 
 
-def _policy_source(policy: str | type) -> str | None:
-    """The file that it names, and those of its base classes that are not Batchline's own."""
-    named = Path(str(policy).rpartition(":")[0])
-    files = [named] if named.is_file() else []
-    for kind in load_policy(policy).__mro__:
-        module = inspect.getmodule(kind)
-        file = getattr(module, "__file__", None)
-        if file and kind.__module__.partition(".")[0] not in (
-            "batchline",
-            *sys.stdlib_module_names,
-        ):
-            files.append(Path(file))
-    return "".join(file.read_text() for file in dict.fromkeys(files)) if files else None
+def settled_inputs(point: Point, start: Start) -> Inputs:
+    """Digest what is already in memory, and so cannot change while the point runs."""
+    settings = point.settings
+    inputs = start.inputs | code.libraries(settings.simulated)
+    built_in = settings.simulated or settings.engine.random_weights
+    for model in _models(point):
+        config = load_config(model, prefer_built_in=built_in)
+        inputs[f"the config of {model}#{built_in}"] = digest(config.fields)
+    if point.trace:
+        reading = digest([settings.workload.model_dump(exclude=LOAD), settings.capacity.search])
+        inputs[f"the trace {settings.workload.path}#{reading}"] = _trace_digest(point.trace)
+    if point.costs:
+        profile = point.costs.hardware.model_dump_json()
+        inputs[f"the profile {settings.hardware.path}"] = digest(profile)
+    else:
+        inputs |= start.environment | machine.machine()
+    return inputs
+
+
+def file_inputs(point: Point) -> Inputs:
+    """Digest the files that the point reads as it runs."""
+    engine = point.settings.engine
+    inputs = code.users_code(users_sources(point))
+    if files := tokenizer_files(point):
+        tokenizer = files.find("tokenizer.json")
+        inputs[f"the tokenizer of {files.model}"] = digest(
+            tokenizer and code.file_digest(tokenizer)
+        )
+    if point.settings.simulated:
+        return inputs
+    table = os.environ.get(machine.TUNING_TABLE)
+    inputs["the tuning table"] = code.file_digest(Path(table)) if table else "none"
+    if not engine.random_weights:
+        for model in _models(point):
+            inputs[f"the weights of {model}"] = _weights_digest(ModelFiles(model))
+    return inputs
+
+
+def users_sources(point: Point) -> list[str]:
+    """Return the files and modules that the settings name."""
+    engine = point.settings.engine
+    sources = [engine.backend] if engine.kernel_file else []
+    policy = str(engine.policy)
+    if policy not in BUILT_IN:
+        sources.append(policy.rpartition(":" if ":" in policy else ".")[0])
+    return sources
+
+
+def _models(point: Point) -> list[str]:
+    draft = point.settings.engine.drafting_model
+    return [point.settings.model.path, *([draft] if draft else [])]
+
+
+def _trace_digest(trace: Trace) -> str:
+    return digest([trace_fingerprint(trace), trace._replace(requests=[], account=())])
+
+
+def _weights_digest(files: ModelFiles) -> str:
+    if commit := files.commit():
+        return commit
+    folder = files.require("config.json").parent
+    names = {path.name for path in folder.iterdir() if path.name.endswith(WEIGHT_SUFFIXES)}
+    if named := files.read_json("config.json").get("transformers_weights"):
+        names.add(str(named))
+    for index in [name for name in names if name.endswith(".index.json")]:
+        with files.blaming(index):  # its shards may lie in other folders
+            names.update(files.read_json(index).get("weight_map", {}).values())
+    states = {name: _state(folder / name) for name in names if (folder / name).is_file()}
+    if sum(state.size for state in states.values()) > MAX_HASHED_BYTES:
+        return digest(states)
+    return digest({name: _content(folder / name, state) for name, state in states.items()})
+
+
+class FileState(NamedTuple):
+    size: int
+    modified_ns: int
+    changed_ns: int  # every write moves it, and no program can set it back
+
+
+def _state(path: Path) -> FileState:
+    status = path.stat()
+    return FileState(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _content(path: Path, state: FileState) -> str:
+    """Read a file once for each state that it is seen in."""
+    return code.file_digest(path)

@@ -1,13 +1,14 @@
 """One launch of a sweep. Its jobs may run in other processes, so they meet only through files."""
 
-import csv
+import json
 import math
+import os
 import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -18,18 +19,16 @@ from batchline_lab.results.files import remove_unfinished, write_atomically
 from batchline_lab.results.point_result import PointResult
 from batchline_lab.results.progress import make_console, point_line, request_progress
 from batchline_lab.results.record import PointRecord, from_json, to_json
-from batchline_lab.results.report import explain_failures, print_summary
+from batchline_lab.results.report import explain_failures, print_sync_command
 from batchline_lab.results.store import Store
 from batchline_lab.results.table import build_table, write_table
+from batchline_lab.results.versions import split_versions
 from batchline_lab.sweep.grid import Job
-from batchline_lab.sweep.publish import (
-    draw_point,
-    draw_sweep,
-    report_sweep,
-    track_point,
-    track_sweep,
-)
-from batchline_lab.sweep.resume import reuse_or_run
+from batchline_lab.sweep.identity import Start
+from batchline_lab.sweep.machine import alone_on_its_cores
+from batchline_lab.sweep.publish import draw_point, show_points, track_point, track_sweep
+from batchline_lab.sweep.reaper import reaping
+from batchline_lab.sweep.resume import Resume
 
 # While a sweep runs its table is rebuilt this seldom, which keeps that a small share of the time.
 REBUILD_EVERY_S = 1.0
@@ -40,32 +39,46 @@ REBUILD_EVERY_S_PER_POINT = 0.03
 class Launch:
     store: Store
     folder: Path  # holds the record of each finished job
-    earlier: tuple[str, ...]  # the points of the table that it found
+    earlier: list[str]  # the points of the table that it found
+    start: Start
+    process: int = field(default_factory=os.getpid)
+    causes: dict[str, str] = field(default_factory=dict)  # of this process's failures, by point
 
     def run_job(self, job: Job) -> None:
         console = make_console()
         heading = f"[{job.number + 1}/{job.total}] {job.label}".strip()
-        progress = request_progress(console, heading)
-        obtained = reuse_or_run(self.store, job.config, progress, self.folder)
-        content = to_json(obtained.record)
-        write_atomically(self.folder / f"{job.number}.point", content)
-        if self._table_age_s() > REBUILD_EVERY_S + REBUILD_EVERY_S_PER_POINT * job.number:
-            self.write_table_so_far()
 
-        record = from_json(content)  # as it is stored, with null for NaN
-        console.print(point_line(heading, record, obtained.reused))
-        if record["status"] == "ok":
-            track_point(self.store, record, job.label, console)
-            draw_point(self.store, PointResult.from_record(record), job.label, console)
+        def say(text: str) -> None:
+            line = f"{heading}: {text}"
+            console.print(line)
+            if "SUBMITIT_EXECUTOR" in os.environ and os.getpid() != self.process:  # into a log
+                write_atomically(self.folder / f"{job.number}.said", json.dumps(line).encode())
+
+        turn = alone_on_its_cores(lambda: say("waiting for another sweep's point on these cores."))
+        with nullcontext() if job.config.get("executor") == "sim" else turn:
+            resume = Resume(self.store, self.folder, self.start)
+            obtained = resume.reuse_or_run(job, request_progress(console, heading), say)
+            content = to_json(obtained.record)
+            record = from_json(content)  # as it is stored, with null for NaN
+            if obtained.cause is not None:
+                self._hand_to_terminal(record["point"], obtained.cause)
+            write_atomically(self.folder / f"{job.number}.point", content)
+            if self._table_age_s() > REBUILD_EVERY_S + REBUILD_EVERY_S_PER_POINT * job.number:
+                self.write_table_so_far()
+
+            console.print(point_line(heading, record, obtained.reused))
+            if record["status"] == "ok":
+                track_point(self.store, record, job.label, console)
+                draw_point(self.store, PointResult.from_record(record), job.label, console)
 
     def write_table_so_far(self) -> None:
-        """Until the launch has finished, the rows that it found stay, after its own."""
+        """Until the launch has finished, the rows that it found stay, if they compare with it."""
         records = self._records()
-        reached = {record["point"] for record in records}
-        found = [self.store.load(point) for point in self.earlier if point not in reached]
-        if records:
-            results = build_table(records + [record for record in found if record])
-            write_table(self.store.root / "results.csv", results)
+        if not records:
+            return
+        found = [record for record in map(self.store.load, self.earlier) if record]
+        comparable = split_versions(records + found)[0]
+        write_table(self.store.root / "results.csv", build_table(comparable))
 
     def finish(self) -> list[str]:
         """Writes, draws and prints the results. Returns why points failed."""
@@ -73,21 +86,27 @@ class Launch:
         records = self._records()
         results = build_table(records)
         axes = swept_axes(records)
-        if results:
-            write_table(self.store.root / "results.csv", results)
-        draw_sweep(self.store, results, axes, console)
+        for path in sorted(self.folder.glob("*.said"), key=lambda path: int(path.stem)):
+            console.print(json.loads(path.read_bytes()))
+        if records:
+            plots = any(record["config"].get("plots") for record in records)
+            show_points(self.store, records, self.store.root, plots, console)
         if any(result.ran for result in results):  # else the command was wrong, and is not logged
             for record, result in zip(records, results, strict=True):
-                if not result.ran:
-                    track_point(self.store, record, result.describe(axes), console)
-            report = report_sweep(self.store, records, results, axes, console)
+                track_point(self.store, record, result.describe(axes), console)
             track_sweep(self.store, records, results, axes, console)
-            notes = [note for record in records for note in record["notes"]]
-            print_summary(console, results, axes, notes, self.store.root)
-            if report:
-                console.print(f"Report: {report}")
+            print_sync_command(console, self.store.root)
+        for path in self.folder.glob("*.cause"):
+            self.causes[path.stem] = json.loads(path.read_bytes())
         shutil.rmtree(self.folder, ignore_errors=True)
-        return explain_failures(results, axes)
+        return explain_failures(results, axes, self.causes)
+
+    def _hand_to_terminal(self, point: str, cause: str) -> None:
+        """A worker's own output may be a log, so its cause waits in the launch's private folder."""
+        if os.getpid() == self.process:
+            self.causes[point] = cause
+        else:
+            write_atomically(self.folder / f"{point}.cause", json.dumps(cause).encode())
 
     def _table_age_s(self) -> float:
         table = self.store.root / "results.csv"
@@ -100,12 +119,25 @@ class Launch:
 
 
 @contextmanager
-def open_launch(output_dir: Path) -> Iterator[Launch]:
-    """Keeps other sweeps out of the folder meanwhile."""
+def open_launch(output_dir: Path, launcher: str) -> Iterator[Launch]:
+    start = Start.now()
+    store = Store(output_dir)
+    with using_folder(output_dir) as launches:
+        _mention_released_points(store)
+        folder = launches / uuid.uuid4().hex[:12]
+        # A cluster's jobs outlive the command, and need the folder. The next launch removes it.
+        on_cluster = launcher == "submitit_slurm"
+        with nullcontext() if on_cluster else reaping(folder, has_workers=launcher != "basic"):
+            folder.mkdir(mode=0o700)
+            yield Launch(store, folder, earlier=store.in_table(), start=start)
+
+
+@contextmanager
+def using_folder(output_dir: Path) -> Iterator[Path]:
+    """Keep other commands out meanwhile, and clear what one has left. Yield the launches' place."""
     launches = output_dir / ".launches"
-    folder = launches / uuid.uuid4().hex[:12]
     try:
-        folder.mkdir(parents=True)
+        launches.mkdir(parents=True, exist_ok=True)
         lock = FileLock(launches / "lock").acquire(timeout=0)
     except Timeout:
         raise SettingError(f"output_dir={output_dir} is in use by another sweep") from None
@@ -113,14 +145,15 @@ def open_launch(output_dir: Path) -> Iterator[Launch]:
         raise SettingError(f"output_dir={output_dir} cannot be written: {error.strerror}") from None
     with lock:
         remove_unfinished(output_dir)
-        yield Launch(Store(output_dir), folder, earlier=_points_in(output_dir / "results.csv"))
+        for left in launches.glob("*/"):
+            shutil.rmtree(left, ignore_errors=True)
+        yield launches
 
 
-def _points_in(table: Path) -> tuple[str, ...]:
-    """None if it is absent, or was saved by another program as something else."""
-    try:
-        with table.open(newline="", encoding="utf-8") as file:
-            points = [row.get("point") or "" for row in csv.DictReader(file)]
-    except (OSError, ValueError, csv.Error):
-        return ()
-    return tuple(point for point in points if point.isalnum())
+def _mention_released_points(store: Store) -> None:
+    if any("inputs" not in record for record in store.starting_with("")):
+        print(
+            "This folder has points from a release that did not record its code, so none of them "
+            "is reused. They are kept, and batchline-report shows them.",
+            flush=True,
+        )

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from batchline.scheduling.loading import policy_of
 from batchline.simulation.cost_model import CostModel
-from batchline.spec.config_json import ConfigJson
-from batchline.spec.loading import load_config, load_spec
+from batchline.spec.loading import load_spec
 from batchline.spec.model import ModelSpec
 from batchline.speculation.draft_model import require_same_vocabulary
 from batchline_lab.measure.probes import LONG_PROBE
-from batchline_lab.results.tracking import resolve_mode
+from batchline_lab.results.tracking import require_login
 from batchline_lab.sweep.engines import read_costs
 from batchline_lab.sweep.settings import Settings
 from batchline_lab.sweep.steady_trace import TraceQuery, read_steady_trace
@@ -21,14 +20,14 @@ class Point(NamedTuple):
     settings: Settings
     trace: Trace | None
     spec: ModelSpec
-    model_config: ConfigJson  # that `spec` was parsed from
     costs: CostModel | None  # for a simulated point
     draft_spec: ModelSpec | None = None
 
 
 def read_point(settings: Settings, launch_folder: Path) -> Point:
     """Loads no weights, so a bad setting is refused, and a finished point skipped, cheaply."""
-    resolve_mode(settings.wandb.mode)  # refuses `online` without a key
+    if settings.wandb.mode == "online":
+        require_login()
     policy_of(settings.engine)
     workload = settings.workload
     trace = None
@@ -55,7 +54,6 @@ def read_point(settings: Settings, launch_folder: Path) -> Point:
         settings=settings,
         trace=trace,
         spec=spec,
-        model_config=load_config(settings.model.path, prefer_built_in=needs_no_weights),
         costs=read_costs(settings, spec) if settings.simulated else None,
         draft_spec=draft_spec,
     )

@@ -1,41 +1,51 @@
 """Plots, the report and W&B runs. The results are saved first, so a failure is only a warning."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
 from rich.console import Console
 
 from batchline_lab.results import tracking
 from batchline_lab.results.answers import answer_lines
+from batchline_lab.results.axes import swept_axes
+from batchline_lab.results.files import write_atomically
 from batchline_lab.results.page import write_report
 from batchline_lab.results.point_result import PointResult
 from batchline_lab.results.record import PointRecord
+from batchline_lab.results.report import print_summary
 from batchline_lab.results.store import Store
-from batchline_lab.results.table import cells_of
-from batchline_lab.sweep.identity import digest
+from batchline_lab.results.table import build_table, cells_of, write_table
+from batchline_lab.results.versions import conflicts, digest, inputs_of
 
 THROUGHPUT_LATENCY = "throughput_latency.png"
 HEAT_MAPS = "heat_maps.png"
 REPORT = "report.html"
+SHOWN = ("results.csv", THROUGHPUT_LATENCY, HEAT_MAPS, REPORT)
 LOGGED = "logged-to-wandb"
+GROUP = "wandb-group.json"
 RECORDS = ("requests.csv", "steps.npz", "slots.npz")
 MOST_RECORD_BYTES = 2**30  # in an artifact
 MOST_ANSWER_LINES = 200
 
 
 def track_point(store: Store, record: PointRecord, name: str, console: Console) -> None:
-    """A point that could not be logged is tried again when the sweep resumes."""
+    """Log it once in its group. If that fails, it is tried again when the sweep resumes."""
     point = record["point"]
     logged = store.folder(point) / LOGGED
     with _survivable("W&B logging", console):
         settings = tracking.Tracking.model_validate(record["config"]["wandb"])
-        if logged.exists() or tracking.resolve_mode(settings.mode) == "disabled":
+        if tracking.resolve_mode(settings.mode) == "disabled":
+            return
+        group = _group(store, [record])
+        if logged.exists() and logged.read_text() == group:
             return
         tracking.log_run(
             settings=settings,
             folder=store.root,
-            group=_group(store),
+            group=group,
             name=name or point,
             config={**record["config"], "provenance": record["provenance"]},
             summary={
@@ -48,7 +58,7 @@ def track_point(store: Store, record: PointRecord, name: str, console: Console) 
             steps=store.columns(point, "steps") if record["status"] == "ok" else {},
             commit=record["provenance"]["commit"],
         )
-        logged.touch()
+        logged.write_text(group)
 
 
 def track_sweep(
@@ -66,7 +76,8 @@ def track_sweep(
         if tracking.resolve_mode(settings.mode) == "disabled":
             return
         table = store.root / "results.csv"
-        version = digest({"table": table.read_bytes()})
+        group = _group(store, records)
+        version = digest([group, table.read_bytes()])
         if logged.exists() and logged.read_text() == version:
             return
         commits = list(dict.fromkeys(record["provenance"]["commit"] for record in records))
@@ -75,7 +86,7 @@ def track_sweep(
         tracking.log_sweep(
             settings=settings,
             folder=store.root,
-            group=_group(store),
+            group=group,
             config={"axes": list(axes), "commits": commits},
             commit=commits[0] if len(commits) == 1 else None,
             answer="\n".join(answer_lines(results, axes)[:MOST_ANSWER_LINES]),
@@ -97,20 +108,44 @@ def draw_point(store: Store, result: PointResult, label: str, console: Console) 
         plots.save(plot.figure, path)
 
 
-def draw_sweep(
-    store: Store, results: Sequence[PointResult], axes: Sequence[str], console: Console
+def show_points(
+    store: Store, records: Sequence[PointRecord], folder: Path, plots: bool, console: Console
 ) -> None:
-    for name in (THROUGHPUT_LATENCY, HEAT_MAPS, REPORT):  # they show an earlier launch's points
-        (store.root / name).unlink(missing_ok=True)
+    """Write the table, the plots and the report of these points into `folder`, and print them."""
+    results = build_table(records)
+    axes = swept_axes(records)
+    write_table(folder / "results.csv", results)
+    for name in (THROUGHPUT_LATENCY, HEAT_MAPS, REPORT):  # they show an earlier table's points
+        (folder / name).unlink(missing_ok=True)
+    if not any(result.ran for result in results):
+        return
+    if plots:
+        _draw_sweep(folder, results, axes, console)
+    with _survivable("Writing the report", console):
+        write_report(
+            path=folder / REPORT,
+            store=store,
+            records=records,
+            results=results,
+            axes=axes,
+            plots=_present(folder, [THROUGHPUT_LATENCY, HEAT_MAPS]),
+        )
+    notes = [note for record in records for note in record["notes"]]
+    print_summary(console, results, axes, notes, folder)
+    for report in _present(folder, [REPORT]):
+        console.print(f"Report: {report}")
+
+
+def _draw_sweep(
+    folder: Path, results: Sequence[PointResult], axes: Sequence[str], console: Console
+) -> None:
+    from batchline_lab.results import plots
 
     timed = [result for result in results if result.is_timed]
     shown = timed or [result for result in results if result.ran]
-    if not shown or not shown[0].settings["plots"]:
-        return
-    from batchline_lab.results import plots
 
     def keep(plot: plots.Plot, name: str) -> None:
-        plots.save(plot.figure, store.root / name)
+        plots.save(plot.figure, folder / name)
         if plot.omission:
             console.print(f"{name}: {plot.omission}. The table has every point.")
 
@@ -122,30 +157,17 @@ def draw_sweep(
             keep(plots.plot_heat_maps(shown, axes), HEAT_MAPS)
 
 
-def report_sweep(
-    store: Store,
-    records: Sequence[PointRecord],
-    results: Sequence[PointResult],
-    axes: Sequence[str],
-    console: Console,
-) -> Path | None:
-    """After `draw_sweep`, whose plots it holds."""
-    path = store.root / REPORT
-    with _survivable("Writing the report", console):
-        write_report(
-            path=path,
-            store=store,
-            records=records,
-            results=results,
-            axes=axes,
-            plots=_present(store.root, [THROUGHPUT_LATENCY, HEAT_MAPS]),
-        )
-        return path
-    return None
-
-
-def _group(store: Store) -> str:
-    return f"{store.root.name}-{digest({'folder': store.root})[:6]}"
+def _group(store: Store, records: Sequence[PointRecord]) -> str:
+    """Return the folder's W&B group. Points that cannot be compared with it begin a new one."""
+    path = store.root / GROUP
+    inputs = inputs_of(records)
+    with FileLock(store.root / ".launches/group.lock"):
+        number, known = json.loads(path.read_bytes()) if path.exists() else (1, {})
+        if conflicts(known, inputs):
+            number, known = number + 1, {}
+        if inputs.keys() - known.keys():
+            write_atomically(path, json.dumps([number, known | inputs]).encode())
+    return f"{store.root.name}-{digest(store.root)[:6]}-{number}"
 
 
 def _point_files(store: Store, results: Sequence[PointResult], console: Console) -> list[Path]:

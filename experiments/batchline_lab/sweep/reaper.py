@@ -1,40 +1,51 @@
-"""Ends a sweep's workers when the sweep ends, even if it was killed.
+"""Ends a sweep's workers and removes its launch's folder, even if the sweep is killed.
 
 A killed process can do nothing, so a small one of its own watches for the end of their pipe.
 """
 
 import os
 import select
-import signal
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import psutil
-
 LOOK_EVERY_S = 0.2
+TO_END_S = 1.0
 
 
 @contextmanager
-def reaping_workers() -> Iterator[None]:
-    """Leaving the block in good order ends nothing: the launcher has then seen to its workers."""
-    command = [sys.executable, "-P", __file__, str(os.getpid())]
+def reaping(folder: os.PathLike[str], has_workers: bool) -> Iterator[None]:
+    """Leave the cleaning to the reaper, unless the block ends with the folder already gone."""
+    parent = [str(os.getpid())] if has_workers else []
+    command = [sys.executable, "-P", __file__, os.fspath(folder), *parent]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as reaper:
         yield
-        reaper.kill()
+        if not os.path.exists(folder):  # the launcher has seen to its workers
+            reaper.kill()
 
 
-def _watch(sweep: psutil.Process) -> None:
+def _end_workers_with(parent: int) -> None:
+    import psutil
+
     workers: set[psutil.Process] = set()  # these tell a process from a later one with its id
-    while not select.select([sys.stdin], [], [], LOOK_EVERY_S)[0]:
-        with suppress(psutil.NoSuchProcess):
+    with suppress(psutil.NoSuchProcess):
+        sweep = psutil.Process(parent)
+        while not select.select([sys.stdin], [], [], LOOK_EVERY_S)[0]:
             workers.update(sweep.children(recursive=True))
-    for worker in workers - {psutil.Process()}:
+    workers -= {psutil.Process()}
+    for worker in workers:
         with suppress(psutil.NoSuchProcess):
-            worker.send_signal(signal.SIGTERM)
+            worker.terminate()
+    for worker in psutil.wait_procs(workers, timeout=TO_END_S)[1]:  # submitit's ignore SIGTERM
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
 
 
 if __name__ == "__main__":
-    with suppress(psutil.NoSuchProcess):
-        _watch(psutil.Process(int(sys.argv[1])))
+    folder, *parent = sys.argv[1:]
+    if parent:
+        _end_workers_with(int(parent[0]))
+    sys.stdin.read()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,5 @@
 import json
-import os
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,8 @@ from batchline_lab.results import tracking
 from batchline_lab.sweep import publish
 from support.offline_runs import offline_runs
 from support.sweeps import SIMULATED, column, stored_points, sweep
+
+NETRC = f"machine api.wandb.ai login user password {'a' * 40}"
 
 
 def test_a_wandb_failure_loses_nothing_and_is_made_up_on_resume(tmp_path, capsys, monkeypatch):
@@ -82,12 +84,15 @@ def test_an_offline_sweep_holds_its_table_plots_commit_and_records(tmp_path):
 @pytest.fixture
 def bare(monkeypatch, tmp_path):
     """No key and no settings. These tests only resolve the mode, and start no run."""
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL"):
+    import wandb  # noqa: F401 (it subclasses socket)
+
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "user"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket, "socket", lambda *_, **__: pytest.fail("it opened a socket"))
 
 
 def write_settings(folder, text):
@@ -97,7 +102,7 @@ def write_settings(folder, text):
 
 def test_auto_is_online_only_with_a_key_for_the_server_in_use(bare):
     assert tracking.resolve_mode("auto") == "offline"
-    Path("netrc").write_text("machine api.wandb.ai login user password key")
+    Path("netrc").write_text(NETRC)
     assert tracking.resolve_mode("auto") == "online"
     write_settings("user", "[default]\nbase_url = https://wandb.example")
     assert tracking.resolve_mode("auto") == "offline"
@@ -120,7 +125,7 @@ def test_auto_is_online_only_with_a_key_for_the_server_in_use(bare):
     ],
 )
 def test_auto_follows_wandbs_own_settings(modes, resolved, bare, monkeypatch):
-    Path("netrc").write_text("machine api.wandb.ai login user password key")
+    Path("netrc").write_text(NETRC)
     for place, mode in modes.items():
         if place == "environment":
             monkeypatch.setenv("WANDB_MODE", mode)
@@ -128,29 +133,52 @@ def test_auto_follows_wandbs_own_settings(modes, resolved, bare, monkeypatch):
             write_settings(place, f"[default]\nmode = {mode}\n")
     assert tracking.resolve_mode("auto") == resolved
 
-    import wandb
-
-    own = wandb.Settings(settings_system="user/settings", silent=True)
-    own.update_from_system_settings()
-    own.update_from_env_vars(os.environ)
-    assert (own._offline, own._noop) == (resolved == "offline", resolved == "disabled")
-
 
 @pytest.mark.parametrize(
     "text",
-    ["\ufeff[default]\r\nmode = offline\r\n", "[default]\nMode: OFFLINE ", "[default]\nmode=of"],
+    [
+        "\ufeff[default]\r\nmode = offline\r\n",
+        "[default]\nMode: OFFLINE ",
+        "[default]\nmode=of",
+        "mode = offline",
+    ],
 )
 def test_a_settings_file_edited_by_hand_never_leads_online(text, bare):
-    Path("netrc").write_text("machine api.wandb.ai login user password key")
+    Path("netrc").write_text(NETRC)
     write_settings("wandb", text)
     assert tracking.resolve_mode("auto") == "offline"
 
 
-def test_a_settings_file_that_cannot_be_read_is_named(bare):
-    write_settings("wandb", "mode = offline")
-    with pytest.raises(SettingError, match="wandb/settings cannot be read"):
-        tracking.resolve_mode("auto")
-    assert tracking.resolve_mode("offline") == "offline"
+@pytest.mark.parametrize("way", ["WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "settings"])
+def test_each_way_to_log_in_counts(way, bare, monkeypatch):
+    with pytest.raises(SettingError, match="needs a login"):
+        tracking.require_login()
+    if way == "settings":
+        write_settings("user", f"[default]\napi_key = {'a' * 40}")
+    else:
+        monkeypatch.setenv(way, "a" * 40)
+    tracking.require_login()
+    assert tracking.resolve_mode("auto") == "online"
+
+
+def test_points_of_an_edited_policy_begin_a_new_group_that_is_whole(tmp_path, monkeypatch):
+    logged = []
+    monkeypatch.setattr(tracking, "log_run", lambda **run: logged.append(run))
+    monkeypatch.setattr(tracking, "log_sweep", lambda **run: logged.append(run))
+    policy = tmp_path / "mine.py"
+
+    def groups(body):
+        logged.clear()
+        policy.write_text(f"from batchline import Policy\nclass Mine(Policy): {body}")
+        grid = (f"policy=continuous,{policy}:Mine", "workload.num_requests=2")
+        assert sweep(tmp_path, *SIMULATED, *grid, "wandb.mode=offline") == 0
+        return [run["group"] for run in logged]
+
+    before = groups("pass")
+    after = groups("...")
+    assert len(before) == len(after) == 3
+    assert len(set(before)) == len(set(after)) == 1
+    assert before != after
 
 
 def test_long_runs_are_thinned_evenly():

@@ -5,13 +5,15 @@ import psutil
 import pytest
 
 from batchline_lab.sweep import launch
+from batchline_lab.sweep.resume import Resume
 from support.sweeps import COMMAND, SIMULATED, column, sweep, table
 
 GRID = (*SIMULATED, "workload.num_requests=4", "max_num_seqs=1,2,3,4")
 
 
 def interrupt_call(monkeypatch, name, number):
-    original = getattr(launch, name)
+    owner = Resume if name == "reuse_or_run" else launch
+    original = getattr(owner, name)
     calls = iter(range(1, 100))
 
     def call(*arguments):
@@ -19,7 +21,7 @@ def interrupt_call(monkeypatch, name, number):
             raise KeyboardInterrupt
         return original(*arguments)
 
-    monkeypatch.setattr(launch, name, call)
+    monkeypatch.setattr(owner, name, call)
 
 
 def test_ctrl_c_leaves_every_finished_point_in_the_table(tmp_path, monkeypatch):
@@ -37,7 +39,7 @@ def test_an_interrupted_rerun_does_not_shrink_the_table(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_while_plotting_is_no_traceback(tmp_path, monkeypatch, capsys):
-    interrupt_call(monkeypatch, "draw_sweep", 1)
+    interrupt_call(monkeypatch, "show_points", 1)
     assert sweep(tmp_path, *GRID) == 130
     assert "Interrupted" in capsys.readouterr().err
     assert len(table(tmp_path)) == 4
@@ -86,12 +88,21 @@ def test_a_large_grid_runs_a_point_before_it_has_composed_the_rest(tmp_path, mon
     assert 0 < len(composed) < 20
 
 
-def test_joblib_workers_end_with_a_killed_sweep(tmp_path):
-    long = ("workload.num_requests=200000", "seed=0,1", "hydra.launcher.n_jobs=2")
-    command = [*COMMAND, f"output_dir={tmp_path}", *SIMULATED, "hydra/launcher=joblib", *long]
+@pytest.mark.parametrize(
+    ("launcher", "worker", "processes"),
+    [
+        (("hydra/launcher=joblib", "hydra.launcher.n_jobs=2"), "loky", 3),
+        pytest.param(("hydra/launcher=submitit_local",), "submitit.", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_workers_and_their_folder_end_with_a_killed_sweep(tmp_path, launcher, worker, processes):
+    long = ("workload.num_requests=200000", "seed=0,1")
+    command = [*COMMAND, f"output_dir={tmp_path}", *SIMULATED, *launcher, *long]
     with subprocess.Popen(command) as process:
         sweep_process = psutil.Process(process.pid)
-        while sum("loky" in " ".join(each.cmdline()) for each in sweep_process.children()) < 3:
+        while (
+            sum(worker in " ".join(each.cmdline()) for each in sweep_process.children()) < processes
+        ):
             assert process.poll() is None
             time.sleep(0.1)
         time.sleep(1)
@@ -108,3 +119,4 @@ def test_joblib_workers_end_with_a_killed_sweep(tmp_path):
     for each in left:
         each.kill()
     assert left == []
+    assert not list(tmp_path.glob(".launches/*/"))

@@ -20,12 +20,13 @@ def test_the_manual_shows_that_file():
     assert len(example.splitlines()) < 40
 
 
-def test_a_hook_that_raises_fails_its_point_alone(tmp_path):
+def test_a_hook_that_raises_fails_its_point_alone(tmp_path, capsys):
     policies = f"policy=continuous,{ROOT}/docs/examples/deadlines.py:Deadlines"
     assert sweep(tmp_path, *SIMULATED, policies) == 1
     good, bad = table(tmp_path)
     assert good["status"] == "ok"
-    assert "Deadlines.token_budget: raised KeyError('tokens')" in bad["error"]
+    assert "Deadlines.token_budget: raised KeyError" in bad["error"]
+    assert "raised KeyError('tokens')" in capsys.readouterr().err
 
 
 def test_editing_a_module_or_its_base_runs_the_point_again(tmp_path, monkeypatch):

@@ -48,6 +48,7 @@ def test_a_killed_sweep_resumes_to_the_same_table(tmp_path, capsys, undisturbed,
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == status
     assert 0 < len(table(tmp_path)) < 6
+    assert not list(tmp_path.glob(".launches/*/"))  # the reaper held stderr open until it was done
 
     assert sweep(tmp_path, *GRID) == 0
     assert REUSED in capsys.readouterr().out
@@ -92,7 +93,7 @@ def test_resuming_keeps_the_fields_that_another_release_stored(tmp_path):
     assert sweep(tmp_path, *SIMULATED) == 0
     (record,) = stored_points(tmp_path)
     config = record["config"]
-    for part in (record, config, config["workload"], record["provenance"], record["repeats"][0]):
+    for part in (record, record["provenance"], record["repeats"][0]):
         part["unknown"] = [1, {"two": None}]
     record["metrics"]["unknown_metric"] = 3
     record["facts"]["unknown_fact"] = "four"
@@ -105,7 +106,6 @@ def test_resuming_keeps_the_fields_that_another_release_stored(tmp_path):
     (row,) = table(tmp_path)
     assert row["unknown_metric"] == "3"
     assert row["unknown_fact"] == "four"
-    assert "workload.unknown" not in row  # it would set this point apart from its rivals
 
 
 def test_a_folder_in_use_is_refused(tmp_path, capsys):
@@ -113,6 +113,13 @@ def test_a_folder_in_use_is_refused(tmp_path, capsys):
     with FileLock(tmp_path / ".launches/lock"):
         assert sweep(tmp_path, *SIMULATED) == 2
     assert "in use" in capsys.readouterr().err
+    assert not list(tmp_path.glob(".launches/*/"))
+
+
+def test_what_a_power_cut_left_is_removed(tmp_path):
+    (tmp_path / ".launches/0123/0").mkdir(parents=True)
+    assert sweep(tmp_path, *SIMULATED) == 0
+    assert not list(tmp_path.glob(".launches/*/"))
 
 
 def test_a_folder_of_a_newer_format_is_refused(tmp_path, capsys):

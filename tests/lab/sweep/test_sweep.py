@@ -109,7 +109,7 @@ def test_failed_points_are_recorded_and_the_others_kept(tmp_path, capsys, monkey
     refused, crashed, ran = stored_points(tmp_path)
     assert refused["error"].startswith("block_size must be")
     assert "traceback" not in refused
-    assert crashed["error"] == "ZeroDivisionError: a bug"
+    assert crashed["error"] == "ZeroDivisionError (details on the terminal alone)"
     assert "crash_at_block_size_2" in crashed["traceback"]
     assert ran["error"] is None
     assert "error: ZeroDivisionError: a bug (at block_size=2)" in capsys.readouterr().err
