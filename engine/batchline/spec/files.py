@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from hashlib import blake2b
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -13,16 +12,6 @@ from batchline.checks import SettingError
 
 if TYPE_CHECKING:
     from batchline.spec.hub import HubCommit
-
-# What a folder's revision covers. Results or logs that are kept beside a model do not change it.
-MODEL_FILES = (
-    "*config*.json",
-    "*token*.json",
-    "*.index.json",
-    "*.jinja",
-    "*.safetensors",
-    "*.bin",
-)
 
 
 class ModelFiles:
@@ -57,21 +46,6 @@ class ModelFiles:
             return None
         self.find("config.json")  # settles it, if nothing has been fetched yet
         return self._hub.commit
-
-    def revision(self) -> str:
-        """Return a name that changes when the model's files do, without reading any weights."""
-        if self._folder is None:
-            return self.commit() or self.require("tokenizer.json").parent.name
-        paths = {path for pattern in MODEL_FILES for path in self._folder.glob(pattern)}
-        if self._config:
-            paths.add(self._config)
-        states = [
-            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-            for path in sorted(paths)
-            if path.is_file()
-        ]
-        digest = blake2b(repr(states).encode(), digest_size=8).hexdigest()
-        return f"{self._folder.resolve()}@{digest}"
 
     def find(self, name: str) -> Path | None:
         """Return None only if the model lacks the file. A hub that fails is an error."""

@@ -139,7 +139,7 @@ def test_an_old_cached_config_is_not_mixed_with_newer_files(hub):
     llm = LLM(REPO)
     assert generate(llm) == generate(hub.commits[NEW]) != generate(hub.commits[OLD])
     assert 7 in read_eos_ids(llm.executor.files, None)
-    assert ModelFiles(REPO).revision() == NEW
+    assert ModelFiles(REPO).commit() == NEW
 
 
 def test_a_rank_reads_the_commit_of_the_spec_that_it_is_sent(hub):
@@ -157,7 +157,7 @@ def test_a_draft_model_keeps_to_one_commit(hub, tiny_model):
 
     target = ModelExecutor(tiny_model, EngineConfig(speculation="draft", draft_model=REPO))
     hub.main = NEW
-    assert open_drafter(target).executor.files.revision() == OLD
+    assert open_drafter(target).executor.files.commit() == OLD
     assert not any(NEW in path for path in hub.asked)
 
 
@@ -184,19 +184,10 @@ def test_a_cached_model_runs_without_the_hub(hub, cached_by, outage, monkeypatch
     assert llm.tokenizer and generate(llm) == generate(hub.commits[OLD])
 
 
-def test_the_simulator_and_a_revision_need_only_the_config_and_ask_once(hub):
-    assert ModelFiles(REPO).revision() == OLD
+def test_the_simulator_and_a_commit_need_only_the_config_and_ask_once(hub):
+    assert ModelFiles(REPO).commit() == OLD
     assert all(path.endswith("/config.json") for path in hub.asked)
     hub.asked.clear()
     load_spec(REPO, prefer_built_in=True)
-    assert ModelFiles(REPO).revision() == OLD
+    assert ModelFiles(REPO).commit() == OLD
     assert hub.asked == []
-
-
-def test_a_folders_revision_follows_its_model_alone(tiny_model, tmp_path):
-    folder = copytree(tiny_model, tmp_path / "model")
-    before = ModelFiles(folder).revision()
-    (folder / "results.csv").write_text("")
-    assert ModelFiles(folder).revision() == before
-    rewrite_tensors(folder / "model.safetensors", lambda old: {n: -x for n, x in old.items()})
-    assert ModelFiles(folder).revision() != before
