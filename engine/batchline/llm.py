@@ -5,7 +5,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from os import PathLike
@@ -122,7 +122,7 @@ class LLM:
 
     def close(self) -> None:
         """Ends the other ranks. Requests that are still open get no further output."""
-        with self._turn:
+        with self._lock if self._process == os.getpid() else nullcontext():
             self._closed = True
             self.executor.close()
 

@@ -38,7 +38,7 @@ class Vocabulary:
     def _read(self, token: int) -> tuple[bytes, bytes]:
         once = self._pipeline.decode([token], skip_special_tokens=False)
         if REPLACEMENT in once:
-            written = self._pipeline.id_to_token(token)
+            written = str(self._pipeline.id_to_token(token))
             if byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", written):
                 return bytes.fromhex(byte[1]), bytes.fromhex(byte[1])
             if REPLACEMENT not in written:

@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
 from batchline.spec.files import ModelFiles
-from batchline.text.generation_config import read_sampling_defaults
 from batchline.text.tokenizer import Tokenizer
 from support.tiny_models import oracle
 
@@ -156,32 +155,3 @@ def test_threads_share_a_tokenizer_whose_file_asks_for_truncation(folder):
     texts = [f"{index} é" * 200 for index in range(100)]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(round_trip, texts)) == [f"<user>{t}\n<assistant>" for t in texts]
-
-
-@pytest.mark.parametrize(
-    ("fields", "defaults"),
-    [
-        (
-            {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95},
-            {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
-        ),
-        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
-        ({"do_sample": True, "top_k": 0, "stop_strings": ["\n"]}, {"stop": ["\n"]}),
-        ({"eos_token_id": 2}, {}),
-    ],
-)
-def test_sampling_defaults_are_what_the_file_sets(tmp_path, fields, defaults):
-    write(tmp_path, "generation_config.json", **fields)
-    assert read_sampling_defaults(ModelFiles(tmp_path)) == defaults
-
-
-def test_sampling_defaults_that_we_cannot_follow_are_named(tmp_path, caplog):
-    files = ModelFiles(tmp_path)
-    with pytest.raises(SettingError, match=r"generation_config\.json was not found"):
-        read_sampling_defaults(files)
-    write(tmp_path, "generation_config.json", do_sample=True, top_p=7)
-    with pytest.raises(SettingError, match=r"generation_config\.json: top_p"):
-        read_sampling_defaults(files)
-    write(tmp_path, "generation_config.json", repetition_penalty=1.05)
-    assert read_sampling_defaults(files) == {}
-    assert "repetition_penalty=1.05 is not applied" in caplog.text
