@@ -21,7 +21,6 @@ from batchline.sampling_params import SamplingParams
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.loading import policy_of
 from batchline.scheduling.request import FinishReason
-from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config
 from batchline.text.generation_config import read_eos_ids
 from batchline.text.stream import TextStream
@@ -95,7 +94,7 @@ class LLM:
         self.tokenizer: Tokenizer | None = None
         self._eos_ids: frozenset[int] = frozenset()
         if not (self.config.random_weights and built_in_config(self.model)):
-            files = ModelFiles(self.model)
+            files = self.executor.files
             self.tokenizer = Tokenizer(files) if files.find("tokenizer.json") else None
             self._eos_ids = read_eos_ids(files, self.tokenizer.eos_id if self.tokenizer else None)
 

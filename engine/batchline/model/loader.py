@@ -2,14 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchline.model.operations import Linear, Operations
 from batchline.model.ranks import Ranks
 from batchline.model.weights import Dimension, Weights
 from batchline.spec.sharding import Share, share_of, share_of_kv_heads
+
+UNFUSED_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_fast": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +41,7 @@ class Loader:
         """Return the function from a fused (gate, up) projection to activation(gate) * up."""
         if activation == "silu":
             return self.operations.gate
-        from transformers.activations import ACT2FN
-
-        activate: Callable[[Tensor], Tensor] = ACT2FN[activation]
+        activate = UNFUSED_ACTIVATIONS[activation]
 
         def gate_of(gate_up: Tensor) -> Tensor:
             gate, up = gate_up.chunk(2, -1)

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
+from batchline.model.loader import UNFUSED_ACTIVATIONS
+from batchline.spec.config_json import ACTIVATIONS
 from batchline.spec.loading import load_spec
 from support.generation import generate
 from support.tiny_models import (
@@ -223,3 +225,11 @@ def test_an_index_may_not_point_outside_the_folder(tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(SettingError, match="outside its folder"):
         LLM(folder)
+
+
+@pytest.mark.parametrize("name", sorted(set(ACTIVATIONS) - {"silu", "swish"}))
+def test_each_activation_is_that_of_transformers(name):
+    from transformers.activations import ACT2FN
+
+    x = torch.linspace(-6, 6, 101)
+    torch.testing.assert_close(UNFUSED_ACTIVATIONS[name](x), ACT2FN[name](x))
