@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = (
     "study=single",
     "executor=sim",
+    "overlap=false",
     "model=llama3-8b",
     "max_num_seqs=64",
     "workload.num_requests=300",

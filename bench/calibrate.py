@@ -56,7 +56,12 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1; got {options.rounds}")
     if options.data is None:
+        if options.local.is_dir():
+            parser.error(f"--local {options.local} is a folder; name the JSON file to write")
+        options.local.parent.mkdir(parents=True, exist_ok=True)
         calibrate_here(
             profile=options.local,
             model=options.model,

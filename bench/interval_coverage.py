@@ -43,7 +43,9 @@ def simulate(costs: CostModel, chunk_size: int, requests: int, rate: float, seed
         name="heavy_tail", num_requests=requests, rate=rate, input_len=256, output_len=32
     )
     vocab = costs.spec.vocab
-    engine = simulated_engine(EngineConfig(chunk_size=chunk_size, max_num_seqs=SLOTS), costs)
+    engine = simulated_engine(
+        EngineConfig(chunk_size=chunk_size, max_num_seqs=SLOTS, overlap=False), costs
+    )
     run = replay(engine, build_workload(workload, seed, vocab), vocab)
     intervals = run_intervals(run.requests, run.gaps_ms, Limits())
     metrics = as_figures(measure(run, Limits(), SLOTS))

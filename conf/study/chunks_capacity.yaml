@@ -4,6 +4,7 @@ defaults:
   - override /model: llama3-8b
 
 executor: sim
+overlap: false # as when the paper's table was made
 max_num_seqs: 256
 capacity: {search: true, max_queue_s: 0.5}
 workload: {num_requests: 600, input_cv: 0.5, output_len: 128}

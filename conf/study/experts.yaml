@@ -6,7 +6,6 @@ defaults:
 
 executor: sim
 chunk_size: 2048
-overlap: true
 cases: # clients, requests
   batch_1: [1, 12]
   batch_4: [4, 24]

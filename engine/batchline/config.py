@@ -137,7 +137,7 @@ class EngineConfig(SchedulerConfig):
             )
 
     def overlaps(self, on_gpu: bool) -> bool:
-        """By default only on a real GPU: a CPU has nothing to plan with while it computes."""
+        """By default only a GPU, real or simulated, overlaps: a CPU is busy while it computes."""
         if self.overlap is None:
             return on_gpu and self.speculation == "none"
         return self.overlap

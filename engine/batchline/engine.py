@@ -57,7 +57,7 @@ class Step(NamedTuple):
         return self.scheduler_s + self.model_s
 
 
-class _Launched(NamedTuple):
+class Launched(NamedTuple):
     plan: Plan
     seated: tuple[Request, ...]
     submission: Submission
@@ -82,17 +82,17 @@ class Engine:
         self.overlap = overlap
         self.drafter = drafter
         self._label = label
-        self._in_flight: _Launched | None = None
+        self.in_flight: Launched | None = None
         self._last_commit = -math.inf
 
     def step(self, more_arrivals: bool = False) -> Step | None:
         """Finishes one step. None when there is nothing to run yet."""
         try:
-            away_s = self.clock.now() - self._last_commit if self._in_flight else 0.0
-            oldest = self._in_flight or self._launch(more_arrivals)
+            away_s = self.clock.now() - self._last_commit if self.in_flight else 0.0
+            oldest = self.in_flight or self._launch(more_arrivals)
             if oldest is None:
                 return None
-            self._in_flight = self._launch(more_arrivals) if self.overlap else None
+            self.in_flight = self._launch(more_arrivals) if self.overlap else None
             return self._finish(oldest, away_s)
         except BaseException:  # Ctrl-C too: the engine stays usable
             self._cancel()
@@ -100,12 +100,23 @@ class Engine:
 
     def discard_step_in_flight(self) -> None:
         """Waits until the device is idle. Whatever the step held is planned again if wanted."""
-        if launched := self._in_flight:
+        if launched := self.in_flight:
             self._cancel()
             launched.submission.result()
 
+    def replace_step_in_flight(self, end: float, more_arrivals: bool) -> float:
+        """Launch the next step, wait until `end`, and return the seconds waited.
+
+        This is for a simulation that commits the step in flight itself.
+        """
+        self.in_flight = self._launch(more_arrivals)
+        waiting_since = self.clock.now()
+        self.clock.wait_until(end)
+        self._last_commit = self.clock.now()
+        return self._last_commit - waiting_since
+
     def has_work(self) -> bool:
-        return self._in_flight is not None or self.scheduler.has_work()
+        return self.in_flight is not None or self.scheduler.has_work()
 
     def seconds_until_work(self, more_arrivals: bool) -> float:
         """Infinite if only an arrival can end the wait."""
@@ -121,9 +132,9 @@ class Engine:
         self.clock.wait_until(moment)
 
     def _next_work_time(self, more_arrivals: bool) -> float:
-        return -math.inf if self._in_flight else self.scheduler.next_work_time(more_arrivals)
+        return -math.inf if self.in_flight else self.scheduler.next_work_time(more_arrivals)
 
-    def _launch(self, more_arrivals: bool) -> _Launched | None:
+    def _launch(self, more_arrivals: bool) -> Launched | None:
         start = self.clock.now()
         with self._label("batchline.plan"):
             plan = self.scheduler.plan(start, more_arrivals)
@@ -136,9 +147,9 @@ class Engine:
                 plan = self.drafter.extend(plan, self.scheduler.planned_requests())
         with self._label("batchline.run"):
             submission = self.executor.submit(plan)
-        return _Launched(plan, seated, submission, start, planned, submitted=self.clock.now())
+        return Launched(plan, seated, submission, start, planned, submitted=self.clock.now())
 
-    def _finish(self, launched: _Launched, away_s: float) -> Step:
+    def _finish(self, launched: Launched, away_s: float) -> Step:
         waiting_since = self.clock.now()
         with self._label("batchline.run"):
             executed = launched.submission.result()
@@ -173,5 +184,5 @@ class Engine:
 
     def _cancel(self) -> None:
         """The device needs no telling: later steps run after these, and overwrite their work."""
-        self._in_flight = None
+        self.in_flight = None
         self.scheduler.cancel_plans()

@@ -29,6 +29,10 @@ class BlockPool:
 
     def allocate(self, count: int, cached: Sequence[int] = ()) -> tuple[int, ...] | None:
         """`count` blocks, the `cached` ones first. None, and no change, if too few are free."""
+        if count == 1 and self._empty and not cached:  # a decode's next block: most calls
+            block = self._empty.pop()
+            self._references[block] = 1
+            return (block,)
         shared = sum([self._references[block] > 0 for block in cached]) if cached else 0
         if count - shared > self.num_free:
             return None

@@ -94,13 +94,18 @@ class Request:
     def schedule_decode(self) -> Span | None:
         """`schedule(1)`, if that is of its newest output and needs no block. Most spans are."""
         start = self.num_scheduled
-        is_newest = start == self.num_tokens - 1 and start >= self.most_computed and self.output
-        if not is_newest or start >= self.num_slots:
+        if start >= self.num_slots or start < self.most_computed:
+            return None
+        if self.num_tokens <= start < self.longest - 1:  # a step in flight samples it
+            token = UNKNOWN
+        elif start == self.num_tokens - 1 and self.output:
+            token = self.output[-1]
+        else:
             return None
         self.num_scheduled = start + 1
         fields = (
             self.id,
-            (self.output[-1],),
+            (token,),
             range(start, start + 1),
             start,
             self.blocks,

@@ -93,18 +93,34 @@ class Scheduler:
 
     def _ending(self) -> Set[Request]:
         in_flight = self._uncommitted[-1].requests.values() if self._uncommitted else ()
-        return {request for request in in_flight if not self._unscheduled(request)}
+        near_end = [
+            request for request in in_flight if request.num_scheduled + 1 >= request.longest
+        ]
+        return {request for request in near_end if not self._unscheduled(request)}
 
     def _fill(self, draft: Draft, more_arrivals: bool) -> None:
         if self.config.prefill_first:
             self._continue(draft, [request for request in self.running if not request.is_decoding])
             self._admit(draft, more_arrivals)
             if not draft.spans:
-                self._continue(draft, list(self.running))
+                self._continue_all(draft)
         else:
             # Only the youngest request can be in mid-prompt, so no decode waits behind a chunk.
-            self._continue(draft, list(self.running))
+            self._continue_all(draft)
             self._admit(draft, more_arrivals)
+
+    def _continue_all(self, draft: Draft) -> None:
+        """`_continue` for every running request, with its commonest case written out for speed."""
+        running = self.running
+        spans = draft.spans
+        planned = draft.requests
+        for request in list(running):
+            if draft.budget and (decode := request.schedule_decode()):  # never of an evicted one
+                spans[request.id] = decode
+                planned[request.id] = request
+                draft.budget -= 1
+            elif request in running:
+                self._schedule(draft, request)
 
     def _continue(self, draft: Draft, requests: Iterable[Request]) -> None:
         for request in requests:

@@ -29,7 +29,9 @@ def attention_work(spans: Sequence[Span], window: int | None) -> AttentionWork:
             seen = start + 1 if start < reach else reach
             decodes += 1
             decode_keys += seen
-        elif start >= span.prompt_length and span.useful and not span.recomputed:
+            useful_pairs += seen * span.useful
+            continue
+        if start >= span.prompt_length and span.useful and not span.recomputed:
             context = min(start, reach) + length
             seen = length * context
             decodes += 1

@@ -7,9 +7,9 @@ from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
-from batchline.checks import require_integer, require_number
+from batchline.checks import SettingError, require_integer, require_number
 from batchline.config import EngineConfig
-from batchline.scheduling.plan import Span
+from batchline.scheduling.plan import Span, synthetic_span
 from batchline.scheduling.shared_prefixes import CascadeRule, cascade_rule, widest_window
 from batchline.simulation import operators
 from batchline.simulation.attention_work import AttentionWork, attention_work
@@ -23,10 +23,11 @@ from batchline.spec.memory import GIB, ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec
 from batchline.spec.sharding import shard
 
-# Raise it with any change of code that prices a step differently: stored points then run again.
+# Raise it with any change of code that prices a step differently: a comparison then warns of it.
 COST_MODEL_VERSION = 2
 RUNTIME_BYTES = GIB  # an allowance for the CUDA context, graphs and communication buffers
 BYTES_PER_LOGIT = 8  # two float32 copies. With it the pool is within 10% of a recorded vLLM's
+LEAST_STEP_S = 1e-9
 GRAPH_TOKENS = 512  # in vLLM's largest CUDA graph
 FLASH_BLOCK = 16  # FlashAttention takes blocks of a multiple of this many tokens
 # Roughly: projections, each with its input's quantisation, norms, attention and all-reduces.
@@ -138,6 +139,8 @@ class CostModel:
             overhead.per_expert_layer * self.counts.expert_layers
             + overhead.per_exchange * self.counts.exchanges
         )
+        if min(self.step([synthetic_span(0, tokens)]).seconds for tokens in (1, 2)) < LEAST_STEP_S:
+            raise SettingError(f"the {hardware.name} profile's costs give a step no time")
 
     def count_blocks(self, config: EngineConfig, draft: "CostModel | None" = None) -> int:
         memory = Memory(
@@ -162,8 +165,8 @@ class CostModel:
         )
         return self.price(work)
 
-    def decodes(self, rows: int, keys: int) -> Iterator[tuple[float, float, float]]:
-        """The seconds, FLOPs and bytes of endless steps of decodes, with `keys` cached at first.
+    def decodes(self, rows: int, keys: int) -> Iterator[tuple[float, float, float, float]]:
+        """Yield the `StepCost` fields of endless steps of decodes, with `keys` cached at first.
 
         It is `price` to the last bit, and quicker, for `is_uniform` models.
         """
@@ -174,14 +177,22 @@ class CostModel:
         per_sequence = self.overhead.per_sequence * rows
         row_flops = rows * (self._token_flops + self._head_flops)
         key_flops = layers.number * 4 * layers.heads.query * self.gpus * layers.heads.dim
+        paging = self.hardware.paging
+        per_step = self._host_per_step
+        number, heads, kv_bytes = layers.number, layers.heads, layers.kv_bytes_per_token
+        rest_s, weight_bytes = rest
+        time = self._decode.time
         for seen in count(keys + rows, rows):
-            layer_s = self._with_decodes(rest.seconds, self._decode, layers.heads, rows, seen)
-            per_step = self._host_per_step + self._time_block_tables(seen)
-            layer_bytes = rest.weight_bytes + layers.kv_bytes_per_token * seen
+            if paging:
+                layer_s = self._with_decodes(rest_s, self._decode, heads, rows, seen)
+                per_step = self._host_per_step + self._time_block_tables(seen)
+            else:
+                layer_s = rest_s + time(operators.decode_attention(heads, rows, seen))
             yield (
-                layers.number * layer_s + head_s + device_s + per_step + per_sequence,
+                number * layer_s + head_s + device_s + per_step + per_sequence,
+                per_step + per_sequence,
                 row_flops + key_flops * seen,
-                layers.number * layer_bytes + self._head_bytes,
+                number * (weight_bytes + kv_bytes * seen) + self._head_bytes,
             )
 
     def price(self, work: StepWork) -> StepCost:

@@ -38,6 +38,14 @@ class SimulatedStep:
         return Executed(zero_tokens(self.plan))
 
 
+class Timeline(NamedTuple):
+    """Consecutive steps' times, as `Engine.step` would record them."""
+
+    starts: "array[float]"
+    model_s: "array[float]"
+    ends: "array[float]"
+
+
 class SimulatedExecutor:
     """Computes nothing: a step takes the time that it would cost, and every token is 0."""
 
@@ -52,7 +60,7 @@ class SimulatedExecutor:
         self.clock = clock
         self._overlap = overlap
         self._cascade = cascade
-        self._busy_until = -math.inf
+        self.busy_until = -math.inf
         self._useful_flops = 0.0
         self._bytes_read = 0.0
 
@@ -62,31 +70,63 @@ class SimulatedExecutor:
         # Under overlap the host does its share now, while the device is on the step before.
         ahead_s = cost.host_seconds if self._overlap else 0.0
         self.clock.wait_until(self.clock.now() + ahead_s)
-        self._busy_until = max(self._busy_until, self.clock.now()) + (cost.seconds - ahead_s)
+        self.busy_until = max(self.busy_until, self.clock.now()) + (cost.seconds - ahead_s)
         self._useful_flops += cost.useful_flops
         self._bytes_read += cost.bytes_read
-        return SimulatedStep(plan, self._busy_until, self.clock)
+        return SimulatedStep(plan, self.busy_until, self.clock)
 
     @property
     def prices_decodes_by_keys(self) -> bool:
         """Their number and the sum of their contexts are then all that matters."""
         return self._cascade is None and self.costs.is_uniform
 
-    def run_decodes(self, cached: Sequence[int], most_steps: int, until: float) -> "array[float]":
-        """One step after another, and at least one, until that time. Returns when each ends."""
+    def run_decodes(self, cached: Sequence[int], max_steps: int, until: float) -> Timeline:
+        """Run one step after another, and at least one, until that time."""
         now = self.clock.now()
-        ends = array("d")
+        starts, model_s, ends = timeline = Timeline(array("d"), array("d"), array("d"))
         costs = self.costs.decodes(rows=len(cached), keys=sum(cached))
-        for seconds, flops, bytes_read in islice(costs, most_steps):
+        for seconds, _, flops, bytes_read in islice(costs, max_steps):
             self._useful_flops += flops
             self._bytes_read += bytes_read
+            starts.append(now)
+            model_s.append((now + seconds) - now)
             now += seconds
             ends.append(now)
             if now >= until:
                 break
-        self._busy_until = now
+        self.busy_until = now
         self.clock.wait_until(now)
-        return ends
+        return timeline
+
+    def overlap_decodes(
+        self, cached: Sequence[int], max_steps: int, until: float, start: float, submitted: float
+    ) -> Timeline:
+        """Follow the step in flight, which has that `start` and `submitted`, with more like it.
+
+        The last stays in flight, so it has no end yet, and its `model_s` lacks the wait for it.
+        """
+        now = self.clock.now()
+        busy_until = self.busy_until
+        starts = array("d", [start])
+        model_s = array("d", [submitted - start])
+        ends = array("d")
+        costs = self.costs.decodes(rows=len(cached), keys=sum(cached) + len(cached))
+        for seconds, host_s, flops, bytes_read in islice(costs, max_steps - 1):
+            self._useful_flops += flops
+            self._bytes_read += bytes_read
+            starts.append(now)
+            submitted = now + host_s
+            end = busy_until if busy_until > submitted else submitted  # of the step before
+            model_s[-1] += end - submitted
+            model_s.append(submitted - now)
+            ends.append(end)
+            busy_until = end + (seconds - host_s)
+            now = end
+            if now >= until:
+                break
+        self.busy_until = busy_until
+        self.clock.wait_until(now)
+        return Timeline(starts, model_s, ends)
 
     def utilisation(self, seconds: float) -> Utilisation:
         return Utilisation(
@@ -112,7 +152,7 @@ def simulated_engine(
         max_model_len=costs.spec.usable_context(config.max_model_len),
         windows=windows,
     )
-    overlap = config.overlaps(on_gpu=False)
+    overlap = config.overlaps(costs.hardware.overlaps)
     cascade = None
     if config.cascade:
         cascade = costs.cascade_rule(config.block_size)._replace(layer_groups=len(windows))

@@ -83,8 +83,7 @@ def expect(
 
     basis = "data sheet" if is_scaled else "operator timings"
     cases = {(case.engine, case.overlap): case for case in validation.cases if case.basis == basis}
-    overlap = config.overlaps(on_gpu=False)
-    all_runs = cases[None, None]
+    overlap = config.overlaps(hardware.overlaps)
     alike = cases.get((engine_profile, overlap))
 
     outside = []
@@ -96,7 +95,8 @@ def expect(
         outside.append("TTFT without both engine_profile=vllm and overlap=true")
     outside += _unseen_in_model(costs, validation.covers)
     outside += _unseen_in_settings(config, size, validation.covers)
-    return Expectation(tpot=(alike or all_runs).tpot, ttft=all_runs.ttft, outside=outside)
+    same_mode = cases["vllm", overlap]  # the one engine that was measured in both
+    return Expectation(tpot=(alike or same_mode).tpot, ttft=same_mode.ttft, outside=outside)
 
 
 def on_block_size(costs: CostModel) -> str | None:

@@ -5,8 +5,10 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-# An integer stays one: a profile's numbers, as written, are part of a stored point's id.
-Coefficient = Annotated[int | float, Field(ge=0, allow_inf_nan=False)]
+MAX_COST_S = 1000
+
+Coefficient = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Seconds = Annotated[Coefficient, Field(le=MAX_COST_S)]
 
 
 class Work(NamedTuple):
@@ -19,19 +21,22 @@ class Work(NamedTuple):
 class Roofline(NamedTuple):
     """Seconds. Memory and compute overlap: not at all at a `sharpness` of 1, wholly as it grows."""
 
-    fixed: Coefficient = 0.0
-    per_byte: Coefficient = 0.0
-    per_flop: Coefficient = 0.0
-    per_item: Coefficient = 0.0
-    per_depth: Coefficient = 0.0
+    fixed: Seconds = 0.0
+    per_byte: Seconds = 0.0
+    per_flop: Seconds = 0.0
+    per_item: Seconds = 0.0
+    per_depth: Seconds = 0.0
     sharpness: Annotated[Coefficient, Field(ge=1)] = 1.0
 
     def time(self, work: Work) -> float:
-        memory = work.bytes * self.per_byte
-        compute = work.flops * self.per_flop
-        power = self.sharpness
-        overlapped: float = (memory**power + compute**power) ** (1 / power)
-        return self.fixed + overlapped + work.items * self.per_item + work.depth * self.per_depth
+        fixed, per_byte, per_flop, per_item, per_depth, sharpness = self
+        size, flops, items, depth = work
+        memory = size * per_byte
+        compute = flops * per_flop
+        overlapped, hidden = (memory, compute) if memory > compute else (compute, memory)
+        if hidden:  # as a ratio, since a high power of microseconds would round to 0
+            overlapped *= (1 + (hidden / overlapped) ** sharpness) ** (1 / sharpness)
+        return fixed + overlapped + items * per_item + depth * per_depth
 
 
 class Heads(NamedTuple):
@@ -81,10 +86,12 @@ def prefill_attention(
 
 
 def decode_attention(heads: Heads, seqs: int, keys: float) -> Work:
-    kv_bytes = 2 * keys * heads.kv * heads.dim * heads.kv_bytes
-    flops = 4 * keys * heads.query * heads.dim
-    depth = min(keys / seqs, 1024)  # past about a thousand keys, a kernel splits the sequence
-    return Work(kv_bytes, flops, seqs * heads.kv, depth)
+    query_heads, kv_heads, dim, element_bytes = heads
+    kv_bytes = 2 * keys * kv_heads * dim * element_bytes
+    flops = 4 * keys * query_heads * dim
+    # Past about a thousand keys, a kernel splits the sequence.
+    depth = keys / seqs if keys < 1024 * seqs else 1024
+    return tuple.__new__(Work, (kv_bytes, flops, seqs * kv_heads, depth))  # quicker than Work(...)
 
 
 def all_reduce(message_bytes: float) -> Work:

@@ -12,7 +12,13 @@ import numpy as np
 from pydantic import Field
 
 from batchline_lab.measure.metrics import Limits, Metrics
-from batchline_lab.measure.probes import Missed, MissWatch, ProbeLengths, steady_throughput
+from batchline_lab.measure.probes import (
+    ENOUGH_REQUESTS,
+    Missed,
+    MissWatch,
+    ProbeLengths,
+    steady_throughput,
+)
 from batchline_lab.measure.replay import Run
 from batchline_lab.section import Positive, Section
 
@@ -21,9 +27,7 @@ LOWEST = 1 / 64
 HIGHEST = 0.97
 ROUGH_SHARE = 1 / 8  # of a long probe's requests, for a first guess
 ROUGH_TOLERANCE = 0.08
-# A probe can tell a steady queue from a growing one if it has this many requests, and this many
-# for each that runs at once.
-ENOUGH_REQUESTS = 1000
+# Beside `ENOUGH_REQUESTS`, a probe needs this many for each request that runs at once.
 ENOUGH_TURNOVERS = 8
 STRETCHES = 10
 
@@ -57,8 +61,7 @@ def search_capacity(
 ) -> Trial:
     """The trial at capacity. If no rate meets the limits, the slowest one, with a capacity of 0."""
     pilot = run_probe(math.inf, lengths.pilot)
-    length_at = lengths.fitted_to(pilot.run)
-    longer = length_at(steady_throughput(pilot.run))
+    longer = lengths.at(steady_throughput(pilot.run))
     if longer > 2 * enough_requests(pilot):  # the probes check the rest
         longer //= 2
     saturated = run_probe(math.inf, longer) if longer > lengths.pilot else pilot
@@ -75,11 +78,11 @@ def search_capacity(
         return trial if is_prompt and trial.metrics["meets_slo"] else None
 
     def roughly_holds(rate: float) -> Trial | None:
-        return holds(rate, min(length_at(rate), max(100, int(ROUGH_SHARE * length_at(rate)))))
+        return holds(rate, min(lengths.at(rate), max(100, int(ROUGH_SHARE * lengths.at(rate)))))
 
     rough = _bisect(roughly_holds, rates[1], rates, first_step=2, tolerance=ROUGH_TOLERANCE)
     guess = rough.met or rates[0]
-    requests = length_at(guess)
+    requests = lengths.at(guess)
     found = _bisect(
         lambda rate: holds(rate, requests),
         start=guess,
@@ -88,7 +91,8 @@ def search_capacity(
         tolerance=settings.tolerance,
     )
 
-    chosen = found.trial or run_probe(rates[0], min(requests, lengths.pilot))
+    # The same requests again, to their end, so that the figures show which limit they miss.
+    chosen = found.trial or run_probe(rates[0], requests)
     metrics = chosen.metrics
     spread = _spread_of_heaviest_load(chosen.run)
     metrics["meets_slo"] = found.met > 0

@@ -64,7 +64,7 @@ class Clients:
         history = array("i", [*finished.prompt[:], *finished.output])
         assert isinstance(turn.request.prompt, array)
         turn.request.prompt[: len(history)] = history
-        self._send_at(answered_at + turn.think_s, turn.request)
+        self._send_at(max(answered_at + turn.think_s, turn.request.arrival), turn.request)
 
     def _send_at(self, moment: float, request: Request) -> None:
         request.arrival = moment

@@ -89,6 +89,11 @@ class RecordMetrics(StandardMetrics, StepMetrics):
 class Metrics(RecordMetrics):
     """Of one run. docs/results.md defines each, and NaN stands for undefined."""
 
+    # For each limit that is set, its latency at `slo.percentile`.
+    slo_ttft_ms: NotRequired[float]
+    slo_tpot_ms: NotRequired[float]
+    slo_itl_ms: NotRequired[float]
+    slo_e2el_ms: NotRequired[float]
     # From the engine.
     pool_blocks: NotRequired[int]
     flop_utilisation: NotRequired[float]
@@ -125,10 +130,9 @@ def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
     itl = run.gaps_ms
     e2el = requests["e2el_ms"]
     samples = {"ttft": ttft, "tpot": tpot, "itl": itl, "e2el": e2el}
-    misses_a_limit = any(
-        _percentile(samples[latency], limits.percentile) > limit
-        for latency, limit in limits.stated().items()
-    )
+    stated = limits.stated()
+    reached = {latency: _percentile(samples[latency], limits.percentile) for latency in stated}
+    misses_a_limit = any(reached[latency] > limit for latency, limit in stated.items())
     metrics: RecordMetrics = {
         "completed": completed,
         "failed": failed,
@@ -155,7 +159,8 @@ def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
         "median_queue_ms": _percentile(requests["queue_ms"], 50),
         **_step_metrics(run.steps, duration, max_num_seqs, input_tokens),
     }
-    return cast(Metrics, metrics)  # the caller may add the optional ones
+    limited = {f"slo_{latency}_ms": value for latency, value in reached.items()}
+    return cast(Metrics, {**metrics, **limited})  # the caller may add the optional ones
 
 
 def _mean(values: NDArray[np.float64]) -> float:

@@ -1,6 +1,7 @@
 """The runs of a capacity search: how long they are, and when one can be given up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -9,41 +10,55 @@ from batchline.scheduling import Request
 from batchline_lab.measure.metrics import Limits
 from batchline_lab.measure.records import gaps_of, latencies_of
 from batchline_lab.measure.replay import Run
+from batchline_lab.workloads.settings import WorkloadSettings
+from batchline_lab.workloads.traces import Trace
 
 LONG_PROBE = 6000  # requests
+# A probe can tell a steady queue from a growing one if it has this many requests.
+ENOUGH_REQUESTS = 1000
 SIMULATED_PILOT = 200
-# A simulated probe's cost, counted in spans so that it is the same on every machine.
-SIMULATED_WORK = 2_100_000
-SPANS_PER_STEP = 12  # a step costs the simulator as much as this many
+SIMULATED_SPANS = 700_000  # that a simulated probe can afford; not seconds, which differ by machine
+PROMPT_TOKENS_PER_SPAN = 512
+REAL_PILOT = 24
+REAL_TRACE_ROWS = 200
 REAL_PROBE_S = 30.0
 
 
 class ProbeLengths(NamedTuple):
-    asked: int | None  # `workload.num_requests`. No long probe is shorter
-    available: int  # in the trace
-    simulated: bool
+    """Numbers of requests."""
 
-    @property
-    def pilot(self) -> int:
-        """A first run, which shows what a request costs."""
-        return min(SIMULATED_PILOT if self.simulated else self.asked or 24, self.available)
+    pilot: int  # of a first run, which shows the saturation throughput roughly
+    long: int | None  # None for a real run of drawn requests, which is limited by its time
 
-    def fitted_to(self, pilot: Run) -> Callable[[float], int]:
-        """From a rate to the number of requests that a long probe can afford."""
-        steps = pilot.steps
-        spans = steps["running"].sum() / len(pilot.requests["request"])  # of one request
-        shortest_step_s = np.percentile(steps["model_s"], 5)
-        saturated_steps = np.count_nonzero(steps["waiting"]) / len(pilot.requests["request"])
+    def at(self, rate: float) -> int:
+        """Return the length of a long probe at this rate."""
+        return self.long or max(self.pilot, min(int(rate * REAL_PROBE_S), LONG_PROBE))
 
-        def length_at(rate: float) -> int:
-            affordable = rate * REAL_PROBE_S
-            if self.simulated:  # a lighter load has shorter steps, and so more for each request
-                own_steps = max(saturated_steps, min(spans, 1 / (rate * shortest_step_s)))
-                affordable = SIMULATED_WORK / (spans + SPANS_PER_STEP * own_steps)
-            wanted = max(min(int(affordable), LONG_PROBE), self.asked or self.pilot)
-            return min(wanted, self.available)
 
-        return length_at
+def probe_lengths(workload: WorkloadSettings, trace: Trace | None, simulated: bool) -> ProbeLengths:
+    """They depend on no setting of the engine, so capacities that are compared share their rows."""
+    asked = workload.num_requests or 0
+    if trace is None and not simulated:
+        return ProbeLengths(pilot=asked or REAL_PILOT, long=None)
+    if not simulated:
+        long = asked or REAL_TRACE_ROWS
+    elif trace is not None and asked >= ENOUGH_REQUESTS:
+        long = asked
+    else:
+        affordable = int(SIMULATED_SPANS / _spans_per_request(workload, trace))
+        long = max(asked, SIMULATED_PILOT, min(affordable, LONG_PROBE))
+    if trace is not None:
+        long = min(long, len(trace.requests))
+    return ProbeLengths(min(long, SIMULATED_PILOT if simulated else asked or REAL_PILOT), long)
+
+
+def _spans_per_request(workload: WorkloadSettings, trace: Trace | None) -> float:
+    if trace is None:
+        return workload.output_len + workload.input_len / PROMPT_TOKENS_PER_SPAN
+    return fmean(
+        (request.output_len or workload.output_len) + request.input_len / PROMPT_TOKENS_PER_SPAN
+        for request in trace.requests
+    )
 
 
 def steady_throughput(saturated: Run) -> float:

@@ -4,6 +4,8 @@ import heapq
 import math
 from array import array
 from collections.abc import Container, Sequence
+from itertools import count
+from operator import truediv
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from batchline.engine import Step
 from batchline.scheduling import Request
 from batchline.scheduling.plan import Span
-from batchline.simulation.strides import Stride
+from batchline.simulation.fast_forward import SteadySteps
 
 Columns = dict[str, NDArray[Any]]
 
@@ -49,6 +51,9 @@ IDLE_RECORD = StepRecord._make([0] * len(StepRecord._fields))._replace(
 )
 START_S, MODEL_S, LIVE_KV_SHARE, BLOCKS_IN_USE = map(
     StepRecord._fields.index, ("start_s", "model_s", "live_kv_share", "blocks_in_use")
+)
+USEFUL_TOKENS, SAMPLED_TOKENS, RUNNING, WAITING = map(
+    StepRecord._fields.index, ("useful_tokens", "sampled_tokens", "running", "waiting")
 )
 
 
@@ -101,25 +106,23 @@ class StepLog:
         )
         self._values.extend(record)
 
-    def add_stride(self, stride: Stride) -> None:
-        rows = len(stride.cached)
-        unchanging = IDLE_RECORD._replace(
-            useful_tokens=rows, sampled_tokens=rows, running=rows, waiting=stride.waiting
-        )
-        values = self._values
-        first = len(values)
-        values += array("d", unchanging) * len(stride.ends)
-
-        start = stride.start
-        live_tokens = sum(stride.cached)
-        places = range(first, len(values), len(unchanging))
-        for place, end, blocks in zip(places, stride.ends, stride.blocks_in_use, strict=True):
-            live_tokens += rows
-            values[place + START_S] = start - self._origin
-            values[place + MODEL_S] = end - start
-            values[place + LIVE_KV_SHARE] = live_tokens / (blocks * self._block_size)
-            values[place + BLOCKS_IN_USE] = blocks
-            start = end
+    def add_steady(self, steady: SteadySteps) -> None:
+        rows = len(steady.cached)
+        record = array("d", IDLE_RECORD)
+        record[USEFUL_TOKENS] = record[SAMPLED_TOKENS] = record[RUNNING] = rows
+        record[WAITING] = steady.waiting
+        values = record * len(steady.starts)
+        width = len(record)
+        live_tokens = count(sum(steady.cached) + rows, rows)
+        slots = [blocks * self._block_size for blocks in steady.blocks_in_use]
+        values[START_S::width] = array("d", [start - self._origin for start in steady.starts])
+        values[MODEL_S::width] = steady.model_s
+        values[LIVE_KV_SHARE::width] = array("d", map(truediv, live_tokens, slots))
+        values[BLOCKS_IN_USE::width] = array("d", steady.blocks_in_use)
+        if load := steady.first_load:  # planned before the latest arrivals and departures
+            values[LIVE_KV_SHARE] = load.live_tokens / slots[0]
+            values[WAITING] = load.waiting
+        self._values += values
 
     def columns(self) -> Columns:
         table = np.frombuffer(self._values).reshape(-1, len(StepRecord._fields))
@@ -180,12 +183,12 @@ class BatchLog:
             self._keep(self._steps, [(len(span.tokens), span.end) for span in step.plan.spans])
         self._steps += 1
 
-    def add_stride(self, stride: Stride) -> None:
-        for index in range(-self._steps % self._every, len(stride.ends), self._every):
+    def add_steady(self, steady: SteadySteps) -> None:
+        for index in range(-self._steps % self._every, len(steady.starts), self._every):
             if (self._steps + index) % self._every == 0:  # n may have doubled meanwhile
-                lengths = [(1, cached + index + 1) for cached in stride.cached]
+                lengths = [(1, cached + index + 1) for cached in steady.cached]
                 self._keep(self._steps + index, lengths)
-        self._steps += len(stride.ends)
+        self._steps += len(steady.starts)
 
     def _keep(self, step: int, lengths: list[tuple[int, int]]) -> None:
         self._lengths[step] = lengths

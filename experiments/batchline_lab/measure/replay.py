@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from batchline import SamplingParams
 from batchline.engine import Engine
 from batchline.scheduling import Request
-from batchline.simulation.strides import can_stride, stride
+from batchline.simulation.fast_forward import can_fast_forward, fast_forward
 from batchline_lab.measure.clients import Clients, NextTurn
 from batchline_lab.measure.records import (
     BatchLog,
@@ -68,15 +68,26 @@ def replay(
     steps = StepLog(origin, scheduler.config.block_size)
     slots = SlotLog()
     batches = BatchLog()
-    may_stride = can_stride(engine)
+    may_skip = can_fast_forward(engine)
+    if may_skip and scheduler.config.policy == "continuous" and not next_turns:
+        for request in requests:  # nothing reads their tokens, and drawing them takes time
+            request.prompt = range(request.prompt_length)
+
+    def send_arrivals() -> bool:
+        clients.send_what_is_due(engine)
+        return clients.next_arrival() < math.inf
 
     clients.send_what_is_due(engine)
     while clients.have_more() or engine.has_work():
         next_arrival = clients.next_arrival()
         finished: list[Request] = []
-        if may_stride and slots.is_full and (steady := stride(engine, next_arrival)):
-            steps.add_stride(steady)
-            batches.add_stride(steady)
+        if (
+            may_skip
+            and slots.is_full
+            and (steady := fast_forward(engine, next_arrival, send_arrivals))
+        ):
+            steps.add_steady(steady)
+            batches.add_steady(steady)
             finished = steady.finished
         elif step := engine.step(more_arrivals=next_arrival < math.inf):
             steps.add(step)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from batchline_lab.results.axes import group_of
-from batchline_lab.results.cautions import cautions
+from batchline_lab.results.cautions import cautions, missed_limits
 from batchline_lab.results.differences import NEAR_TIE, clearly_differs, difference
 from batchline_lab.results.numbers import with_interval
 from batchline_lab.results.point_result import PointResult
@@ -116,10 +116,23 @@ def answer_lines(results: Sequence[PointResult], axes: Sequence[str]) -> list[st
     has_winner = any(result.best for result in results)
     if not has_winner and any(result.has_limits and result.is_timed for result in results):
         lines.append("No setting meets the limits.")
+    lines += _on_misses(results, axes)
     for indices in _questions(results):
         lines += _on_the_best([results[index] for index in indices], axes)
     for indices in _questions(results, across="tensor_parallel"):
         lines += _on_the_most_per_gpu([results[index] for index in indices], axes)
+    return lines
+
+
+def _on_misses(results: Sequence[PointResult], axes: Sequence[str]) -> list[str]:
+    lines = []
+    for result in results:
+        if result.is_timed and (missed := missed_limits(result)):
+            name = result.describe(axes) or "The only point"
+            where = ", even at the lowest rate tried" if "capacity_rps" in result.metrics else ""
+            lines.append(f"{name} misses {' and '.join(missed.values())}{where}.")
+    if len(lines) > MOST_LISTED:
+        lines[MOST_LISTED:] = [f"{len(lines) - MOST_LISTED} more miss a limit: see the table."]
     return lines
 
 

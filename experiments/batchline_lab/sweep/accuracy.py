@@ -49,11 +49,12 @@ def _cost_model_id(costs: CostModel) -> str:
 
 
 def _on_errors(expected: Expectation) -> str | None:
-    if expected.tpot is None or expected.ttft is None:
+    if expected.tpot is None:
         return None
+    ttft = f" and {_percent(expected.ttft)} in TTFT" if expected.ttft else ""
     return (
-        f"Error to expect, at the median: {_percent(expected.tpot)} in TPOT and "
-        f"{_percent(expected.ttft)} in TTFT, as on models and cards left out of the fit."
+        f"Error to expect, at the median: {_percent(expected.tpot)} in TPOT{ttft}, "
+        "as on models and cards left out of the fit."
     )
 
 

@@ -46,10 +46,12 @@ def simulated_source(settings: Settings, costs: CostModel, draft: ModelSpec | No
     if settings.engine.guess_room and settings.acceptance_rate is not None:
         draft_costs = read_costs(settings, draft, whole=True) if draft else None
         speculation = Speculation(settings.acceptance_rate, draft_costs)
+    overlap = settings.engine.overlaps(costs.hardware.overlaps)
+    mode = "Steps overlap." if overlap else "Steps do not overlap."
     return EngineSource(
         fresh_engine=partial(simulated_engine, settings.engine, costs, speculation),
         facts=Facts(timing="simulated", backend=None, device=costs.hardware.name),
-        note=f"Simulated, not measured. The profile describes {costs.hardware.source}.",
+        note=f"Simulated, not measured. The profile describes {costs.hardware.source}. {mode}",
         turnaround_s=costs.overhead.turnaround,
     )
 

@@ -16,6 +16,8 @@ from batchline_lab.sweep.engines import EngineSource, real_source, simulated_sou
 from batchline_lab.sweep.notes import write_notes
 from batchline_lab.sweep.point import Point
 from batchline_lab.sweep.trials import Trials
+from batchline_lab.workloads.build import is_rescaled
+from batchline_lab.workloads.ticks import spread_ticks
 
 
 class Outcome(NamedTuple):
@@ -47,6 +49,9 @@ def _run_repeats(point: Point, source: EngineSource, begin_run: BeginRun) -> Out
         # A real repeat shows timing noise. The simulator has none, so it draws another workload.
         seed = settings.engine.seed + (repeat if settings.simulated else 0)
         trace = point.trace
+        # On the whole trace, whose ticks a resampled one or a search's first rows may not show.
+        if trace is not None and (settings.capacity.search or is_rescaled(settings.workload)):
+            trace = spread_ticks(trace, seed)
         if trace is not None and settings.simulated and repeat > 0:
             trace = resample_trace(trace, seed)
         return trials.run(seed, trace)

@@ -50,6 +50,7 @@ class Settings(Section):
 
 
 def parse_settings(config: Config) -> Settings:
+    config = in_one_overlap_mode(config, speculation_varies=False)
     engine_keys = {field.name for field in fields(EngineConfig)}
     # EngineConfig checks its values itself.
     for_engine: dict[str, Any] = {key: config[key] for key in config if key in engine_keys}
@@ -63,6 +64,15 @@ def parse_settings(config: Config) -> Settings:
         raise SettingError(f"{key}={first['input']!r}: {first['msg']}") from None
     _refuse_conflicts(settings)
     return settings
+
+
+def in_one_overlap_mode(config: Config, speculation_varies: bool) -> Config:
+    """Speculation cannot overlap, so by default neither do the points that it is compared with.
+
+    A simulated baseline is known by its `acceptance_rate` too, even in a sweep of its own.
+    """
+    is_compared = speculation_varies or config.get("acceptance_rate") is not None
+    return {**config, "overlap": False} if is_compared and config.get("overlap") is None else config
 
 
 def _refuse_conflicts(settings: Settings) -> None:

@@ -20,6 +20,8 @@ class TraceQuery(NamedTuple):
     skip: int
     columns: ColumnNames
     hash_tokens: int | None
+    date_order: str | None = None
+    decimal: str | None = None
 
     def read(self) -> Trace:
         return read_trace(**self._asdict())

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from batchline.scheduling import Request
 from batchline_lab.measure.capacity import Trial, search_capacity
 from batchline_lab.measure.metrics import measure
-from batchline_lab.measure.probes import MissWatch, ProbeLengths
+from batchline_lab.measure.probes import MissWatch, probe_lengths
 from batchline_lab.measure.replay import replay
 from batchline_lab.results.progress import BeginRun
 from batchline_lab.sweep.engines import EngineSource, add_engine_metrics
 from batchline_lab.sweep.settings import Settings
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.prompts import Encode
-from batchline_lab.workloads.settings import MAX_REQUESTS, WorkloadSettings
+from batchline_lab.workloads.settings import WorkloadSettings
 from batchline_lab.workloads.traces import Trace
 
 
@@ -37,16 +37,12 @@ class Trials(NamedTuple):
             changes: dict[str, object] = {"rate": rate, "num_requests": requests}
             if rate == math.inf:  # a bounded queue, or a policy could put off the long requests
                 changes = {"num_requests": requests, "rate": None, "think_s": 0.0}
-                changes["concurrency"] = 2 * settings.engine.slots
+                changes |= {"time_scale": 0.0, "concurrency": 2 * settings.engine.slots}
             first_rows = trace and trace._replace(requests=trace.requests[:requests])
             workload = settings.workload.model_copy(update=changes)
             return self._run_once(workload, seed, first_rows, watch)
 
-        lengths = ProbeLengths(
-            asked=settings.workload.num_requests,
-            available=len(trace.requests) if trace else MAX_REQUESTS,
-            simulated=settings.simulated,
-        )
+        lengths = probe_lengths(settings.workload, trace, settings.simulated)
         return search_capacity(run_probe, lengths, settings.slo, settings.capacity)
 
     def _run_once(

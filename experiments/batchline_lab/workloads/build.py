@@ -8,10 +8,14 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from batchline.checks import SettingError
 from batchline_lab.workloads.lengths import draw_input_lengths, draw_output_lengths
 from batchline_lab.workloads.prompts import Encode, SyntheticPrompt, text_prompts
 from batchline_lab.workloads.settings import WorkloadSettings
+from batchline_lab.workloads.ticks import spread_ticks
 from batchline_lab.workloads.traces import Trace, TraceRequest
+
+MAX_SPAN_S = 1e10  # beyond it, a float no longer holds a step's microseconds
 
 
 class Item(NamedTuple):
@@ -19,7 +23,7 @@ class Item(NamedTuple):
     prompt: Sequence[int]
     output_len: int  # 0 for a request that failed where the trace was recorded
     # For a later turn of the conversation in the item before: the wait after that one's answer.
-    # Its prompt is then only what it adds, and its arrival is its conversation's.
+    # Its prompt is then only what it adds, and its arrival is the earliest that it is sent.
     think_s: float | None = None
 
 
@@ -47,17 +51,18 @@ def build_workload(
             prompts = [noise.prompt(index, length) for index, length in enumerate(inputs)]
     if settings.max_tokens:
         outputs = [min(output, settings.max_tokens) for output in outputs]
-    turns = settings.conversation_turns
-    openings = _arrivals(settings, -(-len(outputs) // turns), trace, for_arrivals)
-    return [
-        Item(
-            arrival=openings[index // turns],
-            prompt=prompt,
-            output_len=output,
-            think_s=settings.think_s if index % turns else None,
-        )
-        for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))
-    ]
+    waits = _waits(settings, len(outputs), trace)
+    if trace is not None and is_rescaled(settings):
+        trace = spread_ticks(trace, seed)
+    arrivals = _arrivals(settings, waits, trace, for_arrivals)
+    return list(map(Item._make, zip(arrivals, prompts, outputs, waits, strict=True)))
+
+
+def is_rescaled(settings: WorkloadSettings) -> bool:
+    """Whether requests arrive at times of their own, other than those that a trace recorded."""
+    if settings.closed_loop:
+        return False
+    return settings.time_scale not in (0, 1) if settings.rate is None else settings.rate < math.inf
 
 
 class _Noise(NamedTuple):
@@ -107,26 +112,45 @@ def _recorded_output(
     return settings.output_len if request.output_len is None else request.output_len
 
 
-def _arrivals(
-    settings: WorkloadSettings, count: int, trace: Trace | None, random: Generator
-) -> list[float]:
-    """Of each conversation's first turn. `rate` counts every turn."""
-    recorded = np.zeros(count)
-    if trace is not None:
-        recorded = np.array([request.time or 0.0 for request in trace.requests])
+def _waits(settings: WorkloadSettings, count: int, trace: Trace | None) -> list[float | None]:
+    """Return each request's `think_s`."""
+    if trace is None:
+        turns = settings.conversation_turns
+        return [settings.think_s if index % turns else None for index in range(count)]
+    return [request.think_s and request.think_s * settings.time_scale for request in trace.requests]
 
+
+def _arrivals(
+    settings: WorkloadSettings,
+    waits: Sequence[float | None],
+    trace: Trace | None,
+    random: Generator,
+) -> list[float]:
+    """Return the earliest time of each request. `rate` counts every turn of a conversation."""
     if settings.rate == math.inf or settings.closed_loop:
-        times = np.zeros(count)
-    elif settings.rate is None:
-        times = recorded * settings.time_scale
-    else:
-        # A trace keeps its bursts. Either way the gaps are scaled to give exactly the rate.
-        pattern = recorded if recorded[-1] > 0 else _drawn_times(count, settings.burstiness, random)
-        times = (
-            pattern
-            * (count - 1)
-            * settings.conversation_turns
-            / (settings.rate * (pattern[-1] or 1.0))
+        return [0.0] * len(waits)
+    opens = np.array([wait is None for wait in waits])
+    count = int(opens.sum())
+    openings = np.zeros(count)
+    delays = np.zeros(len(waits))
+    turns: float = settings.conversation_turns
+    if trace is not None:
+        openings = np.array([request.time or 0.0 for request in trace.requests])[opens]
+        delays = np.array([request.after_s for request in trace.requests])
+        turns = len(waits) / count
+
+    if settings.rate is not None and openings[-1] == 0:
+        openings = _drawn_times(count, settings.burstiness, random)
+        delays[:] = 0  # they were recorded on another clock
+    pattern = openings[opens.cumsum() - 1] + delays
+    with np.errstate(all="ignore"):  # an overflow is refused below
+        times = pattern * settings.time_scale
+        if settings.rate is not None:  # a trace keeps its bursts, and has exactly this rate
+            times = pattern * (count - 1) * turns / (settings.rate * (openings[-1] or 1.0))
+    if not times.max() <= MAX_SPAN_S:
+        raise SettingError(
+            f"the requests would arrive over more than {MAX_SPAN_S:,.0f} s: "
+            "raise workload.rate, or lower workload.time_scale"
         )
     return [float(time) for time in times]
 

@@ -110,6 +110,9 @@ def test_an_eviction_withdraws_a_span_from_the_plan_being_made():
 class Guesses(Scheduler):
     """Follows each span that samples with two right guesses and a wrong one."""
 
+    def _continue_all(self, draft):
+        self._continue(draft, list(self.running))
+
     def _schedule(self, draft, request):
         if not self._grow(draft, request, request.num_tokens + 3):
             return

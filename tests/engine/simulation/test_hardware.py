@@ -1,8 +1,12 @@
 import json
+import math
+from functools import reduce
+from operator import getitem
 
 import pytest
 
 from batchline.checks import SettingError
+from batchline.simulation.cost_model import CostModel
 from batchline.simulation.hardware import (
     CARDS,
     PROFILES,
@@ -11,6 +15,8 @@ from batchline.simulation.hardware import (
     load_hardware,
     load_overhead,
 )
+from batchline.simulation.operators import Roofline, Work
+from batchline.spec.loading import load_spec
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -49,3 +55,80 @@ def test_a_broken_profile_is_refused_by_name(tmp_path, change, message):
     path.write_text(json.dumps(json.loads((PROFILES / "a100.json").read_bytes()) | change))
     with pytest.raises(SettingError, match=f"is not a usable profile: .*{message}"):
         load_hardware(str(path))
+
+
+def numbers_in(value, path=()):
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from numbers_in(inner, (*path, key))
+    elif not isinstance(value, str):
+        yield path
+
+
+def full_profile():
+    card = load_hardware("a100")
+    operators = {name: card.operators[name] for name in REQUIRED_OPERATORS}
+    changes = {"operators": operators, "overheads": {"vllm": load_overhead("vllm", card)}}
+    return card.model_copy(update=changes).model_dump(exclude_none=True)
+
+
+def changed(tmp_path, path, value):
+    profile = full_profile()
+    reduce(getitem, path[:-1], profile)[path[-1]] = value
+    (tmp_path / "card.json").write_text(json.dumps(profile))
+    return str(tmp_path / "card.json")
+
+
+@pytest.mark.parametrize("value", [-1e-9, math.nan, math.inf, True, "1", [1]], ids=repr)
+def test_every_number_of_a_profile_is_checked(tmp_path, value):
+    paths = list(numbers_in(full_profile()))
+    assert ("overheads", "vllm", "per_step") in paths
+    for path in paths:
+        with pytest.raises(SettingError, match=r"\.".join(path)):
+            load_hardware(changed(tmp_path, path, value))
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("peak_flops.fp8", 0),
+        ("peak_flops.FP8", 1e15),
+        ("link_bandwidth", 0),
+        ("memory_bytes", 1e30),
+        ("operators.gemm.per_byte", 1e300),
+        ("operators.gemm.per_bytes", 1e-12),
+        ("operators.gemm", [1e-6, 1e-12]),
+        ("overheads.vllm", [0.001]),
+        ("paging", []),
+    ],
+)
+def test_zeros_that_divide_and_wrong_shapes_and_keys_are_refused(tmp_path, path, value):
+    with pytest.raises(SettingError, match=path.split(".")[-1]):
+        load_hardware(changed(tmp_path, path.split("."), value))
+
+
+def test_a_key_given_twice_is_refused(tmp_path):
+    (tmp_path / "card.json").write_text(json.dumps(full_profile())[:-1] + ', "element_bytes": 1}')
+    with pytest.raises(SettingError, match="'element_bytes' twice"):
+        load_hardware(str(tmp_path / "card.json"))
+
+
+def test_a_profile_in_which_nothing_takes_time_is_refused(tmp_path):
+    card = load_hardware(
+        changed(tmp_path, ["operators"], {name: {} for name in REQUIRED_OPERATORS})
+    )
+    spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
+    with pytest.raises(SettingError, match="no time"):
+        CostModel(spec, card, Overhead())
+
+
+def test_a_very_sharp_curve_takes_the_larger_of_its_times():
+    curve = Roofline(per_byte=1e-6, per_flop=2e-6, sharpness=1000)
+    assert curve.time(Work(bytes=1, flops=1)) == pytest.approx(2e-6)
+
+
+def test_a_fit_that_gave_nan_is_not_saved(tmp_path):
+    card = load_hardware("h100").model_copy(update={"overheads": {"vllm": Overhead(math.nan)}})
+    with pytest.raises(ValueError, match="per_step"):
+        card.save(tmp_path / "card.json")
+    assert not (tmp_path / "card.json").exists()

@@ -17,7 +17,7 @@ def costs(overhead):
 
 
 @pytest.mark.parametrize("per_sequence", [0.0005, 0.01], ids=["device-bound", "host-bound"])
-@pytest.mark.parametrize(("overlap", "combine"), [(True, max), (False, sum), (None, sum)])
+@pytest.mark.parametrize(("overlap", "combine"), [(True, max), (False, sum), (None, max)])
 def test_a_step_costs_the_larger_of_host_and_device_or_both(overlap, combine, per_sequence):
     engine = simulated_engine(EngineConfig(overlap=overlap), costs(Overhead(0.001, per_sequence)))
     run = replay(engine, [Item(arrival=0, prompt=[0] * 50, output_len=20)] * 4, vocab=1)

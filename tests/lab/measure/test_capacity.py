@@ -4,12 +4,15 @@ import pytest
 
 from batchline_lab.measure.capacity import HIGHEST, Capacity, Trial, search_capacity
 from batchline_lab.measure.metrics import Limits, measure
-from batchline_lab.measure.probes import ProbeLengths
+from batchline_lab.measure.probes import ProbeLengths, probe_lengths
 from batchline_lab.measure.replay import replay
+from batchline_lab.results.cautions import misses_mark
+from batchline_lab.results.point_result import PointResult
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
+from batchline_lab.workloads.traces import Trace, TraceRequest
 from support.fake_executor import fake_engine
-from support.sweeps import QUIET, ROOT, sweep, table
+from support.sweeps import QUIET, ROOT, SIMULATED, sweep, table
 
 
 def one_slot(limits, burstiness=1.0, seed=0):
@@ -34,8 +37,8 @@ def one_slot(limits, burstiness=1.0, seed=0):
     return run_probe
 
 
-def search(run_probe, limits, available=10**6, simulated=True):
-    lengths = ProbeLengths(asked=20, available=available, simulated=simulated)
+def search(run_probe, limits, available=6000, simulated=True):
+    lengths = ProbeLengths(pilot=200, long=available) if simulated else ProbeLengths(20, None)
     return search_capacity(run_probe, lengths, limits, Capacity()).metrics
 
 
@@ -59,8 +62,9 @@ def test_no_limit_is_loose_enough_for_a_rate_past_saturation(limits):
 
 def test_a_limit_that_no_rate_meets():
     limits = Limits(ttft_ms=499)
-    found = search(one_slot(limits), limits)
+    found = search(one_slot(limits), limits, available=1000)
     assert (found["capacity_rps"], found["meets_slo"]) == (0, False)
+    assert found["slo_ttft_ms"] > 499
 
 
 @pytest.mark.parametrize("short", [{"available": 300}, {"simulated": False}], ids=str)
@@ -79,3 +83,46 @@ def test_a_sweep_says_that_a_short_trace_gives_an_upper_bound(tmp_path, capsys):
     assert row["capacity_is_upper_bound"].lower() == "true"
     assert math.isfinite(float(row["capacity_rps_high"]))
     assert "upper bound" in capsys.readouterr().out
+
+
+def test_the_rows_of_a_search_follow_from_the_trace_alone():
+    trace = Trace("test", [TraceRequest(float(row), 512, 349) for row in range(6000)], 512)
+
+    def rows(simulated=True, **asked):
+        return probe_lengths(WorkloadSettings(name="trace", **asked), trace, simulated)
+
+    assert rows().at(0.01) == rows().at(100) == rows(num_requests=200).long == 2000
+    assert rows(num_requests=1200).long == 1200
+    assert rows(simulated=False).at(0.01) == rows(simulated=False).at(100)
+
+
+def test_ticks_do_not_take_a_traces_capacity_and_a_miss_is_named(tmp_path, capsys):
+    """Twenty prompts at once take twice the limit, at any rate."""
+    path = tmp_path / "trace.csv"
+    rows = "".join(f"{row // 20 * 3},2000,2\n" for row in range(100))
+    path.write_text(f"arrived_at,input_len,output_len\n{rows}")
+    trace = ["workload=trace", f"workload.path={path}", "chunk_size=2048"]
+    limits = ["slo.ttft_ms=500", "slo.tpot_ms=1000,1", "capacity.search=true"]
+    assert sweep(tmp_path / "out", *SIMULATED, *trace, *limits) == 0
+    loose, strict = table(tmp_path / "out")
+    assert float(loose["capacity_rps"]) > float(loose["saturation_rps"]) / 4
+    assert (float(strict["capacity_rps"]), strict["completed"]) == (0, loose["completed"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "misses slo.tpot_ms=1 (P99 is" in printed
+    assert "misses slo.ttft_ms" not in printed
+    assert "ticks of 3 s" in printed
+
+
+@pytest.mark.parametrize(
+    ("metrics", "mark"),
+    [
+        ({"p99_ttft_ms": 11, "p99_itl_ms": 11}, "misses TTFT, ITL"),  # as a release stored it
+        ({"slo_ttft_ms": 9, "slo_itl_ms": 11}, "misses ITL"),
+        ({"capacity_rps": 0, "median_queue_ms": 2500}, "misses queue"),
+        ({"failed": 3, "unservable": 1}, "misses completion"),
+    ],
+)
+def test_every_cause_of_a_miss_has_a_name(metrics, mark):
+    limits = {"slo.ttft_ms": 10, "slo.itl_ms": 10, "slo.percentile": 99, "capacity.max_queue_s": 2}
+    missed = {"meets_slo": False, **metrics}
+    assert misses_mark(PointResult(point="", status="ok", settings=limits, metrics=missed)) == mark

@@ -6,21 +6,20 @@ import pytest
 from batchline.config import EngineConfig
 from batchline.simulation.cost_model import CostModel
 from batchline.simulation.executor import simulated_engine
+from batchline.simulation.fast_forward import can_fast_forward
 from batchline.simulation.hardware import load_hardware, load_overhead
-from batchline.simulation.strides import can_stride
 from batchline.spec.loading import load_spec
 from batchline_lab.measure import records, replay
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 
 
-def engine_for(model="meta-llama/Llama-3.1-8B", **settings):
+def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, **settings):
     config = EngineConfig(**{"chunk_size": 64, "max_num_seqs": 4, "block_size": 4} | settings)
     card = load_hardware("a100")
     spec = load_spec(model, prefer_built_in=True)
-    return simulated_engine(
-        config, CostModel(spec, card, load_overhead("vllm", card), block_size=4)
-    )
+    overhead = load_overhead("vllm", card)._replace(per_step=host_s)
+    return simulated_engine(config, CostModel(spec, card, overhead, block_size=4))
 
 
 @pytest.mark.parametrize(
@@ -28,20 +27,23 @@ def engine_for(model="meta-llama/Llama-3.1-8B", **settings):
     [
         ({}, {"rate": 3}),
         ({}, {"rate": 100}),
+        ({"host_s": 0.011}, {"rate": 3}),  # the host is the slower in decodes
         ({"num_blocks": 110}, {"rate": 10}),
         ({"kv_admission": "reserve"}, {"rate": 5}),
         ({"prefill_first": True}, {"concurrency": 3}),
         ({"model": "Qwen/Qwen3-30B-A3B"}, {"name": "multi_turn", "rate": 3, "think_s": 0.3}),
     ],
 )
-def test_strides_give_the_records_of_single_steps(settings, load, monkeypatch):
+@pytest.mark.parametrize("overlap", [None, False])
+def test_the_records_are_those_of_single_steps(settings, load, overlap, monkeypatch):
     monkeypatch.setattr(records, "TIMELINE_STEPS", 5)
     monkeypatch.setattr(records, "MOST_BATCHES", 8)
     shape = {"name": "heavy_tail", "num_requests": 40, "input_len": 40, "output_len": 50}
     workload = WorkloadSettings(**shape | load)
 
     def run():
-        engine = engine_for(**settings)
+        engine = engine_for(overlap=overlap, **settings)
+        assert engine.overlap == (overlap is None)
         planned = []
         plan = engine.scheduler.plan
         engine.scheduler.plan = lambda *arguments: planned.append(1) or plan(*arguments)
@@ -50,7 +52,7 @@ def test_strides_give_the_records_of_single_steps(settings, load, monkeypatch):
         return ran, engine.executor.utilisation(1), len(planned)
 
     quick, quick_utilisation, quick_plans = run()
-    monkeypatch.setattr(replay, "can_stride", lambda _: False)
+    monkeypatch.setattr(replay, "can_fast_forward", lambda _: False)
     slow, slow_utilisation, slow_plans = run()
     assert quick_plans < 0.8 * slow_plans
     assert slow.steps["preemptions"].any() == ("num_blocks" in settings)
@@ -61,7 +63,6 @@ def test_strides_give_the_records_of_single_steps(settings, load, monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"overlap": True},
         {"prefix_caching": True},
         {"policy": "static"},
         {"policy": "adaptive", "policy_args": {"step_ms": 20}},
@@ -69,4 +70,4 @@ def test_strides_give_the_records_of_single_steps(settings, load, monkeypatch):
     ],
 )
 def test_whatever_watches_single_steps_gets_them(settings):
-    assert not can_stride(engine_for(**settings))
+    assert not can_fast_forward(engine_for(**settings))
