@@ -3,8 +3,10 @@ path: null
 num_requests: null
 skip: 0
 time_scale: 1.0
-time_unit: null # s, ms, us or ns
-columns: # a column's name, or `none`; null goes by the file's header
+time_unit: null # s, ms, us, ns, min, h or days
+date_order: null # ymd, dmy or mdy
+decimal: null # point or comma
+columns: # a column's name or number, or `none`; null goes by the file's header
   time: null
   input_len: null
   output_len: null
@@ -12,6 +14,8 @@ columns: # a column's name, or `none`; null goes by the file's header
   prompt_ids: null
   hashes: null
   conversation: null
+  session: null
+  count: null
 hash_tokens: null # that one of a prompt's hashes covers
 output_len: 128 # for prompts that come without one
 tokenizer: null

@@ -1,6 +1,6 @@
 """The `workload` settings."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -12,24 +12,24 @@ MAX_TOKENS = 10_000_000  # in one prompt or one output
 NO_COLUMN = "none"
 
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
-ColumnKey = Literal[
-    "time", "input_len", "output_len", "prompt", "prompt_ids", "hashes", "conversation"
-]
+ColumnName = str | PositiveInt | None
 
 
 class ColumnNames(Section):
-    """A trace's column for each field. None leaves the choice to the reader."""
+    """A trace's column for each field, by name or number. None leaves the choice to the reader."""
 
-    time: str | None = None
-    input_len: str | None = None
-    output_len: str | None = None
-    prompt: str | None = None
-    prompt_ids: str | None = None
-    hashes: str | None = None
-    conversation: str | None = None
+    time: ColumnName = None
+    input_len: ColumnName = None
+    output_len: ColumnName = None
+    prompt: ColumnName = None
+    prompt_ids: ColumnName = None
+    hashes: ColumnName = None
+    conversation: ColumnName = None
+    session: ColumnName = None
+    count: ColumnName = None
 
-    def stated(self) -> dict[ColumnKey, str]:
-        return {key: name for key in get_args(ColumnKey) if (name := getattr(self, key))}
+    def stated(self) -> dict[str, str | int]:
+        return {key: name for key, name in self if name}
 
 
 class WorkloadSettings(Section):
@@ -51,7 +51,9 @@ class WorkloadSettings(Section):
     path: str | None = None
     skip: Annotated[int, Field(ge=0, le=MAX_SKIPPED)] = 0
     time_scale: NotNegative = 1.0
-    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "min", "h", "days"] | None = None
+    date_order: Literal["ymd", "dmy", "mdy"] | None = None
+    decimal: Literal["point", "comma"] | None = None
     columns: ColumnNames = ColumnNames()
     hash_tokens: Length | None = None
     tokenizer: str | None = None

@@ -1,17 +1,18 @@
-"""A column that looks like a time or a length is used, reported or refused."""
+"""A row with a valid time and lengths is a request, and what has two readings is refused."""
 
 import json
 
 import pytest
 
 from batchline.checks import SettingError
-from batchline_lab.sweep.fingerprints import trace_fingerprint
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import ColumnNames, WorkloadSettings
-from batchline_lab.workloads.traces import Trace, TraceRequest, read_trace
+from batchline_lab.workloads.traces import read_trace
+from support.sweeps import QUIET, sweep, table
 
 DATES = ("2024-05-18 02:40:00", "2024-05-18 02:40:01.5")
 ROWS = "id,input_len,output_len\na,100,10\nb,200,20\n"
+TIMED = "tenant,arrival_s,input_len,output_len\na,0,100,10\nb,1.5,200,20\n"
 LENGTHS = [(100, 10), (200, 20)]
 
 
@@ -63,16 +64,16 @@ def said(trace):
         ("arrival_min", (0, 0.025), "min"),
         ("Time (s)", (0, 1.5), "s"),
         ("arrival_time", (0, 1.5), "s, assumed"),
-        ("created", (1716000000, 1716000001.5), "s since 1970"),
-        ("arrival_time", (1716000000000, 1716000001500), "ms since 1970"),
-        ("timestamp", (1716000000000000, 1716000001500000), "us since 1970"),
-        ("ts", (1716000000000000000, 1716000001500000000), "ns since 1970"),
+        ("created", (1716000000, 1716000001.5), "s, by its size"),
+        ("arrival_time", (1716000000000, 1716000001500), "ms, by its size"),
+        ("timestamp", (1716000000000000, 1716000001500000), "us, by its size"),
+        ("ts", (1716000000000000000, 1716000001500000000), "ns, by its size"),
     ],
 )
 def test_times_are_read_in_their_unit(read, name, values, unit):
     trace = read(timed(name, values))
     assert times(trace) == [0, 1.5]
-    assert f"time from {name!r} ({unit}" in said(trace)
+    assert f"1 is time ({unit}" in said(trace)
 
 
 @pytest.mark.parametrize(
@@ -85,15 +86,19 @@ def test_times_are_read_in_their_unit(read, name, values, unit):
         ("arrival_time", (1716000000, 1716000001500), "another unit"),
         ("arrival_time", (1716000000, 0), "missing time"),
         ("timestamp", ("1970-01-01 00:00:00", DATES[0]), "missing time"),
-        ("arrival_time", (5, DATES[0]), "earlier times are numbers"),
+        ("arrival_time", (5, DATES[0]), "line 3.*not a number"),
         ("timestamp", ("1.716E+12", "1.716E+12"), "spreadsheet"),
-        ("time_ms", (850, 1200, 430), "latencies.*workload.columns.time=time_ms"),
+        ("time_ms", (850, 1200, 430), "latencies.*workload.columns.time=1"),
         ("request_time_s", (0.8, 1.2), "latencies"),
-        ("finished_at", DATES, "workload.columns.time=finished_at.*workload.columns.time=none"),
-        ("Zeit", DATES, "workload.columns.time=Zeit"),
-        ("x", (1716000000, 1716000001), "workload.columns.time=x"),
+        ("finished_at", DATES, "workload.columns.time=1.*workload.columns.time=none"),
+        ("Zeit", DATES, "workload.columns.time=1"),
+        ("x", (1716000000, 1716000001), "workload.columns.time=1"),
         ("inter_arrival_ms", (5, 7), "gaps between arrivals"),
-        ("created_at,received_at", ("1,1",), "same as.*workload.columns.time=created_at"),
+        ("created_at,received_at", ("1,2",), "same as.*workload.columns.time=1"),
+        ("time,finished", (f"0,{DATES[0]}",), "workload.columns.time=1 or workload.columns.time=2"),
+        ("timestamp,date", (f"0.8,{DATES[0]}",), "workload.columns.time=2"),
+        ("arrival_time", (20042.76, 20042.77), "count days"),
+        ("created_at,time", (",".join(DATES),), "same as column 1"),
     ],
 )
 def test_doubtful_times_are_refused_with_the_remedy(read, name, values, advice):
@@ -109,7 +114,7 @@ def test_doubtful_times_are_refused_with_the_remedy(read, name, values, advice):
 def test_a_duration_or_another_length_is_reported_and_not_used(read, name):
     trace = read(timed(name, (850, 430)))
     assert times(trace) == [None, None]
-    assert f"a prompt: {name!r}." in said(trace)
+    assert "Not used: 1." in said(trace)
 
 
 def test_the_arrival_is_preferred_to_the_start_and_the_length_to_its_cap(read):
@@ -119,7 +124,7 @@ def test_the_arrival_is_preferred_to_the_start_and_the_length_to_its_cap(read):
     )
     assert times(trace) == [0, 1.5]
     assert lengths(trace) == LENGTHS
-    assert "'start_s', 'end_s', 'max_tokens'" in said(trace)
+    assert "Not used: 1, 2, 4." in said(trace)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +136,7 @@ def test_output_lengths_under_other_names(read, name):
 
 def test_a_doubtful_output_length_is_refused(read):
     content = "prompt,answer_size\nhello,7\n"
-    with pytest.raises(SettingError, match=r"workload\.columns\.output_len=answer_size"):
+    with pytest.raises(SettingError, match=r"workload\.columns\.output_len=2"):
         read(content)
     assert lengths(read(content, {"output_len": "answer_size"})) == [(0, 7)]
     assert "1 requests state no output length" in said(read(content, {"output_len": "none"}))
@@ -141,7 +146,7 @@ def test_lengths_nested_in_a_record_are_read(read):
     usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
     trace = read([{"created": 1716000000, "user": {"created_at": DATES[0]}, "usage": usage}])
     assert lengths(trace) == [(100, 10)]
-    assert "'user.created_at', 'usage.total_tokens'" in said(trace)
+    assert "Not used: 2, 5." in said(trace)
 
 
 def test_columns_are_mapped_by_name(read):
@@ -150,6 +155,7 @@ def test_columns_are_mapped_by_name(read):
     trace = read(content, columns)
     assert times(trace) == [0, 1.5]
     assert lengths(trace) == LENGTHS
+    assert read(content, {"time": 1, "input_len": 2, "output_len": 3}).requests == trace.requests
     for key in columns:
         with pytest.raises(SettingError, match=f"workload.columns.{key}=typo"):
             read(content, columns | {key: "typo"})
@@ -194,6 +200,8 @@ def test_a_list_among_texts_is_text(read):
         ("ab12" * 16, 20),
         ("The first words of a long prompt...", 500),
         ([1, 2, 3], 500),
+        (7.5, 500),
+        ("\ud83d", 2),
     ],
 )
 def test_a_stand_in_for_a_prompt_gives_way_to_the_stated_length(read, prompt, length):
@@ -201,15 +209,11 @@ def test_a_stand_in_for_a_prompt_gives_way_to_the_stated_length(read, prompt, le
     first, second = prompts(trace)
     assert len(first) == len(second) == length
     assert first != second
-    assert "2 prompts are placeholders" in said(trace)
+    assert "2 are missing, masked" in said(trace)
 
 
-@pytest.mark.parametrize(("name", "stored"), [("input_len", 4), ("prompt_length", 0)])
-def test_a_text_that_fits_its_length_keeps_its_fingerprint(read, name, stored):
-    trace = read(f"prompt,{name}\nName a colour.,4\n")
-    released = Trace("prompts", [TraceRequest(None, stored, None, prompt="Name a colour.")], 0)
-    assert trace_fingerprint(trace) == trace_fingerprint(released)
-    assert f"own length, not {name!r}" in said(trace)
+def test_a_text_that_fits_its_length_is_the_prompt(read):
+    assert prompts(read("prompt,input_len\nName a colour.,4\n")) == [list(b"Name a colour.")]
 
 
 @pytest.mark.parametrize("prompt", ["[redacted]", "500"])
@@ -223,20 +227,23 @@ def test_stand_ins_without_a_length_are_refused(read, prompt):
 @pytest.mark.parametrize(
     ("content", "skipped"),
     [
-        (ROWS + "Total,300,30\n", "1 x summary row (line 4)"),
-        (ROWS + "TOTAL (2 requests),300,30\nAverage,150,15\nMax,200,20\n", "3 x summary row"),
-        (ROWS.replace("b,", "Subtotal,100,10\nb,"), "1 x summary row (line 3)"),
-        (ROWS + "Grand total:,300\n", "1 x summary row"),
-        (ROWS + ",300,30\n", "1 x row that is the sum"),
-        ("input_len,output_len,note\n100,10,\n200,20,\n300,30,total\n", "1 x summary row"),
-        (ROWS.replace("b,", "\ufeffID,Input_Len,Output_Len\nb,"), "1 x repeated header (line 3)"),
-        (ROWS.replace("b,200,20", "output_len,input_len\n20,200"), "1 x repeated header"),
-        (ROWS + "# exported, with care\n(2 rows)\n", "2 x comment"),
-        ("Load test, March\n" + ROWS, "1 x line above the header"),
-        ("Load test, text\nBy,Ops\n" + ROWS, "2 x line above the header"),
-        ("Prompt\n\n" + ROWS, "1 x line above the header"),
-        ("input_len,128,output_len,64\n" + ROWS, "1 x line above the header"),
-        ("# time, input_len, output_len\n" + "# licence\n" * 40 + ROWS, "41 x line above"),
+        (ROWS + "Total,300,30\n", "Line 4 is a total"),
+        (ROWS + "TOTAL (2 requests),300,30\n,,\n", "Line 4 is a total"),
+        (ROWS + "Grand total:,300\n", "Line 4 is a total"),
+        ("input_len,output_len,note\n100,10,\n200,20,\n300,30,total\n", "Line 4 is a total"),
+        (TIMED + "Total,,300,30\n", "Line 4 is a total"),
+        (TIMED + "Total,1.5,300,30\n", "Line 4 is a total"),
+        (TIMED + ",Total,999,99\n", "Line 4 is a total"),
+        (
+            ROWS.replace("b,", "\ufeffID,Input_Len,Output_Len\nb,"),
+            "repeats the header",
+        ),
+        (ROWS.replace("b,200,20", "output_len,input_len\n20,200"), "repeats the header"),
+        ("Load test, March\n" + ROWS, "header, which is line 2"),
+        ("Load test, text\nBy,Ops\n" + ROWS, "header, which is line 3"),
+        ("Prompt\n\n" + ROWS, "header, which is line 3"),
+        ("input_len,128,output_len,64\n" + ROWS, "header, which is line 2"),
+        ("# time, input_len, output_len\n" + "# licence\n" * 40 + ROWS, "which is line 42"),
     ],
 )
 def test_lines_that_are_no_requests_are_skipped_and_said(read, content, skipped):
@@ -247,7 +254,7 @@ def test_lines_that_are_no_requests_are_skipped_and_said(read, content, skipped)
 
 @pytest.mark.parametrize("title", ["Load test, March", "Text, March", "Prompt, March, all"])
 def test_a_title_above_prompts(read, title):
-    trace = read(f"{title}\nprompt,max_tokens\nhello,2\nTotal,2\n")
+    trace = read(f"{title}\nprompt,max_tokens\nhello,2\n")
     assert prompts(trace) == [list(b"hello")]
     assert prompts(read(f"{title}\nid,prompt\n1,hello\n")) == [list(b"hello")]
     assert prompts(read(f"{title}\nprompt\nhello\n")) == [list(b"hello")]
@@ -257,6 +264,13 @@ def test_a_title_above_prompts(read, title):
     ("content", "count"),
     [
         (ROWS + "c,300,30\n", 3),
+        (ROWS + "Total,50,5\n", 3),
+        (ROWS + "Average,150,15\n", 3),
+        (TIMED + "Total,2,300,30\n", 3),
+        (TIMED.replace("a,0", "Total,0").replace("b,", "Subtotal,"), 2),
+        (TIMED.replace("a,0", "#N/A,0").replace("b,", "# b,"), 2),
+        ([{"input_len": 5, "output_len": 1, "task": task} for task in ("chat", "summary")], 2),
+        ([{"prompt": "a", "max_tokens": 1}] * 2 + [{"prompt": "Total"}], 3),
         ("plan,input_len,output_len\nmax,1,1\npro,2,2\nmax,4,4\n", 3),
         ("plan,input_len,output_len\nmax,1,1\nmax,4,4\n", 2),
         ("id,input_len,output_len\n#1,1,1\n#2,4,4\n", 2),
@@ -298,6 +312,228 @@ def test_a_doubtful_size_of_a_hashed_block_is_refused(read, tokens, count, size)
     assert read(hashed(tokens, count), hash_tokens=size).hash_tokens == size
 
 
-def test_a_point_among_semicolons_may_mark_thousands_of_milliseconds(read):
-    with pytest.raises(SettingError, match="thousands separator"):
-        read("arrival_ms;input_len;output_len\n0;1;1\n1.500;1;1\n")
+@pytest.mark.parametrize(
+    "row",
+    ["#N/A,5,2", "#DIV/0!,5,2", "# 2,5,2", "// note", ",5,2", "Average,5,2", "-,-,-", "(2 rows)"],
+)
+@pytest.mark.parametrize("after", ["", "3,5,2\n"])
+def test_a_row_that_is_no_request_stops_the_run(read, row, after):
+    with pytest.raises(SettingError, match="line 4"):
+        read(f"{timed('arrival_s', (0, 1))}{row}\n{after}")
+
+
+@pytest.mark.parametrize(
+    "rows", ["Total,,50,5\n", "Total,,300,30\nc,2,5,2\n", ",Total,3,3\nc,2,5,2"]
+)
+def test_a_total_must_be_last_and_a_tenants_row_is_none(read, rows):
+    with pytest.raises(SettingError, match="line 4"):
+        read(TIMED + rows)
+
+
+def test_a_total_is_known_past_skipped_rows_and_past_the_limit_on_lengths(read):
+    content = "id,input_len,output_len\n" + "a,9000000,1\n" * 3 + "Total,27000000,3\n"
+    assert lengths(read(content, skip=1)) == [(9_000_000, 1)] * 2
+
+
+def test_a_request_that_may_be_a_total_is_said(read):
+    assert "Line 4 was read as a request" in said(read(ROWS + ",300,30\n"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "order"),
+    [
+        ("24/01/13", "24/01/14", "ymd"),
+        ("24-01-13", "24-01-14", "ymd"),
+        ("24.01.13", "24.01.14", "ymd"),
+        ("13/01/24", "14/01/24", "dmy"),
+        ("01/02/2024", "02/02/2024", "dmy"),
+        ("01.02.2024", "01.03.2024", "mdy"),
+        ("2024-01-22", "23/01/24", "dmy"),
+    ],
+)
+def test_dates_that_fit_two_orders_need_the_setting(read, first, second, order):
+    content = timed("timestamp", (f"{first} 23:59:58", f"{second} 00:00:01"))
+    with pytest.raises(SettingError, match=r"workload\.date_order"):
+        read(content)
+    assert times(read(content, date_order=order)) == [0, 3]
+
+
+@pytest.mark.parametrize(
+    "dates", [("12/01/2024", "13/01/2024"), ("1/12/24", "1/13/24"), ("2024/1/2", "2024/1/3")]
+)
+def test_one_order_holds_for_the_whole_column(read, dates):
+    assert times(read(timed("ts", (f"{dates[0]} 23:59:58", f"{dates[1]} 00:00:01")))) == [0, 3]
+
+
+def test_a_column_in_two_orders_is_refused(read):
+    with pytest.raises(SettingError, match=r"line 3.*another order"):
+        read(timed("ts", ("13/01/2024 23:59:58", "01/14/2024 00:00:01")))
+
+
+@pytest.mark.parametrize("name", ["time", "Time (s)", "request_time", "t"])
+@pytest.mark.parametrize("latencies", [(0.8, 0.3), (0, 0.3)])
+def test_dates_are_the_arrivals_and_latencies_are_not(read, name, latencies):
+    rows = "".join(
+        f"{latency},{date},5,2\n" for latency, date in zip(latencies, DATES, strict=True)
+    )
+    assert times(read(f"{name},created_at,request_tokens,response_tokens\n{rows}")) == [0, 1.5]
+
+
+def test_a_unit_does_not_make_latencies_arrivals(read):
+    with pytest.raises(SettingError, match="latencies"):
+        read(timed("time", (850, 430)), time_unit="ms")
+
+
+def with_delimiter(delimiter, cells):
+    rows = [("arrival_s", "input_len", "output_len"), *((f'"{cell}"', "5", "2") for cell in cells)]
+    return "\n".join(map(delimiter.join, rows))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (("0,750", "1,500", "2,25"), [0, 0.75, 1.5]),
+        (("0", "1,500", "2,000.5"), [0, 1500, 2000.5]),
+        (("0", "1.500", "2.000,5"), [0, 1500, 2000.5]),
+        (("0", "1.500", "2.25"), [0, 1.5, 2.25]),
+        (("0", "1 500", "1,000,000"), [0, 1500, 1e6]),
+    ],
+)
+def test_one_decimal_mark_holds_for_the_whole_column(read, delimiter, cells, expected):
+    assert times(read(with_delimiter(delimiter, cells))) == expected
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "by_point", "by_comma"),
+    [
+        (",", ("0", "1,500"), 1500, 1.5),
+        ("\t", ("0", "1,500"), 1500, 1.5),
+        (";", ("0", "1.500"), 1.5, 1500),
+        ("\t", ("0", "750", "1.500"), 750, 1500),
+    ],
+)
+def test_a_mark_with_two_readings_needs_the_setting(read, delimiter, cells, by_point, by_comma):
+    content = with_delimiter(delimiter, cells)
+    with pytest.raises(SettingError, match=r"workload\.decimal"):
+        read(content)
+    assert times(read(content, decimal="point"))[-1] == by_point
+    assert times(read(content, decimal="comma"))[-1] == by_comma
+
+
+def test_counts_with_both_marks_for_thousands_are_refused(read):
+    with pytest.raises(SettingError, match=r"workload\.decimal"):
+        read('input_len,output_len\n1.500,1\n"2,000",1\n')
+
+
+def test_a_column_with_both_decimal_marks_is_refused(read):
+    with pytest.raises(SettingError, match=r"line 3.*marks"):
+        read(with_delimiter(",", ("0.5", "1,5")))
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "arrival_time,input_len,output_len",
+        "arrived_at,num_prefill_tokens,num_decode_tokens",
+        "Timestamp,Request tokens,Response tokens",
+    ],
+)
+def test_a_spreadsheets_dates_need_their_unit(read, header):
+    content = f"{header}\n45611.760000,5,2\n45611.760694,5,2\n"
+    with pytest.raises(SettingError, match=r"spreadsheet.*workload\.time_unit"):
+        read(content)
+    assert times(read(content, time_unit="days")) == [0, pytest.approx(60, abs=0.05)]
+
+
+def test_two_columns_for_a_length_must_agree(read):
+    header = "prompt_len,prompt_token_count,output_len\n"
+    assert lengths(read(header + "7,7,1\n")) == [(7, 1)]
+    with pytest.raises(SettingError, match=r"workload\.columns\.input_len=2"):
+        read(header + "30,7,1\n")
+
+
+@pytest.mark.parametrize("name", ["count", "num_requests", "Request count", "weight", "n"])
+def test_a_count_is_said_and_repeats_rows_when_asked(read, name):
+    content = f"input_len,output_len,{name}\n100,10,500\n200,20,3\n"
+    assert lengths(read(content)) == LENGTHS
+    assert "workload.columns.count=3" in said(read(content))
+    assert lengths(read(content, {"count": 3})) == [LENGTHS[0]] * 500 + [LENGTHS[1]] * 3
+    assert len(read(content, {"count": name}, num_requests=7).requests) == 7
+    with pytest.raises(SettingError, match="2,000,000 requests"):
+        read(content.replace("500", "9000000"), {"count": 3})
+
+
+def turn(session, tokens, **others):
+    return {"session_id": session, "input_length": tokens, "output_length": 20, **others}
+
+
+def turns(trace):
+    return [(row.time, row.input_len, row.think_s, row.after_s) for row in trace.requests]
+
+
+def simulated(tmp_path, *overrides):
+    """Return the rows of requests.csv for the trace that `read` wrote last."""
+    trace = ["workload=trace", f"workload.path={tmp_path / 'trace'}", *overrides]
+    assert sweep(tmp_path / "out", "executor=sim", "study=single", *QUIET, *trace) == 0
+    (point,) = (tmp_path / "out/points").iterdir()
+    return table(point, "requests.csv")
+
+
+def test_each_turn_holds_its_session_so_far(read, tmp_path):
+    read([turn("a", 1024), turn("a", 512), turn("a", 512, delay=2000)])
+    rows = simulated(tmp_path)
+    assert [int(row["input_tokens"]) for row in rows] == [1024, 1556, 2088]
+    first, second, third = (float(row["arrival_s"]) for row in rows)
+    assert first < second < third - 2
+
+
+def test_the_settings_that_settle_a_file_reach_the_reader(read, tmp_path):
+    with pytest.raises(SettingError):
+        read("a,b,c\n24/01/13 23:59:58,1.000,2\n24/01/14 00:00:01,2.000,2\n")
+    columns = [f"workload.columns.{choice}" for choice in ("time=1", "input_len=2", "output_len=c")]
+    rows = simulated(tmp_path, *columns, "workload.date_order=ymd", "workload.decimal=comma")
+    assert [float(row["arrival_s"]) for row in rows] == [0, 3]
+    assert [int(row["input_tokens"]) for row in rows] == [1000, 2000]
+
+
+def test_sessions_are_joined_in_the_order_of_their_first_turns(read):
+    records = [
+        turn("a", 1024, timestamp=2000),
+        turn("b", 64, timestamp=1000),
+        turn("a", 512, delay=250),
+        turn(None, 8, timestamp=1500),
+        turn("b", 32, timestamp=9000),
+    ]
+    assert turns(read(records)) == [
+        (0, 64, None, 0),
+        (0, 32, 0, 8),
+        (0.5, 8, None, 0),
+        (1, 1024, None, 0),
+        (1, 512, 0.25, 0),
+    ]
+
+
+def test_genai_perfs_delay_follows_its_turn(read):
+    trace = read([turn("a", 50, delay=1000), turn("a", 50, delay=2000), turn("a", 100)])
+    assert [request.think_s for request in trace.requests] == [None, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [turn("a", 512, hash_ids=[1]), turn("a", 1024, hash_ids=[1, 2])],
+        [turn("a", 100, timestamp=0), turn("a", 150, timestamp=9000)],
+        [turn("a", 100, timestamp=DATES[0]), turn("a", 50, timestamp=DATES[1])],
+    ],
+)
+def test_a_session_that_may_hold_whole_prompts_needs_the_setting(read, records):
+    with pytest.raises(SettingError, match=r"workload\.columns\.session=1"):
+        read(records)
+    assert read(records, {"session": 1}).requests[1].think_s == 0
+    assert read(records, {"session": "none"}).requests[1].think_s is None
+
+
+def test_the_sessions_of_other_formats_hold_whole_prompts(read):
+    trace = read("Timestamp,Session ID,Request tokens,Response tokens\n0,a,9,2\n5,a,20,2\n")
+    assert turns(trace) == [(0, 9, None, 0), (5, 20, None, 0)]

@@ -1,16 +1,16 @@
 import gzip
 import json
 import math
+import pickle
 import re
 import tracemalloc
 
 import pytest
 
 from batchline.checks import SettingError
-from batchline_lab.workloads import traces
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
-from batchline_lab.workloads.traces import json_objects, read_trace, source
+from batchline_lab.workloads.traces import json_rows, read_trace, source, table
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 ROWS = [
@@ -95,6 +95,10 @@ SAVED_FORMS = {
     "index column": each_line(lambda index, line: f"{index or ''},{line}"),
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "40.0": CLEAN.replace(",40", ",40.0"),
+    "rows that leave out empty last cells": CLEAN.replace(HEADER, f"{HEADER},note"),
+    "Azure's multimodal trace": each_line(
+        lambda index, line: line.replace(",", "Z,0," if index else ",NumImages,", 1)
+    ).replace(" ", "T"),
     "title line": "Traffic, café export\n\n".encode("cp1252") + CLEAN.encode(),
     "bracketed title": "[draft] traffic\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
@@ -121,6 +125,7 @@ SAVED_FORMS = {
     "JSONL": JSONL,
     "JSONL with BOM, CRLF and gaps": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "JSONL with a title": "exported on Monday\n" + JSONL.replace(": 40", ": 40.0"),
+    "JSONL with a title in another encoding": "café café\r\n".encode("cp1252") + JSONL.encode(),
     "JSONL with numbers as text": JSONL.replace("[0]", '["0"]').replace(": 40", ': "40"'),
     "JSONL gzip": gzip.compress(JSONL.encode()),
     "JSONL files joined": JSONL.replace("\n", "", 1).replace("\n", "\n\ufeff", 1),
@@ -151,6 +156,37 @@ def test_bailian_is_in_seconds_with_a_hash_per_16_tokens(read):
     assert trace.format == "Qwen-Bailian"
     assert trace.hash_tokens == 16
     assert trace.requests[-1].time == 60_000
+
+
+def test_vllms_saved_result_gives_its_requests_and_not_its_totals(read):
+    totals = {"date": "20250101-120000", "total_input_tokens": 30, "total_output_tokens": 3}
+    detail = {"input_lens": [10, 20], "output_lens": [1, 2], "start_times": [50_000.5, 50_002.0]}
+    assert times_and_lengths(read(json.dumps(totals | detail))) == [(0, 10, 1), (1.5, 20, 2)]
+    with pytest.raises(SettingError, match="expected prompt and output lengths"):
+        read(json.dumps(totals))
+
+
+def test_aiperf_rows_may_differ_in_their_keys(read):
+    records = [
+        {"timestamp": 0, "text_input": "Hello", "output_length": 4},
+        {"timestamp": 500, "input_length": 10, "output_length": 2},
+        {"timestamp": 1500, "input_length": 600, "output_length": 1, "hash_ids": [7, 8]},
+    ]
+    trace = read(as_jsonl(records))
+    assert times_and_lengths(trace) == [(0, 0, 4), (0.5, 10, 2), (1.5, 600, 1)]
+    assert [len(item.prompt) for item in items_of(trace)] == [5, 10, 600]
+    assert trace.requests[2].hashes == (7, 8)
+
+
+def test_vidurs_hashes_state_their_size_and_cover_the_output_too(read):
+    trace = read(
+        "arrived_at,num_prefill_tokens,num_decode_tokens,block_hash_ids,block_size,session_id\n"
+        '0,32,32,"[1, 2, 3, 4]",16,7\n1,32,32,"[1, 5, 6, 7]",16,7\n'
+    )
+    first, second = items_of(trace)
+    assert first.prompt[:16] == second.prompt[:16]
+    assert first.prompt[16:] != second.prompt[16:]
+    assert second.think_s is None
 
 
 def items_of(trace):
@@ -186,6 +222,20 @@ def test_sharegpt_gives_the_first_exchange(read):
     assert [item.output_len for item in items] == [3, 0]
 
 
+def test_conversations_with_roles_in_a_csv(read):
+    turns = json.dumps([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "abc"}])
+    (item,) = items_of(read('conversations\n"' + turns.replace('"', '""') + '"\n'))
+    assert (bytes(item.prompt), item.output_len) == (b"hi", 3)
+
+
+@pytest.mark.parametrize("offset", [2**63, 2**64, -(2**63), -(2**64), 2**127])
+def test_wide_hashes_share_tokens_only_when_equal(read, offset):
+    records = [MOONCAKE[1] | {"hash_ids": [block]} for block in (12345, 12345 + offset, 0, 12345)]
+    first, wide, small, same = (item.prompt[:] for item in items_of(read(as_jsonl(records))))
+    assert first == same
+    assert len({first[0], wide[0], small[0]}) == 3
+
+
 def test_a_prompt_without_an_output_length_gets_the_setting(read):
     items = items_of(read(as_jsonl([{"prompt": "one\ntwo", "max_tokens": 3}, {"prompt": "=1+1"}])))
     assert [bytes(item.prompt).decode() for item in items] == ["one\ntwo", "=1+1"]
@@ -203,7 +253,7 @@ def test_json_prompts_read_exactly(read, write, ensure_ascii):
 
 @each_json_form
 def test_json_numbers_read_exactly(read, write):
-    hashes = (2**64 - 1, -(10**30))
+    hashes = (2**63 - 1, 2**53 + 1)
     trace = read(write([record | {"hash_ids": hashes} for record in MOONCAKE]))
     assert times_and_lengths(trace) == EXPECTED
     assert trace.requests[0].hashes == hashes
@@ -219,7 +269,7 @@ def test_whatever_python_writes_in_another_json_column_is_ignored(read, write, o
 
 @pytest.mark.parametrize("part_size", range(1, 9))
 def test_a_long_line_may_be_cut_anywhere(read, monkeypatch, part_size):
-    monkeypatch.setattr(source, "MAX_RECORD_CHARACTERS", part_size)
+    monkeypatch.setattr(json_rows, "PART_CHARACTERS", part_size)
     prompts = ['"} NaN \\', "\\", "}"]
     trace = read(as_list([{"prompt": prompt, "score": math.nan} for prompt in prompts]))
     assert [request.prompt for request in trace.requests] == prompts
@@ -230,8 +280,7 @@ def test_a_record_may_go_on_after_a_line_that_ends_in_a_brace(read):
     assert [request.prompt for request in trace.requests] == ["a", "b"]
 
 
-def test_a_json_list_on_one_line_is_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "MAX_RECORD_CHARACTERS", 2**16)
+def test_a_json_list_on_one_line_is_streamed(tmp_path):
     path = tmp_path / "trace"
     path.write_text(as_list([MOONCAKE[0] | {"ignored": "x" * 20_000}] * 500))
     tracemalloc.start()
@@ -258,34 +307,37 @@ def test_a_slice_is_taken_in_file_order_then_sorted_and_the_rest_is_not_read(rea
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace(",30,", ",many,"), "line 3, column 'ContextTokens': 'many' is not a number"),
-        ("title\n" + CLEAN.replace(",30,", ",-3,"), "line 4, column 'ContextTokens'"),
-        (CLEAN.replace(",40", ",40.5"), "line 2, column 'GeneratedTokens'.*whole number"),
-        (CLEAN.replace(",40", ",nan"), "line 2, column 'GeneratedTokens'"),
-        (CLEAN.replace(",40", ",1e12"), "line 2, column 'GeneratedTokens'.*10,000,000"),
-        (CLEAN.replace(",40", ","), "line 2, column 'GeneratedTokens': the value is missing"),
-        (CLEAN.replace(",40", ""), "line 2, column 'GeneratedTokens': the row ends"),
+        (CLEAN.replace(",30,", ",many,"), "line 3, column 2: the value is not a number"),
+        ("title\n" + CLEAN.replace(",30,", ",-3,"), "line 4, column 2"),
+        (CLEAN.replace(",40", ",40.5"), "line 2, column 3.*whole number"),
+        (CLEAN.replace(",40", ",nan"), "line 2, column 3"),
+        (CLEAN.replace(",40", ",1e12"), "line 2, column 3.*10,000,000"),
+        (CLEAN.replace(",40", ","), "line 2, column 3: the value is missing"),
+        (CLEAN.replace(",40", ""), "line 2, column 3: the value is missing"),
         (CLEAN.replace("1200", "1,200"), "line 2.*past the header"),
-        (CLEAN.replace("1200", "1.200"), "line 2, column 'ContextTokens'.*ambiguous"),
-        (CLEAN.replace("2023-11-16", "01/02/2024"), "line 2, column 'TIMESTAMP'.*ambiguous"),
-        (CLEAN.replace("2023-11-16 18:", ""), "line 2, column 'TIMESTAMP'.*not a date"),
-        (CLEAN.replace("0010,", "0010Z,"), "line 3, column 'TIMESTAMP'.*zone"),
-        (f"{HEADER}\n45246.76,1,1\n", "line 2, column 'TIMESTAMP'.*workload.time_unit"),
-        (f"{HEADER},input_len\n", "line 1, column 'input_len'.*same as 'ContextTokens'"),
-        ("a,b\n1,2\n", "line 1: no header.*found 'a,b'"),
+        (CLEAN.replace("1200", "1.200"), "line 2, column 2.*ambiguous"),
+        (CLEAN.replace("2023-11-16", "01/02/2024"), "line 2, column 1.*ambiguous"),
+        (CLEAN.replace("2023-11-16 18:", ""), "line 2, column 1.*not a date"),
+        (CLEAN.replace("0010,", "0010Z,"), "line 3, column 1.*zone"),
+        (f"{HEADER}\n45246.76,1,1\n", "line 2, column 1.*workload.time_unit"),
+        (f"{HEADER},input_len\n{ROWS[0]},9", "column 4.*same as column 2.*input_len=2"),
+        ("\n".join([ROWS[0], HEADER, ROWS[1]]), "line 1: a row stands above the header"),
+        (JSONL[9:], "line 1: broken JSON"),
+        (CLEAN.replace("\n", '\n"', 1), "line 2: broken CSV"),
+        ("a,b\n1,2\n", "no header"),
         ("", "empty"),
         (HEADER, "no requests"),
-        (JSONL.replace(": 30", ": true"), "line 2, column 'input_length'"),
-        (JSONL.replace('"timestamp": 60000.0, ', ""), "line 3, column 'timestamp'"),
+        (JSONL.replace(": 30", ": true"), "line 2, column 2"),
+        (JSONL.replace('"timestamp": 60000.0, ', ""), "line 3, column 1"),
         (JSONL[:-9], "line 3: broken JSON"),
         (JSONL.replace(": 30", ": 3 0"), "line 2: broken JSON"),
         (JSONL + "total\n", "line 4: broken JSON"),
         (as_list(MOONCAKE)[:-1], "cut off"),
         (as_list([*MOONCAKE, 7]), "line 1: .*expected a JSON object"),
         (as_indented_list(MOONCAKE).replace(": 30", ": 3 0"), "line 10: broken JSON"),
-        (as_indented_list(MOONCAKE).replace(": 30", ": NaN"), "line 10, column 'input_length'"),
-        (as_list([{"prompt": "\ud83d"}]), "line 1, column 'prompt'.*not valid Unicode"),
-        ('{"prompt": "café"}'.encode("cp1252"), "line 1, column 'prompt'.*UTF-8"),
+        (as_indented_list(MOONCAKE).replace(": 30", ": NaN"), "line 10, column 2"),
+        (as_list([{"prompt": "\ud83d"}]), "line 1, column 1.*not valid Unicode"),
+        ('{"prompt": "café"}'.encode("cp1252"), "line 1, column 1.*UTF-8"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot be read"),
         (b"PK\x03\x04", "workbook"),
     ],
@@ -297,6 +349,42 @@ def test_a_broken_or_ambiguous_file_is_refused_with_its_place(read, tmp_path, co
     opening, _, cause = str(refusal.value).partition(str(tmp_path / "trace"))
     assert opening == "workload.path="
     assert re.search(message, cause)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "secret,a\n1,2\n",
+        CLEAN.replace(",30,", ",secret,"),
+        CLEAN.replace(",40", ",40,secret"),
+        CLEAN.replace("2023-11-16 18:16", "secret 18:16"),
+        "secret,input_len,output_len\n2024-05-18 02:40:00,1,1\n",
+        "id,prompt\n1,a\n2,b,secret\n",
+        '{"secret": 1}\n',
+        '{"prompt": "a"}\nsecret\n',
+        '{"prompt": "secret\n',
+        '{"prompt_ids": "secret"}\n',
+        '{"conversations": ["secret"]}\n',
+    ],
+)
+def test_a_refusal_quotes_the_file_in_its_notes_alone(read, content):
+    with pytest.raises(SettingError) as refusal:
+        read(content)
+    error = refusal.value
+    assert "secret" not in repr(error.args)
+    assert (error.__cause__, error.__context__) == (None, None)
+    assert "secret" in " ".join(error.__notes__)
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def test_the_account_quotes_nothing(read):
+    content = (
+        "secret title\nsecret.prompt_tokens,prompt,max_tokens,secret_ms,count\n"
+        "9,[secret],1,secret,7\n9,secret,1\nTotal secret,,2\n"
+    )
+    account = read(content).account
+    assert len(account) == 6
+    assert "secret" not in " ".join(account)
 
 
 def test_time_unit_settles_an_ambiguous_number(read):
@@ -317,7 +405,7 @@ def test_a_huge_file_is_refused_unless_a_slice_is_taken(tmp_path):
 
 
 def test_the_limit_on_requests(read, monkeypatch):
-    monkeypatch.setattr(traces, "MAX_REQUESTS", 2)
+    monkeypatch.setattr(table, "MAX_REQUESTS", 2)
     with pytest.raises(SettingError, match="line 4: at most 2 requests"):
         read(CLEAN)
 
@@ -330,7 +418,7 @@ def test_a_flood_of_empty_lines_meets_the_limit_on_text(read, monkeypatch, openi
 
 
 def test_the_limit_on_one_item_of_a_list(read, monkeypatch):
-    monkeypatch.setattr(json_objects, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(json_rows, "MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(SettingError, match=r"line 5: .*over 100 characters"):
         read(as_indented_list([{"prompt": "short"}, {"prompt": "long" * 25}]))
 

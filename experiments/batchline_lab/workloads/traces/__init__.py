@@ -1,32 +1,37 @@
-"""Reads request traces, recognised from their content. docs/traces.md lists formats and limits."""
+"""Reads request traces. docs/traces.md lists the formats and the limits.
 
-from collections import deque
-from itertools import islice
+A row with a valid time and lengths is a request. Any other row stops the run, but for titles,
+empty rows and a labelled last total. What has two readings is refused, with the setting for it.
+"""
+
+from itertools import chain, islice, repeat
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
-from batchline_lab.workloads.settings import MAX_REQUESTS, NO_COLUMN, ColumnNames
-from batchline_lab.workloads.traces.columns import override
-from batchline_lab.workloads.traces.hashes import tokens_per_hash
-from batchline_lab.workloads.traces.layout import Layout, TraceRecord, TraceRequest
-from batchline_lab.workloads.traces.prompts import settle_prompts
-from batchline_lab.workloads.traces.reading import Reading
-from batchline_lab.workloads.traces.records import read_records
+from batchline_lab.workloads.settings import MAX_REQUESTS, ColumnNames
+from batchline_lab.workloads.traces.columns import (
+    Format,
+    choose_columns,
+    customary_unit,
+    recognise,
+    refuse_latencies,
+    refuse_what_may_be_missed,
+)
+from batchline_lab.workloads.traces.csv_rows import read_csv_rows
+from batchline_lab.workloads.traces.hashes import Hashes, read_hashes, tokens_per_hash
+from batchline_lab.workloads.traces.json_rows import json_titles, read_json_rows
+from batchline_lab.workloads.traces.numbers import Notation, read_counts, read_numbers
+from batchline_lab.workloads.traces.prompts import first_exchange, read_prompts
+from batchline_lab.workloads.traces.sessions import group_sessions, join_turns, refuse_whole_prompts
 from batchline_lab.workloads.traces.source import TraceError, open_source
-from batchline_lab.workloads.traces.summaries import is_unlabelled_total, without_summaries
+from batchline_lab.workloads.traces.table import ABSENT, Column, Table
+from batchline_lab.workloads.traces.times import Clock, Times, read_times
+from batchline_lab.workloads.traces.totals import ends_in_a_total, row_like_a_total
+from batchline_lab.workloads.traces.trace import Trace, TraceRequest
 
 __all__ = ["Trace", "TraceRequest", "read_trace"]
 
-
-class Trace(NamedTuple):
-    format: str
-    requests: list[TraceRequest]  # in order of time, which starts at 0, or is None throughout
-    hash_tokens: int
-    account: tuple[str, ...] = ()  # of how the file was understood, in sentences
-
-    def has_text(self) -> bool:
-        return any(isinstance(request.prompt, str) for request in self.requests)
+MAX_LISTED = 12
 
 
 def read_trace(
@@ -36,58 +41,193 @@ def read_trace(
     skip: int = 0,
     columns: ColumnNames | None = None,
     hash_tokens: int | None = None,
+    date_order: str | None = None,
+    decimal: str | None = None,
 ) -> Trace:
-    """Takes `num_requests` rows in file order, after the first `skip`, and then sorts them."""
-    reading = Reading(Path(path).expanduser(), time_unit, columns or ColumnNames())
-    requests, layout = _read_requests(reading, num_requests, skip)
-    _account_for_outputs(requests, reading)
-    if "prompt" in layout.columns and "conversation" not in layout.columns:
-        requests = settle_prompts(requests, layout, reading)
-    if hash_tokens is None or "hashes" not in layout.columns:
-        hash_tokens = tokens_per_hash(requests, layout.format.hash_tokens, reading)
-    if "time" in layout.columns:
-        layout.check_times([request.time or 0.0 for request in requests])
-        requests = _in_order_from_zero(requests)
-    return Trace(layout.format.name, requests, hash_tokens, reading.account(layout.time_unit))
+    """Take `num_requests` rows in file order, after the first `skip`, and then sort them."""
+    path = Path(path).expanduser()
+    try:
+        reading = _Reading(path, num_requests, skip, columns or ColumnNames(), decimal)
+        return reading.trace(time_unit, date_order, hash_tokens)
+    except TraceError as error:
+        error.locate(path)
+        raise
 
 
-def _read_requests(
-    reading: Reading, num_requests: int | None, skip: int
-) -> tuple[list[TraceRequest], Layout]:
-    requests: list[TraceRequest] = []
-    latest: deque[TraceRecord] = deque(maxlen=2)
-    with open_source(reading.path, whole=num_requests is None) as source:
-        past = None if num_requests is None else skip + num_requests
-        records = without_summaries(read_records(source, reading), reading)
-        for record in islice(records, skip, past):
-            layout, values, line = record
-            if len(requests) == MAX_REQUESTS:
-                cause = f"at most {MAX_REQUESTS:,} requests are read; set workload.num_requests"
-                raise TraceError(reading.path, cause, line)
-            requests.append(layout.read(values, line))
-            latest.append(record)
-    if not requests:
-        cause = f"it holds no requests{f' past workload.skip={skip}' if skip else ''}"
-        raise TraceError(reading.path, cause)
-    last = latest[-1]
-    if is_unlabelled_total(requests, last, before=latest[0]):
-        reading.skip("row that is the sum of those above", last.line)
-        requests.pop()
-    return requests, last.layout
+class _Reading:
+    """A file's rows, the columns that are used, and the remarks on them so far."""
 
+    def __init__(
+        self,
+        path: Path,
+        num_requests: int | None,
+        skip: int,
+        mapping: ColumnNames,
+        decimal: str | None,
+    ) -> None:
+        self._num_requests = num_requests
+        self._mapping = mapping
+        self._remarks: list[str] = []
+        with open_source(path, whole=num_requests is None) as source:
+            titles = json_titles(source.opening, mapping)
+            if titles is None:
+                rows = read_csv_rows(source, mapping, self._remarks)
+            else:
+                rows = read_json_rows(source, titles, self._remarks)
+            self._table = table = Table(islice(islice(rows, skip, None), num_requests), mapping)
+            self._notation = Notation(source.delimiter, decimal)
+            self._used = choose_columns(table, mapping) if table.lines else {}
+            is_total = ends_in_a_total(table, self._used, self._notation, is_whole=not skip)
+            if is_total and next(rows, None) is None:
+                self._remarks.append(f"Line {table.lines.pop():,} is a total, and was skipped.")
+                for column in self._used.values():
+                    column.cells.pop()
+        if not table.lines:
+            raise TraceError(f"it holds no requests{f' past workload.skip={skip}' if skip else ''}")
 
-def _account_for_outputs(requests: list[TraceRequest], reading: Reading) -> None:
-    lacking = sum(request.output_len is None and request.reply is None for request in requests)
-    wanted = reading.mapping.output_len
-    if lacking == len(requests) and wanted and wanted != NO_COLUMN:
-        raise TraceError(reading.path, f"{override('output_len', wanted)} names no column")
-    if lacking:
-        reading.remark(f"{lacking:,} requests state no output length, and get workload.output_len.")
+    def trace(
+        self, time_unit: str | None, date_order: str | None, hash_tokens: int | None
+    ) -> Trace:
+        used = self._used
+        trace_format = recognise(self._table, bool(used.keys() & {"prompt", "prompt_ids"}))
+        sessions = self._sessions(trace_format)
+        counts = self._counts()
+        if "hashes" not in used:
+            used.pop("block_size", None)
+        numbers = {column.number for column in used.values()}
+        unused = [column for column in self._table.columns if column.number not in numbers]
+        refuse_what_may_be_missed(unused, used, self._mapping)
 
+        times = Times([None] * len(self._table.lines), "")
+        if time := used.get("time"):
+            clock = Clock(time_unit, date_order, customary_unit(time, trace_format))
+            times = read_times(time, clock, self._notation)
+            later_turns = {row for rows in sessions for row in rows[1:]}
+            time.require(times.seconds, excused=later_turns.__contains__)
+            refuse_latencies(time, times.seconds, is_unit_set=time_unit is not None)
+        requests = self._requests(times.seconds)
+        hash_tokens = hash_tokens or self._hash_tokens(requests, trace_format)
+        if sessions:
+            requests = self._turns(sessions, requests, has_dates=times.understood == "dates")
+        if counts:
+            repeated = chain.from_iterable(map(repeat, requests, counts))
+            requests = list(islice(repeated, self._num_requests))
+        if time:
+            requests.sort(key=attrgetter("time"))
+        return Trace(trace_format.name, requests, hash_tokens, self._account(times, unused))
 
-def _in_order_from_zero(requests: list[TraceRequest]) -> list[TraceRequest]:
-    ordered = sorted(requests, key=attrgetter("time"))
-    origin = ordered[0].time or 0.0
-    return [
-        TraceRequest(round((request.time or 0.0) - origin, 6), *request[1:]) for request in ordered
-    ]
+    def _sessions(self, trace_format: Format) -> list[list[int]]:
+        """Only aiperf's rows add to their session. Other formats' hold their whole prompts."""
+        column = self._used.get("session")
+        if column and (column.is_stated or trace_format.name == "aiperf"):
+            sessions = group_sessions(column)
+            if len(sessions) < len(column.cells):
+                return sessions
+        self._used.pop("session", None)
+        self._used.pop("delay", None)
+        return []
+
+    def _counts(self) -> list[int]:
+        column = self._used.get("count")
+        if column is None:
+            return []
+        if not column.is_stated:
+            del self._used["count"]
+            if any(cell not in ("1", 1) for cell in column.cells):
+                self._remarks.append(
+                    f"Column {column.number} may be a count of requests, but each row was read as "
+                    f"one; workload.columns.count={column.number} repeats each row that many times."
+                )
+            return []
+        if "session" in self._used:
+            raise column.error("the turns of a session cannot be repeated")
+        stated = read_counts(column, self._notation)
+        column.require(stated, excused=lambda _: False)
+        counts = [count or 0 for count in stated]
+        if not 0 < min(sum(counts), self._num_requests or sum(counts)) <= MAX_REQUESTS:
+            cause = f"1 to {MAX_REQUESTS:,} requests are read; workload.num_requests takes a slice"
+            raise column.error(cause)
+        return counts
+
+    def _requests(self, seconds: list[float | None]) -> list[TraceRequest]:
+        """Return one for each row, in file order."""
+        used = self._used
+        inputs = self._lengths("input_len")
+        outputs = self._lengths("output_len")
+        prompts = read_prompts(used, inputs, self._remarks)
+        replies: list[str | None] = [None] * len(prompts)
+        if conversation := used.get("conversation"):
+            for row, exchange in enumerate(conversation.parse(first_exchange)):
+                prompts[row], replies[row] = exchange
+        asked = used.get("input_len") or used.get("prompt") or used.get("prompt_ids")
+        if asked:
+            asked.require(inputs, excused=lambda row: prompts[row] is not None)
+        if answered := used.get("output_len"):  # a JSON record with a prompt may leave it out
+            cells = answered.cells
+            answered.require(outputs, lambda row: cells[row] is ABSENT and prompts[row] is not None)
+        if not conversation and (lacking := outputs.count(None)):
+            self._remarks.append(
+                f"{lacking:,} requests state no output length, and get workload.output_len."
+            )
+        lengths = [length or 0 for length in inputs]
+        if row_of_sums := row_like_a_total(lengths, outputs):
+            self._remarks.append(
+                f"Line {self._table.lines[row_of_sums]:,} was read as a request, though its "
+                "lengths are the sums of those above it. Remove it if it is a total."
+            )
+        hashes: list[Hashes] = (
+            read_hashes(used["hashes"]) if "hashes" in used else [()] * len(inputs)
+        )
+        origin = min((second for second in seconds if second is not None), default=0.0)
+        times = [None if second is None else round(second - origin, 6) for second in seconds]
+        return list(map(TraceRequest, times, lengths, outputs, hashes, prompts, replies))
+
+    def _lengths(self, field: str) -> list[int | None]:
+        column = self._used.get(field)
+        return read_counts(column, self._notation) if column else [None] * len(self._table.lines)
+
+    def _hash_tokens(self, requests: list[TraceRequest], trace_format: Format) -> int:
+        column = self._used.get("hashes")
+        if column is None:
+            return 0
+        sizes = set(filter(None, self._lengths("block_size")))
+        if len(sizes) == 1:
+            size, reason = sizes.pop(), "as the file states"
+        else:
+            rows = [
+                (request.input_len, len(request.hashes))
+                for request in requests
+                if request.hashes and request.input_len and request.prompt is None
+            ]
+            size, reason = tokens_per_hash(column, rows, trace_format.hash_tokens)
+        if size:
+            self._remarks.append(
+                f"One hash covers {size:,} tokens ({reason}); workload.hash_tokens sets it."
+            )
+        return size
+
+    def _turns(
+        self, sessions: list[list[int]], requests: list[TraceRequest], has_dates: bool
+    ) -> list[TraceRequest]:
+        column = self._used["session"]
+        if not column.is_stated:
+            refuse_whole_prompts(column, sessions, requests, has_dates)
+        delays: list[float | None] = [None] * len(requests)
+        if "delay" in self._used:
+            delays = read_numbers(self._used["delay"], self._notation)
+        self._remarks.append(
+            f"{len(requests) - len(sessions):,} rows are later turns, which add to their session's "
+            "prompts and answers so far; workload.columns.session=none reads each row alone."
+        )
+        return join_turns(sessions, requests, delays)
+
+    def _account(self, times: Times, unused: list[Column]) -> tuple[str, ...]:
+        used = [
+            f"{column.number} is {field}" + (f" ({times.understood})" if field == "time" else "")
+            for field, column in self._used.items()
+        ]
+        sentence = f"Columns: {', '.join(used)}."
+        if unused:
+            numbers = ", ".join(str(column.number) for column in unused[:MAX_LISTED])
+            sentence += f" Not used: {numbers}{' and more' if len(unused) > MAX_LISTED else ''}."
+        return (sentence, *self._remarks)

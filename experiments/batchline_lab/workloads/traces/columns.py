@@ -1,187 +1,145 @@
-"""Chooses the column for each field of a request, and accounts for the others."""
+"""Chooses the column for each field of a request, and recognises published formats."""
 
 import re
-import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from batchline_lab.workloads.settings import NO_COLUMN, ColumnNames
-from batchline_lab.workloads.traces.names import (
-    LIKELY,
-    Field,
-    Look,
-    Meaning,
-    look_of,
-    meaning_of,
-    normalise,
-    split_unit,
-    words_of,
+from batchline_lab.workloads.traces.names import OUT, Rank, normalise, words_of
+from batchline_lab.workloads.traces.numbers import is_rising
+from batchline_lab.workloads.traces.source import TraceError
+from batchline_lab.workloads.traces.table import ABSENT, Column, Table
+from batchline_lab.workloads.traces.times import holds_moments
+
+MIN_RISING = 10  # latencies do not rise so many times in a row
+# These are searched for in the words of an unused column's name, with spaces between them.
+A_GAP = re.compile(r"inter ?arrival|\b(iat|gap|delta|interval|delay|since (last|prev\w*))\b")
+A_MOMENT = re.compile(r"arriv|timestamp|datetime|\b(time|date|ts|clock|utc)\b|ed (at|on)\b|^m?s$")
+A_DURATION = re.compile(
+    r"latenc|duration|elapsed|\bper\b|\btime (to|taken|spent|in queue)\b"
+    r"|\b(response|process\w*|queue\w*|wait\w*|service|exec\w*|inference|generation|prefill"
+    r"|decode|total|think|run|compute|eval|gpu|cpu|e2e) time"
 )
-from batchline_lab.workloads.traces.times import looks_like_a_moment
-
-NESTING = "\x1f"  # joins the keys on the way to a value in a JSON record; shown as a dot
-MAPPED = -1  # outranks every name
-IDENTIFIERS = {"id", "seed", "hash", "key", "user", "uid", "bytes"}
-EXPECTED = (
-    "expected prompt and output lengths (such as ContextTokens, GeneratedTokens), `prompt` or "
-    "`conversations`; workload.columns.input_len, .output_len and .prompt name other columns"
+AN_IDENTIFIER = re.compile(r"\b(id|seed|hash|key|user|uid|bytes|version)\b")
+AN_OUTPUT_LENGTH = re.compile(
+    rf"(?!.*\b(details|reasoning|cost|price|per|id)\b)(?=.*\b{OUT})"
+    r".*(tokens|\b(token|toks?|lens?|lengths?|size|chars|characters|words|bytes|count)\b)"
 )
 
 
-class ColumnError(ValueError):
-    def __init__(self, cause: str, column: str | None = None) -> None:
-        super().__init__(cause)
-        self.column = column
+class Format(NamedTuple):
+    name: str
+    keys: set[str]  # that identify it
+    time_unit: str | None = None  # of a numeric `timestamp`
+    hash_tokens: int = 0  # that one hash covers
 
 
-class Column(NamedTuple):
-    name: str  # as the file spells it
-    position: int
-    rank: int
-    depth: int = 0  # within a JSON record
-    unit: str | None = None
-    holds_ids: bool = False
+FORMATS = (
+    Format("Qwen-Bailian", {"hashids", "chatid"}, "s", hash_tokens=16),
+    Format("aiperf", {"inputlength", "sessionid"}, "ms", hash_tokens=512),
+    Format("aiperf", {"textinput"}, "ms", hash_tokens=512),
+    Format("Mooncake", {"hashids"}, "ms", hash_tokens=512),
+    Format("BurstGPT", {"requesttokens", "responsetokens"}, "s"),
+    Format("Azure", {"contexttokens"}),
+    Format("Vidur", {"arrivedat"}),
+    Format("ShareGPT", {"conversations"}),
+)
 
 
-def override(key: str, name: str) -> str:
-    """As it is typed in a shell, for Hydra."""
-    value = name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else shlex.quote(f'"{name}"')
-    return f"workload.columns.{key}={value}"
+def recognise(table: Table, has_prompts: bool) -> Format:
+    names = {normalise(column.name) for column in table.columns}
+    unnamed = Format("prompts" if has_prompts else "lengths", set())
+    return next((known for known in FORMATS if known.keys <= names), unnamed)
 
 
-def shown(name: str) -> str:
-    return name.replace(NESTING, ".")
+def customary_unit(time: Column, trace_format: Format) -> str | None:
+    name = normalise(time.name)
+    if name in ("arrivedat", "arrival", "arrivals", "arrivaltime", "timestamps"):
+        return "s"
+    return trace_format.time_unit if name == "timestamp" else None
 
 
-def fields_in(names: Sequence[str], mapping: ColumnNames) -> set[Field]:
-    return set(_candidates(names, mapping))
-
-
-def is_enough(fields: set[Field], mapping: ColumnNames) -> bool:
-    has_output = "output_len" in fields or mapping.output_len == NO_COLUMN
-    return ("input_len" in fields and has_output) or bool(fields & {"prompt", "conversation"})
-
-
-def choose_columns(names: Sequence[str], mapping: ColumnNames) -> dict[Field, Column]:
-    listed = [shown(name)[:40] for name in names[:20]]
+def choose_columns(table: Table, mapping: ColumnNames) -> dict[str, Column]:
+    candidates: dict[str, list[tuple[Rank, Column]]] = defaultdict(list)
+    for column in table.columns:
+        if column.meaning:
+            field, rank = column.meaning
+            if rank == Rank.VAGUE and holds_moments(column):
+                rank = Rank.USUAL
+            candidates[field].append((rank, column))
     for key, wanted in mapping.stated().items():
-        # A JSON record may leave out its output length.
-        if key != "output_len" and wanted != NO_COLUMN and not _positions(wanted, names):
-            raise ColumnError(f"{override(key, wanted)} names no column; found {listed}")
-    candidates = _candidates(names, mapping)
-    if not is_enough(set(candidates), mapping):
-        raise ColumnError(f"{EXPECTED}; found {listed}")
+        if wanted != NO_COLUMN and key not in candidates:
+            error = TraceError(f"workload.columns.{key}={wanted} names no column")
+            raise error.quoting("The columns", [column.name for column in table.columns])
     return {field: _best(field, columns) for field, columns in candidates.items()}
 
 
-def unused_columns(
-    names: Sequence[str], sample: Sequence[object], used: dict[Field, Column]
-) -> dict[str, Look]:
-    """Those that look like a time or a length, by their name or their value in `sample`."""
-    taken = {column.position for column in used.values()}
-    unused = {}
-    for position, name in enumerate(names):
-        value = sample[position] if position < len(sample) else None
-        if position not in taken and (look := _look(name, value)):
-            unused[shown(name)] = look
-    return unused
-
-
-def refuse_what_may_be_missed(
-    unused: dict[str, Look], used: dict[Field, Column], mapping: ColumnNames
-) -> None:
-    """Without it, requests would arrive at once or get a default length."""
-    lacks_time = "time" not in used and mapping.time is None
-    lacks_output = not used.keys() & {"output_len", "conversation"} and mapping.output_len is None
-    for name, look in unused.items():
-        if look == "moment" and lacks_time:
-            advice = _use_or_ignore("time", name)
-            raise ColumnError(f"ambiguous: it may hold the arrival times; {advice}", name)
-        if look == "gap" and lacks_time:
-            advice = f"add them up into arrival times, or set {override('time', NO_COLUMN)}"
-            raise ColumnError(f"it may hold the gaps between arrivals; {advice}", name)
-        if look == "output length" and lacks_output:
-            advice = _use_or_ignore("output_len", name)
-            raise ColumnError(f"ambiguous: it may hold the output tokens; {advice}", name)
-
-
-def _use_or_ignore(key: str, name: str) -> str:
-    return f"set {override(key, name)} if it does, and else {override(key, NO_COLUMN)}"
-
-
-def _candidates(names: Sequence[str], mapping: ColumnNames) -> dict[Field, list[Column]]:
-    candidates: dict[Field, list[Column]] = defaultdict(list)
-    settled = set()
-    taken = set()
-    for key, wanted in mapping.stated().items():
-        field: Field = "prompt" if key == "prompt_ids" else key
-        settled.add(field)
-        for position in [] if wanted == NO_COLUMN else _positions(wanted, names):
-            name = shown(names[position])
-            holds_ids = key == "prompt_ids" or _names_ids(name)
-            column = Column(name, position, MAPPED, unit=split_unit(name)[1], holds_ids=holds_ids)
-            candidates[field].append(column)
-            taken.add(position)
-
-    for position, name in enumerate(names):
-        meaning = _meaning(name)
-        if meaning and meaning.field not in settled and position not in taken:
-            column = Column(
-                name=shown(name),
-                position=position,
-                rank=meaning.rank,
-                depth=name.count(NESTING),
-                unit=meaning.unit,
-                holds_ids=_names_ids(name),
-            )
-            candidates[meaning.field].append(column)
-
-    # A guess at a prompt does not displace what the file states.
-    is_guess = all(column.rank >= LIKELY for column in candidates.get("prompt", ()))
-    if is_guess and candidates.keys() & {"input_len", "conversation"}:
-        candidates.pop("prompt", None)
-    return dict(candidates)
-
-
-def _meaning(name: str) -> Meaning | None:
-    *parents, key = name.split(NESTING)
-    meaning = meaning_of(key)
-    if meaning is None or not parents:
-        return meaning
-    # `usage.prompt_tokens` is the request's, but `user.created_at` and `response.text` are not.
-    if meaning.field in ("input_len", "output_len") or parents in (["body"], ["request"]):
-        return meaning._replace(rank=max(meaning.rank, LIKELY))
-    return None
-
-
-def _names_ids(name: str) -> bool:
-    return normalise(name).endswith("ids")
-
-
-def _positions(wanted: str, names: Sequence[str]) -> list[int]:
-    exact = [position for position, name in enumerate(names) if shown(name) == wanted]
-    if exact or not normalise(wanted):
-        return exact
-    return [position for position, name in enumerate(names) if normalise(name) == normalise(wanted)]
-
-
-def _best(field: Field, columns: list[Column]) -> Column:
-    best, *others = sorted(columns, key=lambda column: (column.rank, column.depth))
-    if others and (others[0].rank, others[0].depth) == (best.rank, best.depth):
-        advice = f"choose one, as in {override(field, best.name)}"
-        if others[0].name == best.name:
-            advice = "rename one"
-        cause = f"ambiguous: it means the same as {best.name!r}; {advice}"
-        raise ColumnError(cause, others[0].name)
+def _best(field: str, candidates: list[tuple[Rank, Column]]) -> Column:
+    """JSON records may spell a field differently, so the others fill the best one's gaps."""
+    (best_rank, best), *others = sorted(candidates, key=lambda candidate: candidate[0])
+    for rank, other in others:
+        pairs = list(zip(best.cells, other.cells, strict=True))
+        # Two time columns may differ in their unit, so one never fills the other.
+        differ = any(
+            one != two and (field == "time" or ABSENT not in (one, two)) for one, two in pairs
+        )
+        if rank == best_rank and differ and field in ColumnNames.model_fields and field != "count":
+            raise _doubt_between(best, other, field)
+        if field != "time":
+            best = replace(best, cells=[two if one is ABSENT else one for one, two in pairs])
     return best
 
 
-def _look(name: str, value: object) -> Look | None:
-    key = name.rpartition(NESTING)[2]
-    meaning = meaning_of(key)
-    if meaning and meaning.field == "time":
-        return "moment"
-    if not IDENTIFIERS.intersection(words_of(key)) and looks_like_a_moment(value):
-        return "moment"
-    return look_of(key) or ("other" if meaning else None)
+def _doubt_between(one: Column, other: Column, field: str) -> TraceError:
+    cause = (
+        f"ambiguous: it may hold the same as column {one.number}; "
+        f"set workload.columns.{field}={one.number} or workload.columns.{field}={other.number}"
+    )
+    return other.error(cause).quoting(f"Column {one.number}", one.name)
+
+
+def _doubt_about(column: Column, field: str, reading: str) -> TraceError:
+    return column.error(
+        f"ambiguous: it may hold {reading}; set workload.columns.{field}={column.number} "
+        f"to use it, or workload.columns.{field}={NO_COLUMN}"
+    )
+
+
+def refuse_what_may_be_missed(
+    unused: list[Column], used: dict[str, Column], mapping: ColumnNames
+) -> None:
+    """Without it, requests would arrive at once, at their latencies, or with a default length."""
+    time = used.get("time")
+    lacks_time = time is None and mapping.time is None
+    lacks_output = not used.keys() & {"output_len", "conversation"} and mapping.output_len is None
+    for column in unused:
+        words = " ".join(words_of(column.name))
+        is_duration = A_DURATION.search(words)
+        has_moments = holds_moments(column) and not (is_duration or AN_IDENTIFIER.search(words))
+        if time and has_moments and _may_hold_latencies(time):
+            raise _doubt_between(time, column, "time")
+        if lacks_time and A_GAP.search(words):
+            raise column.error(
+                "it may hold the gaps between arrivals; add them up into arrival times, or set "
+                f"workload.columns.time={NO_COLUMN}, or workload.columns.session to join turns"
+            )
+        if lacks_time and (has_moments or (A_MOMENT.search(words) and not is_duration)):
+            raise _doubt_about(column, "time", "the arrival times")
+        if lacks_output and AN_OUTPUT_LENGTH.match(words):
+            raise _doubt_about(column, "output_len", "the output tokens")
+
+
+def _may_hold_latencies(time: Column) -> bool:
+    """Beside a column of dates, plain numbers under `time` or `timestamp` are in doubt."""
+    is_vague = time.meaning == ("time", Rank.VAGUE) or normalise(time.name) == "timestamp"
+    return is_vague and not time.is_stated and not holds_moments(time)
+
+
+def refuse_latencies(time: Column, seconds: list[float | None], is_unit_set: bool) -> None:
+    """Numbers under a vague name are arrivals only if they rise, and hardly by chance."""
+    if time.meaning != ("time", Rank.VAGUE) or holds_moments(time):
+        return
+    starts_at_zero = not str(time.cells[0]).strip(" 0.,")
+    if not (is_rising(seconds) and (is_unit_set or starts_at_zero or len(seconds) >= MIN_RISING)):
+        raise _doubt_about(time, "time", "latencies instead of arrival times")

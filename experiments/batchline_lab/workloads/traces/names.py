@@ -2,20 +2,32 @@
 
 import re
 import unicodedata
-from typing import Literal, NamedTuple
+from collections.abc import Collection
+from enum import IntEnum
+from typing import NamedTuple
 
-Field = Literal["time", "input_len", "output_len", "prompt", "hashes", "conversation"]
-# What an unused column seems to hold. A `moment` or a `gap` could be the arrivals.
-Look = Literal["moment", "gap", "duration", "output length", "other"]
+from batchline_lab.workloads.settings import NO_COLUMN, ColumnNames
 
-# Of two columns for one field, the lower rank is taken.
-STANDARD = 0
-STANDARD_TEXT = 1  # ids are exact, and text needs a tokenizer
-LIKELY = 2
-START = 3  # a request may have queued before it started
-VAGUE = 4  # `time_ms` and `request_time` are latencies in some logs
-STANDARD_CAP = 5  # an answer may be shorter than its cap
-LIKELY_CAP = 6
+EXPECTED = (
+    "expected prompt and output lengths (such as input_len and output_len), prompts or "
+    "conversations; workload.columns.input_len, .output_len and .prompt name other columns"
+)
+
+
+class Rank(IntEnum):
+    """Of two columns for one field, the lower rank is taken. Equal ranks must agree."""
+
+    STATED = 0  # by the user
+    EXACT = 1
+    USUAL = 2
+    FALLBACK = 3  # a start may come after a queue, and an answer may be shorter than its cap
+    VAGUE = 4  # `time` and `request_time` are latencies in some logs
+
+
+class Meaning(NamedTuple):
+    field: str  # a key of workload.columns, or `delay` or `block_size`
+    rank: Rank
+
 
 UNIT_WORDS = {
     "s": "s sec secs second seconds",
@@ -24,6 +36,7 @@ UNIT_WORDS = {
     "ns": "ns nsec nano nanos nanosecond nanoseconds",
     "min": "min mins minute minutes",
     "h": "h hr hrs hour hours",
+    "days": "days",
 }
 UNIT_OF = {word: unit for unit, words in UNIT_WORDS.items() for word in words.split()}
 QUALIFIERS = {"utc", "gmt", "local", "iso", "iso8601", "unix", "epoch", "in", "since", "relative"}
@@ -33,62 +46,34 @@ JOINED_UNIT = re.compile(r"(.*(?:time|timestamp|arrival|at))(ms|us|ns)")
 # These are matched against names in lower case, without spaces or punctuation.
 OF_A_REQUEST = "(request|req|query|event)?"
 MOMENT = "(at|on|ts|time|timestamp|date|datetime|offset)?"
+SENT = "creat(ed|e|ion)|receive?d?|recv|submit(ted)?|submission|sen[td]|issued?|enqueued?|requested"
 TIME_NAMES = (
-    (STANDARD, "timestamps?|time|arrivedat|arrivals?|arrivaltime"),
-    (
-        LIKELY,
-        f"{OF_A_REQUEST}(arriv(al|ed|e)|creat(ed|e|ion)|receive?d?|recv|submit(ted)?|submission"
-        f"|sen[td]|issued?|enqueued?|requested){MOMENT}|{OF_A_REQUEST}(ts|timestamp|datetime)"
-        "|timegenerated",
-    ),
-    (START, f"{OF_A_REQUEST}(start(ed)?|begin){MOMENT}"),
-    (VAGUE, f"{OF_A_REQUEST}time(offset)?|t|offset"),
+    (Rank.EXACT, f"{OF_A_REQUEST}arriv(als?|ed|e){MOMENT}"),
+    (Rank.USUAL, f"{OF_A_REQUEST}(({SENT}){MOMENT}|ts|timestamps?|datetime)|timegenerated"),
+    (Rank.FALLBACK, f"{OF_A_REQUEST}(start(ed)?|begin){MOMENT}"),
+    (Rank.VAGUE, f"{OF_A_REQUEST}time(offset)?|t|offset"),
 )
-COUNT = "(num|n|numberof|total)?"
-TOKENS = "((tokens?|toks?)(count|len|length|num)?|len|length|seqlen)(tokens|intokens)?"
+COUNT = "(num|n|numberof)?"
+TOKENS = "((tokens?|toks?)(count|len|length|num)?|(seq|sequence)?(len|length))(tokens|intokens)?"
 IN = "(input|in|prompt|context|ctx|prefill|request|req|query)"
 OUT = "(output|out|response|resp|completion|generated|generation|gen|decode|answer|reply|new)"
-OTHER_NAMES: tuple[tuple[Field, int, str], ...] = (
-    ("input_len", STANDARD, "(context|numprefill|request|input|prompt)tokens"),
-    ("input_len", STANDARD, "inputlength|inputlen|promptlen"),
-    ("input_len", LIKELY, f"{COUNT}({IN}{TOKENS}|tokens{IN})|isl|promptevalcount"),
-    ("output_len", STANDARD, "(generated|numdecode|response|output|completion)tokens"),
-    ("output_len", STANDARD, "outputlength|outputlen"),
-    ("output_len", LIKELY, f"(expected)?{COUNT}({OUT}{TOKENS}|tokens{OUT})|osl|evalcount"),
-    ("output_len", STANDARD_CAP, "max(new)?tokens"),
-    ("output_len", LIKELY_CAP, f"max{OUT}{TOKENS}|maxtokenstosample|(n|num)predict"),
-    ("prompt", STANDARD, "prompt(token)?ids"),
-    ("prompt", STANDARD_TEXT, "prompt|text"),
-    ("prompt", LIKELY, "(input|token|inputtoken)ids|(prompt|input)text"),
-    ("hashes", STANDARD, "hashids"),
-    ("conversation", STANDARD, "conversations"),
+CAP = f"max({OUT}{TOKENS}|tokens(tosample)?)|(n|num)predict"
+OTHER_NAMES = (
+    ("input_len", Rank.USUAL, f"{COUNT}({IN}{TOKENS}|tokens{IN})|isl|promptevalcount"),
+    ("output_len", Rank.USUAL, f"(expected)?{COUNT}({OUT}{TOKENS}|tokens{OUT})|osl|evalcount"),
+    ("output_len", Rank.FALLBACK, CAP),
+    ("prompt_ids", Rank.EXACT, "prompt(token)?ids"),
+    ("prompt_ids", Rank.USUAL, "(input|token|inputtoken)ids"),
+    ("prompt", Rank.USUAL, "prompt|(prompt|input)text|textinput"),
+    ("prompt", Rank.FALLBACK, "text"),
+    ("hashes", Rank.USUAL, "(block)?hashids"),
+    ("block_size", Rank.USUAL, "blocksize"),
+    ("conversation", Rank.USUAL, "conversations"),
+    ("session", Rank.USUAL, "sessionid"),
+    ("delay", Rank.USUAL, "delay(ms)?"),
+    ("count", Rank.USUAL, f"{COUNT}(count|requests|repeats?)|requestcount|n|freq(uency)?|weight"),
 )
-
-# These are searched for in a name's words, with spaces between them.
-A_LENGTH = r"tokens|\b(token|toks?|len|lens|lengths?|size|chars|characters|words|bytes|[io]sl)\b"
-AN_OUTPUT = r"\b(out|output|resp|response|completion|gen|generated|decode|answer|reply|new)"
-LOOKS: tuple[tuple[Look, str], ...] = (
-    ("gap", r"inter ?arrival|\b(iat|gap|delta|interval|delay|since (last|prev\w*))\b"),
-    (
-        "duration",
-        r"latenc|duration|elapsed|took|timeout|\b(ttft|tpot|itl|tbt|e2el?|rtt|runtime|per)\b"
-        r"|\btime (to|taken|spent|in queue)\b"
-        r"|\b(response|process\w*|queue\w*|wait\w*|service|exec\w*|inference|generation|prefill"
-        r"|decode|total|think|run|compute|eval|gpu|cpu) ?(time|s|ms|us|ns|secs?|seconds)\b",
-    ),
-    ("moment", r"arriv|timestamp|datetime|\b(time|date|ts|when|clock|unix|utc)\b|ed (at|on)\b"),
-    ("duration", r" (s|ms|us|μs|ns|secs?|seconds|millis\w*)$"),
-    ("moment", r"^(s|ms|secs?|seconds|millis\w*|minutes?)$"),
-    ("other", r"\b(details|reasoning|cached|cost|price|id)\b.*token|token.* (details|cost|price)"),
-    ("output length", f"(?=.*({A_LENGTH}|count))(?=.*{AN_OUTPUT})"),
-    ("other", f"{A_LENGTH}|hash(es| ids)|block ids|^(input|{OUT})s?( text| ids)?$"),
-)
-
-
-class Meaning(NamedTuple):
-    field: Field
-    rank: int
-    unit: str | None = None  # of a time, where the name states it
+REQUEST_BODIES = ("body", "request", "payload")
 
 
 def normalise(name: str) -> str:
@@ -97,22 +82,6 @@ def normalise(name: str) -> str:
 
 def words_of(name: str) -> list[str]:
     return [word.lower() for word in WORD_BREAK.split(unicodedata.normalize("NFKC", name)) if word]
-
-
-def meaning_of(name: str) -> Meaning | None:
-    joined = normalise(name)
-    for field, rank, pattern in OTHER_NAMES:
-        if re.fullmatch(pattern, joined):
-            return Meaning(field, rank)
-    stem, unit = split_unit(name)
-    for rank, pattern in TIME_NAMES:
-        if not re.fullmatch(pattern, stem):
-            continue
-        is_plain = re.fullmatch(f"{pattern}|timestampms", joined)
-        if rank == STANDARD and not is_plain:
-            return Meaning("time", VAGUE if stem == "time" else LIKELY, unit)
-        return Meaning("time", rank, unit)
-    return None
 
 
 def split_unit(name: str) -> tuple[str, str | None]:
@@ -125,6 +94,40 @@ def split_unit(name: str) -> tuple[str, str | None]:
     return "".join(words), None
 
 
-def look_of(name: str) -> Look | None:
-    spaced = " ".join(words_of(name))
-    return next((look for look, pattern in LOOKS if re.search(pattern, spaced)), None)
+def meaning_of(name: str, number: int, mapping: ColumnNames) -> Meaning | None:
+    """The user's choice for a field, by name or by number, rules out all others."""
+    stated = mapping.stated()
+    for field, wanted in stated.items():
+        is_named = wanted == name or normalise(str(wanted)) == normalise(name) != ""
+        if name and wanted != NO_COLUMN and (wanted == number or is_named):
+            return Meaning(field, Rank.STATED)
+    meaning = _by_name(name) or _by_last_key(name)
+    settled = {field.removesuffix("_ids") for field in stated}
+    return None if meaning and meaning.field.removesuffix("_ids") in settled else meaning
+
+
+def is_enough(fields: Collection[str], mapping: ColumnNames) -> bool:
+    has_output = "output_len" in fields or mapping.output_len == NO_COLUMN
+    has_prompts = any(field in fields for field in ("prompt", "prompt_ids", "conversation"))
+    return has_prompts or ("input_len" in fields and has_output)
+
+
+def _by_name(name: str) -> Meaning | None:
+    joined = normalise(name)
+    for field, rank, pattern in OTHER_NAMES:
+        if re.fullmatch(pattern, joined):
+            return Meaning(field, rank)
+    stem, _ = split_unit(name)
+    for rank, pattern in TIME_NAMES:
+        if re.fullmatch(pattern, stem):
+            return Meaning("time", rank)
+    return None
+
+
+def _by_last_key(name: str) -> Meaning | None:
+    """`usage.prompt_tokens` is the request's, but `user.created_at` and `response.text` are not."""
+    parent, _, key = name.rpartition(".")
+    meaning = _by_name(key) if parent else None
+    if meaning and (meaning.field in ("input_len", "output_len") or parent in REQUEST_BODIES):
+        return meaning
+    return None

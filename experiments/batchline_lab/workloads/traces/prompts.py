@@ -1,14 +1,14 @@
-"""Decides whether what a prompt column holds is the prompt: exports often mask or cut it."""
+"""Reads prompts and conversations. Exports often mask or cut a prompt, and keep its length."""
 
+import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
 
-from batchline_lab.workloads.settings import NO_COLUMN
-from batchline_lab.workloads.traces.columns import MAPPED, Column, override
-from batchline_lab.workloads.traces.layout import Layout, TraceRequest
-from batchline_lab.workloads.traces.names import LIKELY
-from batchline_lab.workloads.traces.reading import Reading
-from batchline_lab.workloads.traces.source import TraceError
-from batchline_lab.workloads.traces.values import parse_ids
+from batchline_lab.workloads.traces.names import normalise
+from batchline_lab.workloads.traces.numbers import parse_ids
+from batchline_lab.workloads.traces.table import ABSENT, Column
 
 MASKED = "redacted|masked|omitted|removed|deleted|hidden|scrubbed|anonymi[sz]ed|withheld|private"
 PLACEHOLDER = re.compile(
@@ -19,65 +19,85 @@ PLACEHOLDER = re.compile(
 )
 MAX_PLACEHOLDER_CHARACTERS = 140
 ID_LIST = re.compile(r"\s*\[\s*\d[\d\s,]*\]\s*")
-FEWEST_BYTES_PER_TOKEN = 2
-MOST_BYTES_PER_TOKEN = 12
+MIN_BYTES_PER_TOKEN = 2
+MAX_BYTES_PER_TOKEN = 12
 TEMPLATE_TOKENS = 8  # that a server may have added to the text
 SPECIAL_TOKENS = 2  # that a list of ids may lack
+ASKERS = ("human", "user")
+
+Prompt = str | tuple[int, ...] | None
 
 
-def settle_prompts(
-    requests: list[TraceRequest], layout: Layout, reading: Reading
-) -> list[TraceRequest]:
-    column = layout.columns["prompt"]
-    texts = [request.prompt for request in requests if isinstance(request.prompt, str)]
-    if column.rank != MAPPED and texts and all(map(ID_LIST.fullmatch, texts)):
-        reading.remark(
-            f"Every prompt is a list of integers, and was read as token ids; "
-            f"{override('prompt', column.name)} reads them as text."
+def read_prompts(
+    columns: dict[str, Column], lengths: list[int | None], remarks: list[str]
+) -> list[Prompt]:
+    """Return each row's ids, or else its text. None stands for random tokens of its length."""
+    prompts: list[Prompt] = [None] * len(lengths)
+    for field in ("prompt_ids", "prompt"):
+        column = columns.get(field)
+        if column is None:
+            continue
+        parse = parse_ids if field == "prompt_ids" else _text_parser(column, lengths, remarks)
+        for row, (cell, length) in enumerate(zip(column.cells, lengths, strict=True)):
+            if prompts[row] or cell is ABSENT:
+                continue
+            try:
+                prompt = parse(cell)
+            except ValueError as error:
+                if length is None:
+                    raise column.bad_cell(str(error), row) from None
+                continue
+            if not length or _fits(prompt, length):
+                prompts[row] = prompt
+    if "input_len" in columns and columns.keys() & {"prompt_ids", "prompt"}:
+        replaced = prompts.count(None)
+        remarks.append(
+            f"{len(prompts) - replaced:,} prompts were used as they are; {replaced:,} are missing, "
+            "masked or unlike their stated length, and became random tokens of that length. "
+            "workload.columns.input_len=none or .prompt=none reads one column alone."
         )
-        requests = [_with_ids(request, column, reading) for request in requests]
-    if length := layout.columns.get("input_len"):
-        return _checked_against(length, requests, reading)
-    if column.rank != MAPPED:
-        _refuse_stand_ins(texts, column, reading)
-    return requests
+    return prompts
 
 
-def _with_ids(request: TraceRequest, column: Column, reading: Reading) -> TraceRequest:
-    try:
-        return request._replace(prompt=parse_ids(request.prompt))
-    except ValueError as error:
-        raise TraceError(reading.path, str(error), column=column.name) from None
-
-
-def _checked_against(
-    length: Column, requests: list[TraceRequest], reading: Reading
-) -> list[TraceRequest]:
-    settled = []
-    for request in requests:
-        if request.input_len and not _may_be_the_prompt(request):
-            settled.append(request._replace(prompt=None))
-        elif length.rank >= LIKELY:  # stored points' ids hold a 0 here for such a file
-            settled.append(request._replace(input_len=0))
-        else:
-            settled.append(request)
-    replaced = sum(request.prompt is None for request in settled)
-    if replaced:
-        reading.remark(
-            f"{replaced:,} prompts are placeholders or do not fit {length.name!r}, and became "
-            f"random tokens of that length; {override('input_len', NO_COLUMN)} keeps them."
+def _text_parser(
+    column: Column, lengths: list[int | None], remarks: list[str]
+) -> Callable[[object], Prompt]:
+    texts = [cell for cell in column.cells if isinstance(cell, str)]
+    if column.is_stated or not texts:
+        return _parse_prompt
+    as_text = f"workload.columns.prompt={column.number} reads them as text"
+    if all(map(ID_LIST.fullmatch, texts)):
+        remarks.append(f"Every prompt is a list of integers, read as token ids; {as_text}.")
+        return parse_ids
+    if None not in lengths:
+        return _parse_prompt
+    if 2 * sum(bool(re.fullmatch(r"\d[\d\s,.]*", text)) for text in texts) > len(texts):
+        raise column.error(
+            f"ambiguous: most prompts are numbers; workload.columns.input_len={column.number} "
+            f"reads them as lengths, .prompt_ids={column.number} as token ids, and {as_text}"
         )
-    if replaced < len(settled):
-        reading.remark(
-            f"{len(settled) - replaced:,} prompts have their own length, not {length.name!r}; "
-            f"{override('prompt', NO_COLUMN)} uses that instead."
-        )
-    return settled
+    placeholders = sum(map(_is_placeholder, texts))
+    if 2 * placeholders > len(texts):
+        advice = f"workload.columns.input_len names the column of their lengths, and {as_text}"
+        raise column.error(f"most prompts are placeholders; {advice}")
+    if placeholders:
+        remarks.append(f"{placeholders:,} prompts look like placeholders.")
+    return _parse_prompt
 
 
-def _may_be_the_prompt(request: TraceRequest) -> bool:
-    prompt = request.prompt
-    stated = request.input_len
+def _parse_prompt(cell: object) -> Prompt:
+    return parse_ids(cell) if isinstance(cell, list) else _parse_text(cell)
+
+
+def _parse_text(cell: object) -> str:
+    if not isinstance(cell, str):
+        raise ValueError("the value is not text")
+    if re.search("[\ud800-\udfff]", cell):
+        raise ValueError("the text is not valid Unicode; save the file as UTF-8")
+    return cell
+
+
+def _fits(prompt: Prompt, stated: int) -> bool:
     if not prompt:
         return False
     if not isinstance(prompt, str):
@@ -85,8 +105,8 @@ def _may_be_the_prompt(request: TraceRequest) -> bool:
     if _is_placeholder(prompt):
         return False
     size = len(prompt.encode())
-    fewest = size / MOST_BYTES_PER_TOKEN - TEMPLATE_TOKENS
-    most = size / FEWEST_BYTES_PER_TOKEN + TEMPLATE_TOKENS
+    fewest = size / MAX_BYTES_PER_TOKEN - TEMPLATE_TOKENS
+    most = size / MIN_BYTES_PER_TOKEN + TEMPLATE_TOKENS
     return fewest <= stated <= most or stated == len(prompt)  # some count characters
 
 
@@ -94,23 +114,21 @@ def _is_placeholder(text: str) -> bool:
     return len(text) <= MAX_PLACEHOLDER_CHARACTERS and bool(PLACEHOLDER.fullmatch(text.strip()))
 
 
-def _refuse_stand_ins(texts: list[str], column: Column, reading: Reading) -> None:
-    as_text = f"or {override('prompt', column.name)} to read them as text"
-    placeholders = [text for text in texts if _is_placeholder(text)]
-    if 2 * len(placeholders) > len(texts):
-        cause = (
-            f"most prompts are placeholders, such as {placeholders[0]!r}: "
-            f"set workload.columns.input_len to the column of their lengths, {as_text}"
-        )
-        raise TraceError(reading.path, cause, column=column.name)
-    if 2 * sum(bool(re.fullmatch(r"\d[\d\s,.]*", text)) for text in texts) > len(texts):
-        cause = (
-            f"ambiguous: most prompts are numbers; set {override('input_len', column.name)} "
-            f"for lengths, {override('prompt_ids', column.name)} for token ids, {as_text}"
-        )
-        raise TraceError(reading.path, cause, column=column.name)
-    if placeholders:
-        reading.remark(
-            f"{len(placeholders):,} prompts look like placeholders, such as {placeholders[0]!r}, "
-            "and were read as text."
-        )
+def first_exchange(cell: object) -> tuple[str, str]:
+    """Return the first human turn and its reply. Without such a pair, the request has failed."""
+    if isinstance(cell, str):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if not isinstance(cell, list):
+        raise ValueError("the value is not a list of turns")
+    for (asker, asked), (answerer, answer) in pairwise([_parse_turn(turn) for turn in cell]):
+        if asker in ASKERS and answerer not in (*ASKERS, "system"):
+            return _parse_text(asked), _parse_text(answer)
+    return "", ""
+
+
+def _parse_turn(turn: object) -> tuple[str, object]:
+    for speaker, text in (("from", "value"), ("role", "content")):
+        if isinstance(turn, dict) and speaker in turn and text in turn:
+            return normalise(str(turn[speaker])), turn[text]
+    raise ValueError("each turn needs `from` and `value`, or `role` and `content`")

@@ -1,174 +1,178 @@
-"""A trace's times, as dates or numbers. What could mean two things is refused."""
+"""Reads a column of times, as dates or as numbers. What has two readings is refused."""
 
 import re
-from collections.abc import Sequence
 from datetime import datetime
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
-from batchline_lab.workloads.traces.values import ONE_SEPARATOR_THEN_THREE_DIGITS, parse_number
+from batchline_lab.workloads.traces.names import split_unit
+from batchline_lab.workloads.traces.numbers import Notation, read_numbers
+from batchline_lab.workloads.traces.source import TraceError
+from batchline_lab.workloads.traces.table import BLANK, Column
 
-SECONDS_PER = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0}
-EPOCH_UNITS = ("s", "ms", "us", "ns")
+DAY = 86_400
+SECONDS_PER = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "days": DAY}
 EARLIEST_EPOCH = 1e9  # seconds: 2001
 LATEST_EPOCH = 2.5e9  # 2049
-DAY = 86_400
+EARLIEST_SERIAL = 18_000  # days: 1949 in a spreadsheet, and 2019 if they count from 1970
+LATEST_SERIAL = 80_000  # 2119 in a spreadsheet
 LONGEST_SPAN = 3650 * DAY
-LEAST_RISING = 10  # latencies do not rise so many times in a row
-SET_THE_UNIT = "set workload.time_unit to s, ms, us or ns"
-ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d[.,]\d{1,5}E\+\d\d")
-A_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{1,4}[./]\d\d?[./]\d{2,4}[ T,]+\d|.{0,20}\d:\d\d:\d\d")
+DATE_ORDERS = ("ymd", "dmy", "mdy")
+SET_THE_UNIT = "set workload.time_unit to s, ms, us, ns, min, h or days"
+NOT_A_DATE = "the value is not a date and time with seconds, such as 2023-11-16 18:15:46.68"
+ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
+A_DATE = re.compile(r"\s*(\d{1,4}([./-])\d\d?\2\d{2,4}([ T,]|$)|.{0,20}\d:\d\d:\d\d)")
 DATE_AND_TIME = re.compile(
     r"(?P<first>\d{1,4})(?P<separator>[./-])(?P<second>\d{1,2})(?P=separator)(?P<third>\d{1,4})"
     r"[ T,]+"
     r"(?P<hour>\d{1,2}):(?P<minutes_and_seconds>\d\d:\d\d([.,]\d+)?)"
-    r" *(?P<half>[AP]M)?"
+    r"\s*(?P<half>[AP]M)?"
     r" *(?P<zone>Z|UTC|[+-][\d:]+)?",
     re.IGNORECASE,
 )
 
 
-class UnitClues(NamedTuple):
-    asked: str | None  # by the user
-    named: str | None  # in the column's name
-    customary: str | None  # for the format or the name
+class Clock(NamedTuple):
+    """What is known of a file's times, apart from the column itself."""
+
+    time_unit: str | None  # as the user set it
+    date_order: str | None  # likewise
+    customary_unit: str | None  # of the format or the name
 
 
-class TraceClock:
-    """Reads one file's times. Dates count from the first, which keeps their microseconds exact."""
-
-    def __init__(self, clues: UnitClues, delimiter: str) -> None:
-        self.understood = "dates"  # the unit, and how it is known
-        self._clues = clues
-        self._delimiter = delimiter
-        self._origin: datetime | None = None
-        self._unit: str | None = None
-        self._first_number = 0.0
-        self._is_assumed = False
-
-    def seconds(self, value: object) -> float:
-        if isinstance(value, str) and ":" in value:
-            moment = _parse_date(value)
-            if self._unit is not None:
-                raise ValueError(f"{value!r} is a date, but earlier times are numbers")
-            return self._since_origin(moment)
-        number = parse_number(value, self._delimiter)
-        if self._origin is not None:
-            raise ValueError(f"{value!r} is a number, but earlier times are dates")
-        if self._unit is None:
-            self._unit = self._choose_unit(number, value)
-            self._first_number = number
-        if self._delimiter == ";" and self._unit in ("ms", "us", "ns"):
-            _refuse_a_thousands_point(str(value).strip())
-        if self._unit in ("us", "ns"):  # as seconds since 1970, a float would blur microseconds
-            number -= self._first_number
-        return number * SECONDS_PER[self._unit]
-
-    def check_span(self, times: Sequence[float]) -> None:
-        span = max(times) - min(times)
-        if span > LONGEST_SPAN and not (self._clues.asked and self._unit):
-            advice = f"; if neither, {SET_THE_UNIT}" if self._unit else ""
-            raise ValueError(
-                f"the times span {span / DAY / 365:,.0f} years: "
-                f"some are in another unit, or stand for a missing time{advice}"
-            )
-        if self._is_assumed and span > DAY * max(1, len(times) - 1):
-            raise ValueError(
-                f"ambiguous: in {self._unit}, requests are over a day apart; {SET_THE_UNIT}"
-            )
-
-    def reads_like_arrivals(self, times: Sequence[float]) -> bool:
-        if self._unit is None or _epoch_unit(self._first_number) == self._unit:
-            return True
-        is_rising = all(earlier <= later for earlier, later in pairwise(times))
-        return is_rising and (self._first_number == 0 or len(times) >= LEAST_RISING)
-
-    def _choose_unit(self, number: float, value: object) -> str:
-        asked, named, customary = self._clues
-        epoch = _epoch_unit(number)
-        if epoch and ROUNDED_BY_A_SPREADSHEET.fullmatch(str(value).strip()):
-            raise ValueError(f"{value!r} was rounded by a spreadsheet: export all its digits")
-        if asked:
-            self.understood = f"{asked}, as set"
-            return asked
-        if named and number * SECONDS_PER[named] < LATEST_EPOCH:
-            self.understood = f"{named}, by its name"
-            return named
-        # A trace in ms that runs for two weeks also reaches 1e9.
-        if epoch and not named and (epoch, customary) != ("s", "ms"):
-            self.understood = f"{epoch} since 1970, by its size"
-            return epoch
-        if customary and not named and not epoch and number * SECONDS_PER[customary] < LATEST_EPOCH:
-            self.understood = f"{customary}, assumed; workload.time_unit sets it"
-            self._is_assumed = True
-            return customary
-        raise ValueError(f"the unit of {value!r} is ambiguous: {SET_THE_UNIT}")
-
-    def _since_origin(self, moment: datetime) -> float:
-        self._origin = self._origin or moment
-        if (moment.tzinfo is None) != (self._origin.tzinfo is None):
-            raise ValueError("ambiguous: some times have a zone and some do not")
-        return (moment - self._origin).total_seconds()
+class Times(NamedTuple):
+    seconds: list[float | None]  # from any origin; None for a blank cell
+    understood: str  # the unit, and how it is known
 
 
-def is_date(value: object) -> bool:
-    return isinstance(value, str) and bool(A_DATE.match(value.lstrip()))
+def read_times(column: Column, clock: Clock, notation: Notation) -> Times:
+    first = next((cell for cell in column.cells if cell not in BLANK), None)
+    if first is None:
+        raise column.bad_cell("the value is missing", row=0)
+    if isinstance(first, str) and (":" in first or A_DATE.match(first)):
+        times = Times(_read_dates(column, clock.date_order, has_points="." in first[:5]), "dates")
+    else:
+        times = _read_offsets(column, clock, notation)
+    stated = [time for time in times.seconds if time is not None]
+    span = max(stated) - min(stated)
+    if span > LONGEST_SPAN and (times.understood == "dates" or not clock.time_unit):
+        cause = (
+            "the times span over ten years: some are in another unit, or stand for a missing time"
+        )
+        raise column.error(cause)
+    if "assumed" in times.understood and span > DAY * max(1, len(stated) - 1):
+        raise column.error(f"ambiguous: requests would be over a day apart; {SET_THE_UNIT}")
+    return times
 
 
-def looks_like_a_moment(value: object) -> bool:
-    if isinstance(value, str) and len(value) > 40:
-        return False
-    try:
-        return is_date(value) or _epoch_unit(parse_number(value)) is not None
-    except ValueError:
-        return False
+def holds_moments(column: Column) -> bool:
+    """Whether one of its first cells is a date, or a number the size of a time since 1970."""
+    texts = [str(cell) for cell in column.samples if isinstance(cell, str | int | float)]
+    return any(
+        A_DATE.match(text) or (re.fullmatch(r"\d+([.,]\d+)?", text) and _is_epoch(text))
+        for text in texts
+        if len(text) <= 40
+    )
 
 
-def _refuse_a_thousands_point(text: str) -> None:
-    if "." in text and ONE_SEPARATOR_THEN_THREE_DIGITS.fullmatch(text):
-        raise ValueError(f"{text!r} is ambiguous: write it without a thousands separator")
+def _is_epoch(text: str) -> bool:
+    return _epoch_unit(float(text.replace(",", "."))) is not None
 
 
 def _epoch_unit(number: float) -> str | None:
-    """The unit in which it is a recent time since 1970. The units' ranges do not overlap."""
-    for unit in EPOCH_UNITS:
+    """Return the unit in which it is a recent time since 1970. The units' ranges do not overlap."""
+    for unit in ("s", "ms", "us", "ns"):
         if EARLIEST_EPOCH <= number * SECONDS_PER[unit] < LATEST_EPOCH:
             return unit
     return None
 
 
-def _parse_date(value: str) -> datetime:
+def _read_offsets(column: Column, clock: Clock, notation: Notation) -> Times:
+    numbers = read_numbers(column, notation)
+    stated = [number for number in numbers if number is not None]
+    row = numbers.index(stated[0])
+    if _epoch_unit(stated[0]) and ROUNDED_BY_A_SPREADSHEET.fullmatch(str(column.cells[row])):
+        raise column.error("the time was rounded by a spreadsheet: export all its digits", row)
+    unit, reason = _choose_unit(stated, clock, named=split_unit(column.name)[1])
+    if unit is None:
+        raise column.error(f"ambiguous: {reason}; {SET_THE_UNIT}", row)
+    origin = stated[0]  # as seconds since 1970, a float would blur the microseconds
+    scale = SECONDS_PER[unit]
+    seconds = [None if number is None else (number - origin) * scale for number in numbers]
+    return Times(seconds, f"{unit}, {reason}")
+
+
+def _choose_unit(numbers: list[float], clock: Clock, named: str | None) -> tuple[str | None, str]:
+    """Return the unit, or None, with the reason."""
+    first = numbers[0]
+    epoch = _epoch_unit(first)
+    customary = clock.customary_unit
+    if clock.time_unit:
+        return clock.time_unit, "as set"
+    if named:
+        fits = first * SECONDS_PER[named] < LATEST_EPOCH or named == "days"
+        return (named, "by its name") if fits else (None, "the times are too large for their name")
+    if epoch and (epoch, customary) != ("s", "ms"):  # two weeks in ms also reach 1e9
+        return epoch, "by its size as a time since 1970"
+    is_serial = all(EARLIEST_SERIAL <= number < LATEST_SERIAL for number in numbers)
+    if is_serial and any(number % 1 for number in numbers):
+        return None, "the times may be a spreadsheet's dates, which count days"
+    if customary and not epoch and first * SECONDS_PER[customary] < LATEST_EPOCH:
+        return customary, "assumed; workload.time_unit sets it"
+    return None, "nothing states the times' unit"
+
+
+def _read_dates(column: Column, date_order: str | None, has_points: bool) -> list[float | None]:
+    readings: list[list[datetime | None]] = []
+    errors = []
+    if all(cell[:4].isdigit() for cell in column.cells if isinstance(cell, str)):
+        date_order = "ymd"
+    for order in [date_order] if date_order else DATE_ORDERS:
+        try:
+            readings.append(column.parse(partial(_parse_date, order)))
+        except TraceError as error:
+            errors.append(error)
+    if not readings:
+        raise max(errors, key=lambda error: error.line or 0)
+    seconds = _since_first(column, readings[0])
+    for other in readings[1:]:
+        # With points the day nearly always leads, so only a change to the gaps is a doubt.
+        if other != readings[0] and not (has_points and _since_first(column, other) == seconds):
+            row = next(row for row, moment in enumerate(other) if moment != readings[0][row])
+            cause = (
+                "ambiguous: the dates fit two orders; set workload.date_order to ymd, dmy or mdy"
+            )
+            raise column.error(cause, row)
+    return seconds
+
+
+def _since_first(column: Column, moments: list[datetime | None]) -> list[float | None]:
+    origin = next(filter(None, moments), datetime.min)
+    for row, moment in enumerate(moments):
+        if moment and (moment.tzinfo is None) != (origin.tzinfo is None):
+            raise column.error("ambiguous: some times have a zone and some do not", row)
+    return [(moment - origin).total_seconds() if moment else None for moment in moments]
+
+
+def _parse_date(order: str, cell: object) -> datetime | None:
+    if not isinstance(cell, str) or ":" not in cell:
+        if cell in BLANK:
+            return None
+        raise ValueError(NOT_A_DATE)
     try:
-        return datetime.fromisoformat(value)
+        return datetime.fromisoformat(cell)
     except ValueError:
-        match = DATE_AND_TIME.fullmatch(value.strip())
+        match = DATE_AND_TIME.fullmatch(cell.strip())
     if match is None:
-        raise ValueError(
-            f"{value[:40]!r} is not a date and time with seconds, such as 2023-11-16 18:15:46.68"
-        )
-    return datetime.fromisoformat(f"{_iso_date(match, value)}T{_iso_time(match)}")
-
-
-def _iso_date(match: re.Match[str], value: str) -> str:
-    first = int(match["first"])
-    second = int(match["second"])
-    if len(match["first"]) == 4:
-        year, month, day = match.group("first", "second", "third")
-    elif match["separator"] == "." or first > 12 or first == second:
-        day, month, year = match.group("first", "second", "third")
-    elif second > 12:
-        month, day, year = match.group("first", "second", "third")
-    else:
-        raise ValueError(f"{value!r} is ambiguous: write dates as year-month-day")
-    century = 2000 if len(year) == 2 else 0
-    return f"{century + int(year):04}-{int(month):02}-{int(day):02}"
-
-
-def _iso_time(match: re.Match[str]) -> str:
+        raise ValueError(NOT_A_DATE)
+    parts = match.group("first", "second", "third")
+    year, month, day = parts if len(parts[0]) == 4 else (parts[order.index(key)] for key in "ymd")
     hour = int(match["hour"])
     if match["half"]:
-        hour %= 12
-        if match["half"].upper() == "PM":
-            hour += 12
+        hour = hour % 12 + (12 if match["half"].upper() == "PM" else 0)
+    date = f"{'20' if len(year) == 2 else ''}{year}-{month:0>2}-{day:0>2}"
     zone = (match["zone"] or "").upper().replace("UTC", "Z")
-    return f"{hour:02}:{match['minutes_and_seconds']}{zone}"
+    try:
+        return datetime.fromisoformat(f"{date}T{hour:02}:{match['minutes_and_seconds']}{zone}")
+    except ValueError:
+        raise ValueError("the date does not exist, or is in another order than the rest") from None
