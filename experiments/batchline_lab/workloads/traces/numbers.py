@@ -44,17 +44,15 @@ def read_numbers(column: Column, notation: Notation, whole: bool = False) -> lis
         raise max(errors, key=lambda error: error.line or 0)
     is_european = notation.delimiter == ";"
     has_commas = "," in text
-    may_be_an_average = whole and "." in text and not (is_european or "." in readings)  # 1.200
-    if len(readings) == 1 and not may_be_an_average:
+    is_unclear = len(readings) == 2
+    # A count of 1.200 may be an average, unless the file is European.
+    if not is_unclear and ("." in readings or is_european or not (whole and "." in text)):
         return readings.popitem()[1]
-    # Both readings fit. The delimiter decides only what is plain in a file of its kind.
-    if whole and has_commas and notation.delimiter == ",":
-        return readings["."]
-    if not whole and has_commas and is_european:
-        return readings[","]
-    if not (whole or has_commas or is_european) and (
-        is_rising(readings["."]) or not is_rising(readings[","])
-    ):
+    # The delimiter decides only what is plain in a file of its kind.
+    if is_unclear and has_commas and notation.delimiter == ("," if whole else ";"):
+        return readings["." if whole else ","]
+    has_plain_points = not (whole or has_commas or is_european)
+    if has_plain_points and (is_rising(readings["."]) or not is_rising(readings[","])):
         return readings["."]
     row = next(row for row, cell in enumerate(column.cells) if re.search("[.,]", str(cell)))
     raise column.error(AMBIGUOUS_MARK, row)
@@ -77,6 +75,8 @@ def parse_number(mark: str, whole: bool, cell: object) -> float | None:
     if isinstance(cell, str):
         if cell.isdecimal() and len(cell) < 20:
             return int(cell)
+        if mark == "." and cell.replace(".", "", 1).isdecimal() and len(cell) < 20 and not whole:
+            return float(cell)
         cell = cell.strip()
     if cell in BLANK:
         return None
