@@ -1,11 +1,10 @@
-"""Digests of the code that a point runs: Batchline's, the libraries', and a user's modules."""
+"""Digests of Batchline's own code, and of the libraries that decide a point's figures."""
 
-import ast
 import hashlib
+import os
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,8 +26,6 @@ RUNTIME_LIBRARIES = (
     *("transformers", "safetensors", "einops", "flash_attn"),
 )
 CODE_SUFFIXES = (".py", ".so")
-MAX_FOLLOWED_FILES = 200  # an installed package with more counts as a library
-INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def file_digest(path: Path) -> str:
@@ -42,7 +39,13 @@ def file_digest(path: Path) -> str:
 def own_code() -> dict[str, str]:
     """Return a digest of each of Batchline's files, as this process has loaded it or would."""
     loaded = _loaded_code()
-    return {name: loaded.get(path) or file_digest(path) for name, path in _own_files().items()}
+    digests = {}
+    for package, root in _own_roots().items():
+        for file in files_under(root, OWN_SUFFIXES):
+            name = f"{package}/{file}"
+            if not name.startswith(DECIDE_NO_FIGURE):
+                digests[name] = loaded.get(name) or file_digest(root / file)
+    return digests
 
 
 def edited_since(snapshot: Mapping[str, str], starts_ranks: bool) -> list[str]:
@@ -52,146 +55,53 @@ def edited_since(snapshot: Mapping[str, str], starts_ranks: bool) -> list[str]:
     are read anew by each point, and ranks load every module anew.
     """
     loaded = _loaded_code()
+    roots = _own_roots()
     edited = []
-    for name, path in _own_files().items():
-        in_use = [loaded[path]] if path in loaded else []
-        if starts_ranks or path.suffix != ".py":
-            in_use.append(file_digest(path))
-        if any(content != snapshot.get(name) for content in in_use):
+    for name, content in snapshot.items():
+        package, _, file = name.partition("/")
+        is_read_anew = starts_ranks or not name.endswith(".py")
+        on_disk = file_digest(roots[package] / file) if is_read_anew else content
+        if on_disk != content or loaded.get(name, content) != content:
             edited.append(name)
     return edited
 
 
-def _own_files() -> dict[str, Path]:
-    files = {}
-    for package in OWN_PACKAGES:
-        for root in _top_level(package).values():
-            for path in _files_under(root, OWN_SUFFIXES):
-                files[f"{package}/{path.relative_to(root).as_posix()}"] = path
-    return {name: path for name, path in files.items() if not name.startswith(DECIDE_NO_FIGURE)}
+def _own_roots() -> dict[str, Path]:
+    return {package: root for package in OWN_PACKAGES for root in top_level(package).values()}
 
 
-def _loaded_code() -> dict[Path, str]:
-    return {
-        path: _digest_when_first_seen(module, path)
-        for name, module, path in _loaded_modules()
-        if name in OWN_PACKAGES
-    }
+def _loaded_code() -> dict[str, str]:
+    loaded = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in OWN_PACKAGES and module.__file__:
+            ending = "/__init__.py" if hasattr(module, "__path__") else ".py"
+            loaded[name.replace(".", "/") + ending] = _digest_when_first_seen(module)
+    return loaded
 
 
 @cache
-def _digest_when_first_seen(module: ModuleType, path: Path) -> str:
-    return file_digest(path)
-
-
-def _loaded_modules() -> Iterator[tuple[str, ModuleType, Path]]:
-    """Yield each loaded module that has a file, after the name of its top package."""
-    for name, module in list(sys.modules.items()):
-        spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
-        if spec and spec.has_location:
-            yield name.partition(".")[0], module, Path(spec.origin)
+def _digest_when_first_seen(module: ModuleType) -> str:
+    return file_digest(Path(module.__file__ or ""))
 
 
 def libraries(simulated: bool) -> Inputs:
     names = LIBRARIES if simulated else (*LIBRARIES, *RUNTIME_LIBRARIES)
-    return {"Python": digest(sys.version)} | {name: _library_digest(name) for name in names}
+    return {"Python": digest(sys.version)} | {name: library_digest(name) for name in names}
 
 
 @cache
-def _library_digest(name: str) -> str:
+def library_digest(name: str) -> str:
     """Use its version and its files' sizes, since reading gigabytes would delay every job."""
     versions = [distribution.version for distribution in metadata.distributions(name=name)]
     sizes = [
-        (path.relative_to(root), path.stat().st_size)
-        for root in _top_level(name).values()
-        for path in _files_under(root, CODE_SUFFIXES)
+        (file, os.path.getsize(f"{root}/{file}"))
+        for root in top_level(name).values()
+        for file in files_under(root, CODE_SUFFIXES)
     ]
     return digest([versions[:1], sizes])
 
 
-def users_code(sources: Iterable[str]) -> Inputs:
-    """Digest these files or modules and all that they import, without running any of it."""
-    inputs: Inputs = {}
-    pending: list[str | Path] = [
-        Path(source).expanduser() if source.endswith(".py") else source for source in sources
-    ]
-    seen: set[str | Path] = set()
-    while pending:
-        source = pending.pop()
-        if source in seen:
-            continue
-        seen.add(source)
-        if isinstance(source, Path):
-            inputs[str(source.resolve())] = content = file_digest(source)
-            pending += _imports_of(source.resolve(), content)
-            continue
-        package, *parts = source.split(".")
-        if package in OWN_PACKAGES:
-            continue
-        if _is_library(package):
-            inputs[package] = _library_digest(package)
-            continue
-        for file, folder in _top_level(package).items():
-            if not _is_standard(file):
-                pending += _files_along(file, folder, parts)
-    return inputs
-
-
-def users_loaded_files() -> set[Path]:
-    """Return the loaded modules that are not installed. It finds imports by a computed name."""
-    return {
-        path.resolve()
-        for name, _, path in _loaded_modules()
-        if name not in (*OWN_PACKAGES, *LIBRARIES, *RUNTIME_LIBRARIES)
-        and not (_is_installed(path) or _is_standard(path))
-        and path.is_file()
-    }
-
-
-def _imports_of(path: Path, content: str) -> list[str | Path]:
-    found: list[str | Path] = []
-    for level, name in _names_in(path, content):
-        if level is None:  # a file's name, as runpy and importlib take it
-            found += [file for file in (Path(name), path.parent / name) if file.is_file()]
-        elif level == 0:
-            found.append(name)
-        elif level <= len(path.parents):
-            folder = path.parents[level - 1]
-            found += _files_along(folder / "__init__.py", folder, name.split("."))
-    return found
-
-
-@lru_cache(maxsize=4096)
-def _names_in(path: Path, content: str) -> list[tuple[int | None, str]]:
-    """Return each import anywhere in the file, with its leading dots. `content` keys the cache."""
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # it is compiled, or its loader gives the cause
-        return []
-    names: list[tuple[int | None, str]] = []
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import():
-                names += [(0, alias.name) for alias in node.names]
-            case ast.ImportFrom():
-                prefix = f"{node.module}." if node.module else ""
-                names += [(node.level, prefix + alias.name) for alias in node.names]
-            case ast.Constant(value=str(text)) if text.endswith(".py") and len(text) < 256:
-                names.append((None, text))
-    return names
-
-
-def _files_along(top: Path, folder: Path, parts: list[str]) -> list[Path]:
-    """Return the files that importing a dotted name runs, from its top package down."""
-    files = [top]
-    for part in parts:
-        files += [folder / f"{part}.py", folder / part / "__init__.py"]
-        files += folder.glob(f"{part}.*so")
-        folder /= part
-    return [file for file in files if file.is_file()]
-
-
-def _top_level(name: str) -> dict[Path, Path]:
+def top_level(name: str) -> dict[Path, Path]:
     """Map a top-level module's file to its folder. A lone module is its own folder."""
     try:
         spec = find_spec(name)
@@ -205,22 +115,11 @@ def _top_level(name: str) -> dict[Path, Path]:
     return {folder / "__init__.py": folder for folder in folders}  # a namespace package
 
 
-@cache
-def _is_library(name: str) -> bool:
-    return name in (*LIBRARIES, *RUNTIME_LIBRARIES) or any(
-        _is_installed(root) and len(_files_under(root, CODE_SUFFIXES)) > MAX_FOLLOWED_FILES
-        for root in _top_level(name).values()
-    )
-
-
-def _files_under(root: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    files = (path for suffix in suffixes for path in root.rglob(f"[!.]*{suffix}"))
-    return sorted(files, key=str)
-
-
-def _is_installed(path: Path) -> bool:
-    return not INSTALL_FOLDERS.isdisjoint(path.parts)
-
-
-def _is_standard(path: Path) -> bool:
-    return path.is_relative_to(sysconfig.get_path("stdlib")) and not _is_installed(path)
+def files_under(root: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """Return their paths from `root`, without an editor's hidden copies."""
+    files = []
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name != "__pycache__" and not name.startswith(".")]
+        prefix = f"{folder}/".removeprefix(f"{root}/")
+        files += [prefix + name for name in names if name.endswith(suffixes) and name[0] != "."]
+    return sorted(files)

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from batchline_lab.results.axes import show
 from batchline_lab.results.record import Config
+from batchline_lab.sweep.settings import in_one_overlap_mode
 
 MOST_POINTS = 10_000
 BATCH_SIZES = {
@@ -129,5 +130,5 @@ def current_job(config: DictConfig) -> Job:
         number=int(context.job.num),
         total=grid.points,
         label=" ".join(f"{axis}={value_on(axis)}" for axis in grid.axes),
-        config=settings,
+        config=in_one_overlap_mode(settings, speculation_varies="speculation" in grid.axes),
     )

@@ -15,6 +15,7 @@ from batchline_lab.sweep import code, machine
 from batchline_lab.sweep.encoder import tokenizer_files
 from batchline_lab.sweep.point import Point
 from batchline_lab.sweep.steady_trace import trace_fingerprint
+from batchline_lab.sweep.users_code import files_named, read_users_code, users_loaded_files
 from batchline_lab.workloads.traces import Trace
 
 LOAD = {"rate", "burstiness", "concurrency", "time_scale"}  # these do not change the rows read
@@ -27,12 +28,19 @@ class Start(NamedTuple):
 
     time: float
     own_code: dict[str, str]
-    environment: Inputs
+    environment: Inputs  # of a real point
+    variables: Inputs  # a digest of each, for users' code that reads one
     loaded_files: set[Path]
 
     @classmethod
     def now(cls) -> "Start":
-        return cls(time.time(), code.own_code(), machine.environment(), code.users_loaded_files())
+        return cls(
+            time=time.time(),
+            own_code=code.own_code(),
+            environment=machine.environment(),
+            variables={name: digest(value) for name, value in os.environ.items()},
+            loaded_files=users_loaded_files(),
+        )
 
     @property
     def inputs(self) -> Inputs:
@@ -67,10 +75,13 @@ def settled_inputs(point: Point, start: Start) -> Inputs:
     return inputs
 
 
-def file_inputs(point: Point) -> Inputs:
+def file_inputs(point: Point, start: Start) -> Inputs:
     """Digest the files that the point reads as it runs."""
     engine = point.settings.engine
-    inputs = code.users_code(users_sources(point))
+    users_code = read_users_code(_users_sources(point))
+    inputs = users_code.inputs
+    for name in sorted(users_code.variables):
+        inputs[f"the variable {name}"] = start.variables.get(name, "unset")
     if files := tokenizer_files(point):
         tokenizer = files.find("tokenizer.json")
         inputs[f"the tokenizer of {files.model}"] = digest(
@@ -86,10 +97,26 @@ def file_inputs(point: Point) -> Inputs:
     return inputs
 
 
-def users_sources(point: Point) -> list[str]:
+def found_by_running(point: Point, start: Start) -> Inputs:
+    """Digest what a user's code turns out to use: modules by a computed name, and data files."""
+    sources = _users_sources(point)
+    if not sources:
+        return {}
+    inputs = {}
+    arguments = map(str, point.settings.engine.policy_args.values())
+    for path in read_users_code(sources).named_files | files_named(arguments, beside=Path()):
+        if path.stat().st_mtime < start.time:  # or else it is a log that the code writes
+            inputs[str(path)] = code.file_digest(path)
+    for path in users_loaded_files() - start.loaded_files:
+        is_as_loaded = path.stat().st_mtime < start.time
+        inputs[str(path)] = code.file_digest(path) if is_as_loaded else "unknown"
+    return inputs
+
+
+def _users_sources(point: Point) -> list[str]:
     """Return the files and modules that the settings name."""
     engine = point.settings.engine
-    sources = [engine.backend] if engine.kernel_file else []
+    sources = [str(engine.kernel_file)] if engine.kernel_file else []
     policy = str(engine.policy)
     if policy not in BUILT_IN:
         sources.append(policy.rpartition(":" if ":" in policy else ".")[0])

@@ -42,6 +42,8 @@ def read_point(settings: Settings, launch_folder: Path) -> Point:
             skip=workload.skip,
             columns=workload.columns,
             hash_tokens=workload.hash_tokens,
+            date_order=workload.date_order,
+            decimal=workload.decimal,
         )
         trace = read_steady_trace(query, launch_folder)
     needs_no_weights = settings.simulated or settings.engine.random_weights

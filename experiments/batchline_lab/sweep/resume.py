@@ -43,7 +43,8 @@ class Resume:
         """A failure is recorded like any result, so that the other points still run."""
         try:
             point = read_point(parse_settings(job.config), self.folder)
-            inputs = identity.settled_inputs(point, self.start) | identity.file_inputs(point)
+            inputs = identity.settled_inputs(point, self.start)
+            inputs |= identity.file_inputs(point, self.start)
             self._require_as_for_other_points(inputs)
         except Exception as error:
             return self._fail(job, error)
@@ -91,15 +92,12 @@ class Resume:
         return None
 
     def _files_after_running(self, point: Point) -> Inputs:
-        """Check the files again, and add the modules that only running could show."""
-        inputs = identity.file_inputs(point)
-        named_by_points = self._require_as_for_other_points(inputs)
-        if identity.users_sources(point):
-            for path in code.users_loaded_files() - self.start.loaded_files:
-                if str(path) not in named_by_points:
-                    is_fresh = path.stat().st_mtime > self.start.time  # it may be newer than loaded
-                    inputs[str(path)] = "unknown" if is_fresh else code.file_digest(path)
-        return inputs
+        """Check the files again, and add those that only running could show."""
+        inputs = identity.file_inputs(point, self.start)
+        # One process loads the modules of many points, and another point's are not this one's.
+        of_any_point = self._require_as_for_other_points(inputs)
+        found = identity.found_by_running(point, self.start)
+        return inputs | {name: found[name] for name in found.keys() - of_any_point.keys()}
 
     def _require_as_for_other_points(self, inputs: Inputs) -> Inputs:
         """Return the inputs of all of this launch's points so far."""

@@ -22,7 +22,7 @@ def test_a_wandb_failure_loses_nothing_and_is_made_up_on_resume(tmp_path, capsys
     monkeypatch.setattr(tracking, "log_run", fail)
     monkeypatch.setattr(tracking, "log_sweep", fail)
     assert sweep(tmp_path, *overrides) == 0
-    assert capsys.readouterr().out.count("the results are kept: ConnectionError") == 3
+    assert capsys.readouterr().out.count("the results are kept: ConnectionError") == 2 * 2 + 1
     assert column(tmp_path, "status") == ["ok", "ok"]
 
     logged = []

@@ -86,6 +86,22 @@ def test_a_module_that_a_policy_imports(run, monkeypatch, head, body, edited):
     assert_runs_again(run, point, lambda: write(edited, "N = 4"), cause=edited)
 
 
+@pytest.mark.parametrize("name", ["'budget.txt'", "self.config.policy_args['file']"])
+def test_a_data_file_that_a_policy_reads_but_not_a_log_that_it_writes(run, name):
+    write("budget.txt", "2")
+    body = f"open('log.txt', 'a').write('step'); return int(open({name}).read())"
+    write("mine.py", POLICY.format("", body))
+    arguments = ["+policy_args.file=budget.txt"] if "policy_args" in name else []
+    point = (*SIMULATED, *TINY, "policy=mine.py:Mine", *arguments)
+    assert_runs_again(run, point, lambda: write("budget.txt", "4"), cause="budget.txt")
+
+
+def test_a_variable_that_a_policy_reads(run, monkeypatch):
+    write("mine.py", POLICY.format("import os", "return int(os.environ.get('BUDGET', 2))"))
+    point = (*SIMULATED, *TINY, "policy=mine.py:Mine")
+    assert_runs_again(run, point, lambda: monkeypatch.setenv("BUDGET", "4"), "variable BUDGET")
+
+
 def test_only_the_points_that_use_a_file_run_again_and_undoing_the_edit_reuses_them(run):
     for name in ("my_a", "my_b"):
         write(f"{name}.py", POLICY.format("", "return 2"))
@@ -250,6 +266,7 @@ def signal_ctrl_c():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_batchlines_own_code_and_libraries(tmp_path):
     """On a copy that is laid out as a wheel is, with no git."""
     site = tmp_path / "site"

@@ -54,6 +54,7 @@ def test_hidden_lengths_change_nothing_but_what_a_policy_can_read(tmp_path):
         "        return request.params.max_tokens\n"
     )
     axes = ["workload.hide_lengths=false,true", f"policy=continuous,{shortest}:Shortest"]
-    assert sweep(tmp_path, *SIMULATED, "max_num_seqs=1", *axes) == 0
+    # With overlap, an end that was not announced costs a step.
+    assert sweep(tmp_path, *SIMULATED, "max_num_seqs=1", "overlap=false", *axes) == 0
     plain, cheating, hidden, honest = (float(row["mean_e2el_ms"]) for row in table(tmp_path))
     assert cheating < plain == hidden == honest
