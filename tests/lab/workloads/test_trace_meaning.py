@@ -446,6 +446,13 @@ def test_a_spreadsheets_dates_need_their_unit(read, header):
     assert times(read(content, time_unit="days")) == [0, pytest.approx(60, abs=0.05)]
 
 
+@pytest.mark.parametrize("first_two", [(2460323.5, 2460323.500694), (20240113, 20240201)])
+def test_other_dates_that_are_written_as_numbers_are_not_seconds(read, first_two):
+    rows = "".join(f"{date},5,2\n" for date in first_two)
+    with pytest.raises(SettingError, match=r"may be.*dates.*workload\.time_unit"):
+        read("arrival_time,input_len,output_len\n" + rows)
+
+
 def test_two_columns_for_a_length_must_agree(read):
     header = "prompt_len,prompt_token_count,output_len\n"
     assert lengths(read(header + "7,7,1\n")) == [(7, 1)]

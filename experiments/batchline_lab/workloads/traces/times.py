@@ -14,8 +14,9 @@ DAY = 86_400
 SECONDS_PER = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "days": DAY}
 EARLIEST_EPOCH = 1e9  # seconds: 2001
 LATEST_EPOCH = 2.5e9  # 2049
-EARLIEST_SERIAL = 18_000  # days: 1949 in a spreadsheet, and 2019 if they count from 1970
-LATEST_SERIAL = 80_000  # 2119 in a spreadsheet
+# Recent dates as counts of days: from 1900 or 1970 as spreadsheets do, and Julian days.
+SERIAL_DATES = (range(18_000, 80_000), range(2_450_000, 2_470_000))
+PACKED_DATE = re.compile(r"20\d\d(0[1-9]|1[0-2])[0-3]\d(\.0)?")  # such as 20240113
 LONGEST_SPAN = 3650 * DAY
 DATE_ORDERS = ("ymd", "dmy", "mdy")
 SET_THE_UNIT = "set workload.time_unit to s, ms, us, ns, min, h or days"
@@ -114,9 +115,11 @@ def _choose_unit(numbers: list[float], clock: Clock, named: str | None) -> tuple
         return (named, "by its name") if fits else (None, "the times are too large for their name")
     if epoch and (epoch, customary) != ("s", "ms"):  # two weeks in ms also reach 1e9
         return epoch, "by its size as a time since 1970"
-    is_serial = all(EARLIEST_SERIAL <= number < LATEST_SERIAL for number in numbers)
+    is_serial = any(all(int(number) in days for number in numbers) for days in SERIAL_DATES)
     if is_serial and any(number % 1 for number in numbers):
         return None, "the times may be a spreadsheet's dates, which count days"
+    if all(PACKED_DATE.fullmatch(str(number)) for number in numbers):
+        return None, "the times may be dates written as one number, without a time of day"
     if customary and not epoch and first * SECONDS_PER[customary] < LATEST_EPOCH:
         return customary, "assumed; workload.time_unit sets it"
     return None, "nothing states the times' unit"
