@@ -115,8 +115,10 @@ Each caption names its evidence. _Measured_ results run SmolLM2-135M in float32 
 bars are the standard deviation of three repeats unless stated, and its median is #n.repeat_spread of the throughput;
 the machine drifts by more than that over minutes. _Simulated_ results run the same scheduler on a virtual clock, with
 step times from a cost model of vLLM's kernels, not ours. Its median error in TPOT is #n.error_median over all runs, but
-#n.serial_error on those of vLLM without overlapped scheduling, which is what most of our studies simulate (@sim). Read
-them as comparisons. A range in brackets is a 95% interval unless stated. For a simulated figure it covers the draw of
+#n.serial_error on those of vLLM without overlapped scheduling (@sim). The studies of block size, cascade, experts, windows
+and real traffic overlap their steps, as today's engines do. The others do not: those of policies, reservation and the
+claims stand for older engines, speculation cannot overlap, and those of chunk and batch size have not been repeated
+with it. Read them as comparisons. A range in brackets is a 95% interval unless stated. For a simulated figure it covers the draw of
 the workload, and not the simulator's error.
 
 Metrics follow `vllm bench serve`. Time to first token (TTFT) starts at a request's scheduled arrival.
@@ -248,7 +250,7 @@ read, so simulated throughput is multiplied by only #n.cascade_usual (@cascade).
 #n.cascade_short, and with 128 sequences on 8,192 it is #n.cascade_most.
 
 #plot("experts")[#simulated: Qwen3-32B, and Qwen3-30B-A3B, which sends each token to 8 of 128 experts; in 16 bits, with
-  overlapped scheduling and 95% intervals.] <experts>
+  95% intervals.] <experts>
 
 *An expert model* reads only the experts that a step's tokens reach. Alone, a request reaches few, and the model has
 #n.experts_alone times the throughput of a dense one of its size (@experts). A batch reaches most of them while it is

@@ -1,7 +1,4 @@
-"""One sweep point's settings, checked.
-
-A new setting needs a default in its class, equal to the one in conf/: see identity.py.
-"""
+"""One sweep point's settings, checked."""
 
 import math
 from dataclasses import fields
@@ -107,20 +104,3 @@ def _refuse_conflicts(settings: Settings) -> None:
                 "capacity.search chooses the arrivals, "
                 "so workload.rate and workload.concurrency must be null"
             )
-
-
-def default_settings() -> dict[str, object]:
-    """Every default that the classes declare, nested as the config is."""
-    engine = EngineConfig()
-    engine_defaults = {field.name: getattr(engine, field.name) for field in fields(engine)}
-    return engine_defaults | _defaults_of(Settings)
-
-
-def _defaults_of(section: type[Section]) -> dict[str, object]:
-    defaults: dict[str, object] = {}
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            defaults[name] = _defaults_of(field.annotation)
-        elif not field.is_required():
-            defaults[name] = field.get_default(call_default_factory=True)
-    return defaults

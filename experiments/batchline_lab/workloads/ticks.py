@@ -9,6 +9,7 @@ ROUND_TICKS_S = (86400.0, 3600.0, 60.0, 1.0, 0.1, 0.01, 1e-3)
 FINEST_TICK_S = 1e-6
 JITTER = 0.01  # of a tick: Mooncake's last from 2,997 to 3,003 ms
 MAX_JITTER_S = 0.0035  # between the rows of one tick
+MAX_EVENLY_SPREAD = 32  # requests of one tick
 ON_GRID = 0.9  # the share of gaps that must be whole ticks
 
 
@@ -41,9 +42,10 @@ def find_tick(trace: Trace) -> float | None:
 
 
 def spread_ticks(trace: Trace, seed: int) -> Trace:
-    """Spread the requests of each tick at random over it, as a Poisson process would have them.
+    """Spread the requests of each tick evenly over it, or at random if there are many.
 
-    The first of each tick keeps its time, and all keep their order.
+    Many at even gaps would be steadier than any traffic. The first of each tick keeps its time,
+    and all keep their order.
     """
     tick = find_tick(trace)
     if tick is None or tick == FINEST_TICK_S:
@@ -53,7 +55,10 @@ def spread_ticks(trace: Trace, seed: int) -> Trace:
     starts = times[is_first]
     lengths = np.minimum(tick, np.diff(starts, append=np.inf))
     own_tick = is_first.cumsum() - 1
-    shares = np.where(is_first, 0, np.random.default_rng(seed).random(len(times)))
+    counts = np.bincount(own_tick)[own_tick]
+    places = np.arange(len(times)) - np.flatnonzero(is_first)[own_tick]
+    drawn = np.random.default_rng(seed).random(len(times))
+    shares = np.where(is_first | (counts <= MAX_EVENLY_SPREAD), places / counts, drawn)
     spread = np.sort(starts[own_tick] + shares * lengths[own_tick])
     opening = np.cumsum([request.think_s is None for request in trace.requests]) - 1
     timed = zip(trace.requests, spread[opening].tolist(), strict=True)

@@ -14,9 +14,9 @@ from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 
 
-def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, **settings):
+def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, card="a100", **settings):
     config = EngineConfig(**{"chunk_size": 64, "max_num_seqs": 4, "block_size": 4} | settings)
-    card = load_hardware("a100")
+    card = load_hardware(card)
     spec = load_spec(model, prefer_built_in=True)
     overhead = load_overhead("vllm", card)._replace(per_step=host_s)
     return simulated_engine(config, CostModel(spec, card, overhead, block_size=4))
@@ -26,7 +26,7 @@ def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, **settings):
     ("settings", "load"),
     [
         ({}, {"rate": 3}),
-        ({}, {"rate": 100}),
+        ({"card": "h100"}, {"rate": 100}),
         ({"host_s": 0.011}, {"rate": 3}),  # the host is the slower in decodes
         ({"num_blocks": 110}, {"rate": 10}),
         ({"kv_admission": "reserve"}, {"rate": 5}),

@@ -32,12 +32,14 @@ def poisson_on_a_clock(tick, per_tick, jitter=0.0):
     ("tick", "per_tick", "jitter"),
     [(3, 10, 0.001), (1, 5, 0), (1, 0.7, 0), (60, 200, 0), (0.1, 4, 0), (15, 1, 0.02)],
 )
-def test_poisson_traffic_on_a_coarse_clock_is_poisson_again(tick, per_tick, jitter, scaling):
+def test_a_coarse_clock_makes_poisson_traffic_no_burstier(tick, per_tick, jitter, scaling):
     trace = trace_of(poisson_on_a_clock(tick, per_tick, jitter))
     assert find_tick(trace) == pytest.approx(tick, rel=0.002)
     gaps = np.diff(arrivals(trace, **scaling))
     assert gaps.min() > 0
-    assert gaps.std() / gaps.mean() == pytest.approx(1, abs=0.15)
+    assert gaps.std() / gaps.mean() < 1.1
+    if per_tick > 100:
+        assert gaps.std() / gaps.mean() > 0.9
     if "rate" in scaling:
         assert gaps.mean() == pytest.approx(10)
 
@@ -66,6 +68,10 @@ def test_bursts_on_a_fine_clock_stay_bursts(times):
 def test_bursts_that_last_several_ticks_stay_bursts():
     times = np.repeat(np.arange(10) * 600, 30) + np.tile(np.arange(30) // 10, 10)
     assert (arrivals(trace_of(times), time_scale=2) % 1200 < 6).all()
+
+
+def test_a_few_requests_are_spread_evenly_over_their_tick():
+    assert arrivals(trace_of([0, 0, 0, 3, 6, 6]), time_scale=2).tolist() == [0, 2, 4, 6, 12, 15]
 
 
 def test_a_trace_at_its_own_rate_keeps_its_times():
