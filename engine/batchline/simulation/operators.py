@@ -33,10 +33,13 @@ class Roofline(NamedTuple):
         size, flops, items, depth = work
         memory = size * per_byte
         compute = flops * per_flop
-        overlapped, hidden = (memory, compute) if memory > compute else (compute, memory)
-        if hidden:  # as a ratio, since a high power of microseconds would round to 0
-            overlapped *= (1 + (hidden / overlapped) ** sharpness) ** (1 / sharpness)
-        return fixed + overlapped + items * per_item + depth * per_depth
+        if sharpness > 20 and (larger := max(memory, compute)):  # the powers would round to 0
+            ratio = min(memory, compute) / larger
+            overlapped = larger * (1 + ratio**sharpness) ** (1 / sharpness)
+        else:
+            overlapped = (memory**sharpness + compute**sharpness) ** (1 / sharpness)
+        seconds: float = fixed + overlapped + items * per_item + depth * per_depth
+        return seconds
 
 
 class Heads(NamedTuple):

@@ -126,3 +126,15 @@ def test_every_cause_of_a_miss_has_a_name(metrics, mark):
     limits = {"slo.ttft_ms": 10, "slo.itl_ms": 10, "slo.percentile": 99, "capacity.max_queue_s": 2}
     missed = {"meets_slo": False, **metrics}
     assert misses_mark(PointResult(point="", status="ok", settings=limits, metrics=missed)) == mark
+
+
+@pytest.mark.slow
+def test_mooncake_meets_its_limits_at_seven_tenths_of_a_request_a_second(tmp_path, public_data):
+    """With its ticks of 3 s as bursts, it met them at no rate."""
+    path = public_data / "traces/mooncake_conversation_trace.jsonl"
+    trace = ["workload=trace", f"workload.path={path}", "workload.num_requests=1200"]
+    model = ["model=llama3-70b", "tensor_parallel=8", "weight_dtype=fp8", "prefix_caching=true"]
+    engine = ["study=single", "executor=sim", "max_num_seqs=64", "chunk_size=2048"]
+    limits = ["slo.ttft_ms=30000", "slo.tpot_ms=100", "workload.rate=0.7"]
+    assert sweep(tmp_path, *QUIET, *trace, *model, *engine, *limits) == 0
+    assert table(tmp_path)[0]["meets_slo"].lower() == "true"
