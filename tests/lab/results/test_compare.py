@@ -12,7 +12,8 @@ RELEASED = ROOT / "tests/promises/release_8417835/results"
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("sweeps")
-    load = ("workload.num_requests=60", "workload.rate=10")
+    # Points that were stored without intervals had no overlap.
+    load = ("workload.num_requests=60", "workload.rate=10", "overlap=false")
     assert sweep(root / "h100", *SIMULATED, *load, "max_num_seqs=4,16") == 0
     assert sweep(root / "a100", *SIMULATED, *load, "max_num_seqs=8,4", "hardware=a100") == 0
     return root

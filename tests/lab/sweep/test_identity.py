@@ -48,6 +48,10 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def write(name, text):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(text)
@@ -69,10 +73,10 @@ def assert_runs_again(run, overrides, change, cause):
     [
         ("import my_first", "return my_first.N", "my_package/deep.py"),
         ("", "from my_package.deep import N; return N", "my_package/deep.py"),
-        ("", "return __import__('my_' + 'plain').N", "my_plain.py"),
-        ("import runpy", "return runpy.run_path('my_plain.py')['N']", "my_plain.py"),
-        ("import sys", "sys.path += ['lib']; import my_far; return my_far.N", "lib/my_far.py"),
-        ("import my_wheel", "return my_wheel.N", "site-packages/my_wheel/__init__.py"),
+        slow("", "return __import__('my_' + 'plain').N", "my_plain.py"),
+        slow("import runpy", "return runpy.run_path('my_plain.py')['N']", "my_plain.py"),
+        slow("import sys", "sys.path += ['lib']; import my_far; return my_far.N", "lib/my_far.py"),
+        slow("import my_wheel", "return my_wheel.N", "site-packages/my_wheel/__init__.py"),
     ],
     ids=["transitive", "in a function", "computed", "run by path", "own path", "installed"],
 )
@@ -87,6 +91,7 @@ def test_a_module_that_a_policy_imports(run, monkeypatch, head, body, edited):
 
 
 @pytest.mark.parametrize("name", ["'budget.txt'", "self.config.policy_args['file']"])
+@pytest.mark.slow
 def test_a_data_file_that_a_policy_reads_but_not_a_log_that_it_writes(run, name):
     write("budget.txt", "2")
     body = f"open('log.txt', 'a').write('step'); return int(open({name}).read())"
@@ -96,12 +101,14 @@ def test_a_data_file_that_a_policy_reads_but_not_a_log_that_it_writes(run, name)
     assert_runs_again(run, point, lambda: write("budget.txt", "4"), cause="budget.txt")
 
 
+@pytest.mark.slow
 def test_a_variable_that_a_policy_reads(run, monkeypatch):
     write("mine.py", POLICY.format("import os", "return int(os.environ.get('BUDGET', 2))"))
     point = (*SIMULATED, *TINY, "policy=mine.py:Mine")
     assert_runs_again(run, point, lambda: monkeypatch.setenv("BUDGET", "4"), "variable BUDGET")
 
 
+@pytest.mark.slow
 def test_only_the_points_that_use_a_file_run_again_and_undoing_the_edit_reuses_them(run):
     for name in ("my_a", "my_b"):
         write(f"{name}.py", POLICY.format("", "return 2"))
@@ -115,6 +122,7 @@ def test_only_the_points_that_use_a_file_run_again_and_undoing_the_edit_reuses_t
     assert table("out") == first
 
 
+@pytest.mark.slow
 def test_a_profile_a_config_and_a_tokenizer(run, tiny_model):
     shutil.copytree(tiny_model, "model")
     shutil.copy(hardware.PROFILES / "h100.json", "gpu.json")
@@ -160,12 +168,13 @@ def real(run, tiny_model, monkeypatch):
     return ("study=single", *QUIET, *TINY, "model.path=model", "backend=reference")
 
 
-@pytest.mark.parametrize("max_hashed", [2**30, 0], ids=["small", "large"])
+@pytest.mark.parametrize("max_hashed", [2**30, slow(0)], ids=["small", "large"])
 def test_weights_rewritten_in_place(run, real, monkeypatch, max_hashed):
     monkeypatch.setattr(identity, "MAX_HASHED_BYTES", max_hashed)
     assert_runs_again(run, real, lambda: flip_a_weight("model"), "the weights of model")
 
 
+@pytest.mark.slow
 def test_a_draft_models_weights(run, real):
     shutil.copytree("model", "draft")
     point = (*real, "speculation=draft", "draft_model=draft")
@@ -184,6 +193,7 @@ def test_a_hub_models_weights_are_its_commits(tmp_path, monkeypatch):
     assert digest_at("a" * 40) == digest_at("a" * 40) != digest_at("b" * 40)
 
 
+@pytest.mark.slow
 def test_each_change_to_the_machine_or_the_environment(run, real, monkeypatch):
     threads = torch.get_num_threads()
     write("tiles.json", "{}")
@@ -209,6 +219,7 @@ def test_each_change_to_the_machine_or_the_environment(run, real, monkeypatch):
     assert REUSED in run(*SIMULATED, *TINY)  # none of them decides a simulation
 
 
+@pytest.mark.slow
 def test_a_module_that_a_kernel_file_imports(run, real):
     write("my_kernels.py", "from batchline_kernels.reference import paged_decode")
     write("kernels.py", "from my_kernels import paged_decode")
@@ -219,7 +230,7 @@ def test_a_module_that_a_kernel_file_imports(run, real):
     assert_runs_again(run, (*real[:-1], "backend=kernels.py"), edit, "my_kernels.py")
 
 
-@pytest.mark.parametrize("edited", ["mine.py", "my_budget.py"])
+@pytest.mark.parametrize("edited", [slow("mine.py"), "my_budget.py"])
 def test_a_file_edited_during_a_sweep_fails_the_points_from_then_on(run, monkeypatch, edited):
     write("my_budget.py", "N = 2")
     write("mine.py", POLICY.format("import my_budget", "return my_budget.N"))

@@ -59,6 +59,7 @@ def test_a_kernel_that_fails(kind, tiny_model, capsys):
 
 
 @pytest.mark.parametrize("setting", ["hardware.path", "model.path", "workload.tokenizer"])
+@pytest.mark.slow
 def test_a_file_given_for_another_setting(setting):
     Path("wrong").mkdir()
     Path("wrong/tokenizer.json").write_text(f'{{"truncation": "{SECRET}"}}')

@@ -46,6 +46,9 @@ def binned(steps: Columns, most_bins: int) -> Timeline:
     steps_per_bin = max(1, math.ceil(count / most_bins))
     firsts = np.arange(0, count, steps_per_bin)
     seconds = steps["scheduler_s"] + steps["model_s"]
+    # An overlapped step is planned early, but its time begins where that of the one before ends.
+    busy_before = np.cumsum(seconds) - seconds
+    starts = busy_before + np.maximum.accumulate(steps["start_s"] - busy_before)
     series = {
         "Step time (ms)": 1000 * seconds,
         "Tokens computed": (
@@ -59,8 +62,8 @@ def binned(steps: Columns, most_bins: int) -> Timeline:
     return Timeline(
         steps=count,
         steps_per_bin=steps_per_bin,
-        start_s=steps["start_s"][firsts].round(4).tolist(),
-        end_s=np.maximum.reduceat(steps["start_s"] + seconds, firsts).round(4).tolist(),
+        start_s=starts[firsts].round(4).tolist(),
+        end_s=np.maximum.reduceat(starts + seconds, firsts).round(4).tolist(),
         peaks={
             label: np.maximum.reduceat(values, firsts).round(2).tolist()
             for label, values in series.items()
