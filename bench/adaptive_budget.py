@@ -38,7 +38,7 @@ class Contest(NamedTuple):
 
 AZURE = "AzureLLMInferenceTrace_conv.csv"
 CONTESTS = (
-    # Its requests come in bursts of long prompts, which queue for seconds at any rate.
+    # Its prompts are so long that in small chunks they queue for seconds.
     Contest(
         "mooncake_40",
         "Mooncake",

@@ -295,7 +295,7 @@ GPU. The CPU runs are short and noisy, and show directions more than magnitudes.
 
 #plot("9_traces")[#simulated: Llama-3-8B, with chunk sizes written along one curve. Left: the first 2,000 requests
   of the Azure conversation trace [4] at twice their rate, on one H100. Right: the first 400 of the Mooncake
-  trace [5] at half their rate, on two, with prefix caching.] <traces>
+  trace [5] at half their rate, on two, with prefix caching. Its times are ticks of 3 s, over which we spread its requests.] <traces>
 
 On both traces the chunk size moves a setting along the TTFT and ITL front (@traces). For Azure, with P99 limits
 of 1~s on TTFT and 50~ms on ITL, #n.azure_meeting settings qualify; the best has chunks of #n.azure_chunk_size tokens and
