@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,12 @@ def quick_interpreter():
 
     with quick_launches():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """Real sweeps take turns through a lock file there, and no test is timed."""
+    os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("t", numbered=False))
 
 
 @pytest.fixture(scope="session")

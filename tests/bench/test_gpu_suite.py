@@ -31,7 +31,7 @@ from support.sweeps import ROOT
 
 RELEASED_MICROBENCHMARKS = ROOT / "tests/promises/release_8417835/microbenchmarks.json"
 # A GPU machine may lack these, so importing one in the rehearsal fails.
-ABSENT_PACKAGES = ("numba", "hydra", "omegaconf", "wandb", "pydantic", "ijson", "fastapi", "xdist")
+ABSENT_PACKAGES = ("numba", "hydra", "omegaconf", "wandb", "pydantic", "fastapi", "xdist")
 STAND_INS = [str(ROOT / "tests/support/peers"), str(ROOT / "tests")]
 
 

@@ -27,7 +27,9 @@ def test_a_refused_trace_is_read_once_in_each_launch(trace, monkeypatch, capsys)
     assert sweep_trace(trace, "chunk_size=32,64,128") == 1
     assert len(reads) == 1
     assert column(trace.parent, "status") == ["failed"] * 3
-    assert capsys.readouterr().err.count("'many' is not a number") == 1
+    printed = capsys.readouterr().err
+    assert printed.count("the value is not a number") == printed.count("'many'") == 1
+    assert "many" not in "".join(column(trace.parent, "error"))
     trace.write_text(ROWS)
     assert sweep_trace(trace) == 0
 
@@ -54,11 +56,12 @@ def test_the_override_that_a_refusal_names_works_and_the_reading_is_printed(trac
     assert sweep_trace(trace, "workload.columns.time=logged_at_ms") == 0
     printed = capsys.readouterr().out
     assert "Read 2 requests in the lengths format, recorded over 1.5 s." in printed
-    assert "time from 'Logged at (ms)' (ms, by its name)" in printed
-    assert "'latency'" in printed
-    assert "1 x summary row (line 4)" in printed
+    assert "1 is time (ms, by its name)" in printed
+    assert "Not used: 4." in printed
+    assert "Line 4 is a total" in printed
     assert column(trace.parent, "workload.columns.time") == ["logged_at_ms"]
 
     assert sweep_trace(trace) == 1
-    assert """workload.columns.time='"Logged at (ms)"'""" in capsys.readouterr().err
+    assert "workload.columns.time=1" in capsys.readouterr().err
+    assert sweep_trace(trace, "workload.columns.time=1") == 0
     assert sweep_trace(trace, 'workload.columns.time="Logged at (ms)"') == 0
