@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from batchline_lab.results.axes import show
+from batchline_lab.results.cautions import misses_mark
 from batchline_lab.results.numbers import figure_text, rounded
 from batchline_lab.results.point_result import PointResult
 
@@ -125,5 +126,5 @@ def _verdict(result: PointResult) -> str:
     if result.pareto:
         marks.append("Pareto")
     if not result.meets_slo:
-        marks.append("misses")
+        marks.append(misses_mark(result).replace(" ", "\n"))
     return "\n".join(marks)

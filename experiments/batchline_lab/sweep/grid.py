@@ -126,9 +126,11 @@ def current_job(config: DictConfig) -> Job:
     resolved = cast(Config, OmegaConf.to_container(config, resolve=True))
     settings = {key: value for key, value in resolved.items() if key not in NOT_OF_A_POINT}
     settings["study"] = groups["study"]
+    by_case = OmegaConf.is_interpolation(config, "speculation")
+    speculation_varies = by_case or "speculation" in grid.axes
     return Job(
         number=int(context.job.num),
         total=grid.points,
         label=" ".join(f"{axis}={value_on(axis)}" for axis in grid.axes),
-        config=in_one_overlap_mode(settings, speculation_varies="speculation" in grid.axes),
+        config=in_one_overlap_mode(settings, speculation_varies),
     )

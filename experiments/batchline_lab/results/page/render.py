@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from batchline_lab.results.answers import answer_lines
 from batchline_lab.results.axes import show
+from batchline_lab.results.cautions import misses_mark
 from batchline_lab.results.files import write_atomically
 from batchline_lab.results.numbers import figure_text
 from batchline_lab.results.page.timelines import timelines_of
@@ -125,7 +126,7 @@ def _verdict(result: PointResult) -> str:
         return "tied"
     if result.best:
         return "best"
-    marks = {"Pareto": result.pareto, "misses": not result.meets_slo}
+    marks = {"Pareto": result.pareto, misses_mark(result): not result.meets_slo}
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from batchline_lab.results.answers import CONDITIONS
 from batchline_lab.results.axes import group_of
+from batchline_lab.results.cautions import misses_key
 from batchline_lab.results.numbers import figure_text
 from batchline_lab.results.plots.facets import (
     Names,
@@ -186,6 +187,6 @@ def _explanation(drawn: Sequence[PointResult], axes: Sequence[str]) -> str:
         "below it, its 95% interval": any(interval_text(each, "p99_ttft_ms") for each in drawn),
         f"★ best{scope}": any(result.best and not result.tied for result in drawn),
         f"◆ tied for best{scope}": any(result.tied for result in drawn),
-        "✗ misses a limit": any(not result.meets_slo for result in drawn),
+        f"✗ {misses_key(drawn)}": any(not result.meets_slo for result in drawn),
     }
     return "; ".join(part for part, applies in parts.items() if applies)

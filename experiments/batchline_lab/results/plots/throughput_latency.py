@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from batchline_lab.results.answers import CONDITIONS
 from batchline_lab.results.axes import group_of
+from batchline_lab.results.cautions import misses_key
 from batchline_lab.results.plots.facets import (
     Names,
     facets_of,
@@ -269,7 +270,7 @@ def _explanation(drawn: Sequence[PointResult], encoding: Encoding) -> str:
         "numbers: rows of the table": True,
         f"star: best{scope}": any(result.best and not result.tied for result in drawn),
         f"diamond: tied for best{scope}": any(result.tied for result in drawn),
-        "hollow: misses a limit": any(not result.meets_slo for result in drawn),
+        f"hollow: {misses_key(drawn)}": any(not result.meets_slo for result in drawn),
         "bars: 95% intervals": any(result.interval("p99_ttft_ms") for result in drawn),
         "dashes: Pareto front": encoding.roles.has_front,
         f"lines: along {encoding.roles.load}": encoding.roles.load is not None,
