@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from batchline.simulation.expected_error import VALIDATION
-from batchline.simulation.hardware import PROFILES, save_overheads
+from batchline_lab.simulation.expected_error import VALIDATION
+from batchline_lab.simulation.hardware import PROFILES, save_overheads
 
 OVERHEAD_SOURCE = (
     "fitted to the end-to-end measurements of ai-dynamo/aiconfigurator (Apache-2.0) and "

@@ -24,10 +24,10 @@ from batchline.runtime.backends import triton_backend
 from batchline.runtime.executor import ModelExecutor
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan
-from batchline.simulation.executor import zero_tokens
 from batchline.spec.loading import load_config
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
+from batchline_lab.simulation.executor import zero_tokens
 from helpers.findings import Finding, report
 from helpers.host_steps import NARROW
 from helpers.shared_prefix_cases import Sharers, shared_case

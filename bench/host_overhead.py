@@ -27,8 +27,8 @@ from batchline.runtime.sampler import sample
 from batchline.runtime.stream import Routing
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan
-from batchline.simulation.executor import zero_tokens
 from batchline_kernels.layer_reference import Rotation
+from batchline_lab.simulation.executor import zero_tokens
 from helpers.findings import Finding, report
 from helpers.host_counter import Counts, counting, launches_stubbed
 from helpers.host_dispatch import IdleDriver, dispatching

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from batchline.config import EngineConfig
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.executor import simulated_engine
-from batchline.simulation.hardware import load_hardware, load_overhead
 from batchline.spec.loading import load_spec
 from batchline_lab.measure.intervals import Deviations, paired_margin, run_intervals
 from batchline_lab.measure.metrics import Limits, as_figures, measure
 from batchline_lab.measure.replay import replay
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.hardware import load_hardware, load_overhead
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from batchline.checks import SettingError
-from batchline.simulation.hardware import Hardware, load_hardware
+from batchline_lab.simulation.hardware import Hardware, load_hardware
 from helpers.data_sheets import REFERENCE_CARDS, DataSheet, profile_from_sheet
 from helpers.suite_profile import Suite, read_suite, with_suite_timings
 

@@ -21,14 +21,14 @@ from batchline.clock import WallClock
 from batchline.config import EngineConfig
 from batchline.engine import Engine
 from batchline.scheduling import make_scheduler
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.executor import simulated_engine
-from batchline.simulation.hardware import ENGINES, Paging, load_hardware, load_overhead
 from batchline.spec.loading import load_spec
 from batchline_lab.measure.metrics import Limits, measure
 from batchline_lab.measure.replay import replay
 from batchline_lab.results.files import write_csv
 from batchline_lab.results.replay_plot import ReplaySample, draw_replay
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.hardware import ENGINES, Paging, load_hardware, load_overhead
 from batchline_lab.workloads.build import Item, build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 from batchline_lab.workloads.traces import read_trace

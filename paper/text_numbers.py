@@ -5,8 +5,8 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from batchline.simulation.hardware import load_hardware
 from batchline.spec.loading import load_spec
+from batchline_lab.simulation.hardware import load_hardware
 from benchmark_tables import DECODE_PROBLEMS, DTYPES, KERNELS, Findings, cpu_decode, gpu_timings
 from feature_numbers import feature_numbers
 from number_formats import Numbers, span, whole

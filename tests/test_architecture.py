@@ -33,7 +33,7 @@ def imports(folder):
         ("engine/batchline/model", {"transformers"}),
         ("engine/batchline/runtime", {"transformers"}),
         ("engine/batchline/spec", {"torch", "batchline_kernels"}),
-        ("engine/batchline/simulation", {"torch", "batchline_kernels"}),
+        ("experiments/batchline_lab/simulation", {"torch", "batchline_kernels"}),
         ("engine/batchline/speculation", {"torch", "batchline_kernels"}),
         ("engine/batchline/scheduling", {"torch", "time", "datetime", "timeit", "asyncio"}),
     ],
@@ -63,7 +63,7 @@ def test_the_scheduler_uses_the_standard_library_alone():
     ("module", "heavy"),
     [
         ("batchline.scheduling", "torch"),
-        ("batchline.simulation.executor", "torch"),
+        ("batchline_lab.simulation.executor", "torch"),
         ("batchline_lab.cli", "torch"),
         ("batchline.llm", "triton"),
         ("batchline.llm", "transformers"),

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 from scipy.optimize import least_squares
 
-from batchline.simulation.cost_model import FLASH_BLOCK
-from batchline.simulation.hardware import Paging
+from batchline_lab.simulation.cost_model import FLASH_BLOCK
+from batchline_lab.simulation.hardware import Paging
 from helpers.public_data import read_records
 
 TABLE = "gpu/argonne_a100_block_size_sweep.csv"

@@ -14,8 +14,8 @@ from batchline.runtime.backends import triton_backend
 from batchline.runtime.batch_builder import BatchBuilder
 from batchline.runtime.kv_cache import LayerCache
 from batchline.scheduling import Request, make_scheduler
-from batchline.simulation.executor import zero_tokens
 from batchline_kernels.verification.offline import compiled_forms
+from batchline_lab.simulation.executor import zero_tokens
 from helpers.host_counter import Counts, MetaDevice
 
 ARRIVALS_PER_STEP = [0] * 20 + [1, 1, 8]  # drawn from at random

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from batchline.simulation.hardware import PROFILE_FORMAT_VERSION, Hardware
-from batchline.simulation.operators import Roofline
+from batchline_lab.simulation.hardware import PROFILE_FORMAT_VERSION, Hardware
+from batchline_lab.simulation.operators import Roofline
 
 REFERENCE_CARDS = ("h100", "h200", "b200")  # those with every operator's curve
 ROW_TILE = 64  # of their tensor cores

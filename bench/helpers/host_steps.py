@@ -15,8 +15,8 @@ from batchline.runtime.backends import triton_backend
 from batchline.runtime.executor import ModelExecutor
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan, synthetic_span
-from batchline.simulation.executor import zero_tokens
 from batchline.spec.loading import load_config
+from batchline_lab.simulation.executor import zero_tokens
 
 BLOCK_SIZE = 16
 CONTEXT = 4096

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.expected_error import Case, Coverage, Errors, Validation
-from batchline.simulation.hardware import (
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.expected_error import Case, Coverage, Errors, Validation
+from batchline_lab.simulation.hardware import (
     PROFILE_FORMAT_VERSION,
     Basis,
     Hardware,
     Overhead,
     load_hardware,
 )
-from batchline.simulation.weights import weight_format
+from batchline_lab.simulation.weights import weight_format
 from helpers.data_sheets import REFERENCE_CARDS, DataSheet, profile_from_sheet
 from helpers.overhead_fit import OverheadFit
 from helpers.published_runs import PublishedRun

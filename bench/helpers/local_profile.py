@@ -13,16 +13,16 @@ from batchline.config import EngineConfig
 from batchline.runtime.executor import ModelExecutor
 from batchline.runtime.kv_cache import read_memory
 from batchline.scheduling.plan import Plan, Span, synthetic_span
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import (
+from batchline_lab.results.provenance import processor_name
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.hardware import (
     ENGINES,
     PROFILE_FORMAT_VERSION,
     REQUIRED_OPERATORS,
     Hardware,
     Overhead,
 )
-from batchline.simulation.operators import Roofline
-from batchline_lab.results.provenance import processor_name
+from batchline_lab.simulation.operators import Roofline
 from helpers.microbench import measure_ceilings
 
 # Each step is some spans: (tokens cached, tokens computed).

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from batchline.simulation import operators
-from batchline.simulation.hardware import PROFILE_FORMAT_VERSION, Hardware
-from batchline.simulation.operators import Roofline, Work
+from batchline_lab.simulation import operators
+from batchline_lab.simulation.hardware import PROFILE_FORMAT_VERSION, Hardware
+from batchline_lab.simulation.operators import Roofline, Work
 from helpers.block_size_sweep import fit_paging
 from helpers.data_sheets import DataSheet
 from helpers.operator_timings import (

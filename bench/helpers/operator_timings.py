@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from batchline.simulation import operators
-from batchline.simulation.operators import Heads, Work
-from batchline.simulation.routing import experts_reached
 from batchline.spec.layers import DenseMlpSpec
 from batchline.spec.loading import load_spec
 from batchline.spec.model import ModelSpec
+from batchline_lab.simulation import operators
+from batchline_lab.simulation.operators import Heads, Work
+from batchline_lab.simulation.routing import experts_reached
 from helpers.public_data import RTX4090_FOLDER, read_records
 
 # Of the vLLM whose kernels were timed. The older one's tables have no experts and no FP8.

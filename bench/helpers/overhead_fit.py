@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from scipy.optimize import least_squares
 
-from batchline.simulation.cost_model import CostModel, Counts
-from batchline.simulation.hardware import ENGINES, Overhead, load_hardware
+from batchline_lab.simulation.cost_model import CostModel, Counts
+from batchline_lab.simulation.hardware import ENGINES, Overhead, load_hardware
 from helpers.published_runs import PublishedRun
 from helpers.scheduled_runs import Floats, ScheduledRun
 

@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from batchline.config import EngineConfig
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.executor import simulated_engine
-from batchline.simulation.hardware import Hardware, Overhead
 from batchline.spec.loading import load_spec
 from batchline_lab.measure.replay import Run, replay
 from batchline_lab.results.replay_plot import ReplaySample
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.hardware import Hardware, Overhead
 from batchline_lab.workloads.build import Item
 from helpers.public_data import RTX4090_FOLDER, read_records
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline.simulation.attention_work import AttentionWork
-from batchline.simulation.cost_model import CostModel, StepWork
-from batchline.simulation.hardware import Hardware, Overhead, load_hardware
 from batchline.spec.loading import load_spec
 from batchline.spec.model import ModelSpec
+from batchline_lab.simulation.attention_work import AttentionWork
+from batchline_lab.simulation.cost_model import CostModel, StepWork
+from batchline_lab.simulation.hardware import Hardware, Overhead, load_hardware
 from batchline_lab.workloads.build import build_workload
 from helpers import closed_loop as loop
 from helpers.closed_loop import Integers, Schedule, closed_loop_schedule

@@ -8,8 +8,8 @@ from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from batchline.checks import SettingError
-from batchline.simulation.hardware import Hardware
-from batchline.simulation.operators import Coefficient, Roofline, Work
+from batchline_lab.simulation.hardware import Hardware
+from batchline_lab.simulation.operators import Coefficient, Roofline, Work
 
 MOST_BYTES = 2**24
 OPERATOR_OF_KERNEL = {

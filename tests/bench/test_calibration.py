@@ -3,9 +3,9 @@
 import pytest
 
 from batchline.scheduling.plan import synthetic_span
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import load_hardware, load_overhead
-from batchline.simulation.operators import Roofline, Work
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.hardware import load_hardware, load_overhead
+from batchline_lab.simulation.operators import Roofline, Work
 from helpers import local_profile, rtx4090_replay
 from helpers.microbench import Ceilings
 from helpers.operator_tables import fit

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from batchline.config import EngineConfig
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.executor import simulated_engine
-from batchline.simulation.hardware import Overhead, load_hardware
 from batchline.spec.loading import load_spec
 from batchline_lab.measure.replay import replay
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.hardware import Overhead, load_hardware
 from batchline_lab.workloads.build import Item
 from helpers import closed_loop
 

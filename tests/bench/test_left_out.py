@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from batchline.simulation.expected_error import VALIDATION, Validation
-from batchline.simulation.hardware import ENGINES, load_hardware, load_overhead
+from batchline_lab.simulation.expected_error import VALIDATION, Validation
+from batchline_lab.simulation.hardware import ENGINES, load_hardware, load_overhead
 from helpers import left_out, overhead_fit, sweep_check
 from helpers.block_size_sweep import fit_paging
 from helpers.published_runs import read_runs

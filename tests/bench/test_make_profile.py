@@ -7,10 +7,10 @@ import pytest
 
 import make_profile
 from batchline.scheduling.plan import synthetic_span as span
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import Overhead, load_hardware
-from batchline.simulation.operators import Work
 from batchline.spec.loading import load_spec
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.hardware import Overhead, load_hardware
+from batchline_lab.simulation.operators import Work
 from support.sweeps import ROOT, SIMULATED, sweep, table
 
 A100_SHEET = "--memory-gb 80 --bandwidth-gb-s 2039 --bf16-tflops 312 --link-gb-s 300"

@@ -137,10 +137,10 @@ def test_calibrate_here(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_calibrate_from_public_data(public_data, tmp_path):
-    engine = shutil.copytree(ROOT / "engine", tmp_path / "engine")  # it rewrites the profiles
-    profile = engine / "batchline/simulation/profiles/h100.json"
+    lab = shutil.copytree(ROOT / "experiments", tmp_path / "lab")  # it rewrites the profiles
+    profile = lab / "batchline_lab/simulation/profiles/h100.json"
     profile.unlink()
-    python("bench/calibrate.py", "--data", public_data, PYTHONPATH=str(engine))
+    python("bench/calibrate.py", "--data", public_data, PYTHONPATH=str(lab))
     assert json.loads(profile.read_bytes())["operators"]["gemm"]["per_flop"] > 0
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchline.simulation import hardware
 from batchline_lab import compare, report
+from batchline_lab.simulation import hardware
 from batchline_lab.sweep import publish
 from support.sweeps import QUIET, column, sweep, table
 

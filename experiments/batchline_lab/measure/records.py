@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchline.engine import Step
 from batchline.scheduling import Request
 from batchline.scheduling.plan import Span
-from batchline.simulation.fast_forward import SteadySteps
+from batchline_lab.simulation.fast_forward import SteadySteps
 
 Columns = dict[str, NDArray[Any]]
 

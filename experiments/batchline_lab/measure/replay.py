@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from batchline import SamplingParams
 from batchline.engine import Engine
 from batchline.scheduling import Request
-from batchline.simulation.fast_forward import can_fast_forward, fast_forward
 from batchline_lab.measure.clients import Clients, NextTurn
 from batchline_lab.measure.records import (
     BatchLog,
@@ -22,6 +21,7 @@ from batchline_lab.measure.records import (
     request_columns,
     token_gaps_ms,
 )
+from batchline_lab.simulation.fast_forward import can_fast_forward, fast_forward
 from batchline_lab.workloads.build import Item
 from batchline_lab.workloads.prompts import SyntheticPrompt
 

@@ -3,11 +3,17 @@
 import hashlib
 from typing import NamedTuple
 
-from batchline.simulation.cost_model import COST_MODEL_VERSION, CostModel
-from batchline.simulation.expected_error import Errors, Expectation, RunSize, expect, on_block_size
-from batchline.simulation.weights import on_quantised_checkpoint
 from batchline_lab.measure.replay import Run
 from batchline_lab.results.record import Facts
+from batchline_lab.simulation.cost_model import COST_MODEL_VERSION, CostModel
+from batchline_lab.simulation.expected_error import (
+    Errors,
+    Expectation,
+    RunSize,
+    expect,
+    on_block_size,
+)
+from batchline_lab.simulation.weights import on_quantised_checkpoint
 from batchline_lab.sweep.settings import Settings
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from batchline.clock import WallClock
 from batchline.engine import Engine
 from batchline.scheduling import make_scheduler
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.executor import SimulatedExecutor, simulated_engine
-from batchline.simulation.hardware import load_hardware, load_overhead
-from batchline.simulation.speculation import Speculation
 from batchline.spec.model import ModelSpec
 from batchline_lab.measure.metrics import Metrics
 from batchline_lab.results.provenance import processor_name
 from batchline_lab.results.record import Facts
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import SimulatedExecutor, simulated_engine
+from batchline_lab.simulation.hardware import load_hardware, load_overhead
+from batchline_lab.simulation.speculation import Speculation
 from batchline_lab.sweep.settings import Settings
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from batchline.scheduling.loading import policy_of
-from batchline.simulation.cost_model import CostModel
 from batchline.spec.loading import load_spec
 from batchline.spec.model import ModelSpec
 from batchline.speculation.draft_model import require_same_vocabulary
 from batchline_lab.measure.probes import LONG_PROBE
 from batchline_lab.results.tracking import require_login
+from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.sweep.engines import read_costs
 from batchline_lab.sweep.settings import Settings
 from batchline_lab.sweep.steady_trace import TraceQuery, read_steady_trace

@@ -9,8 +9,8 @@ from batchline.clock import VirtualClock
 from batchline.engine import Engine
 from batchline.scheduling import make_scheduler
 from batchline.scheduling.config import SchedulerConfig
-from batchline.simulation.executor import zero_tokens
 from batchline.verification.fake_executor import FakeStep
+from batchline_lab.simulation.executor import zero_tokens
 from support.fake_executor import drain, fake_engine, lengths, submit
 from support.generation import generate
 

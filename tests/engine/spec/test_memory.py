@@ -9,9 +9,6 @@ from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.runtime.kv_cache import BYTES_PER_LOGIT
-from batchline.simulation.cost_model import RUNTIME_BYTES, CostModel
-from batchline.simulation.executor import simulated_engine
-from batchline.simulation.hardware import Overhead, load_hardware
 from batchline.spec.loading import load_spec
 from batchline.spec.memory import (
     GIB,
@@ -22,6 +19,9 @@ from batchline.spec.memory import (
     size_pool,
 )
 from batchline_lab.measure.replay import replay
+from batchline_lab.simulation.cost_model import RUNTIME_BYTES, CostModel
+from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.hardware import Overhead, load_hardware
 from batchline_lab.workloads.build import Item
 
 LLAMA = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from batchline.config import EngineConfig
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.executor import simulated_engine
-from batchline.simulation.fast_forward import can_fast_forward
-from batchline.simulation.hardware import load_hardware, load_overhead
 from batchline.spec.loading import load_spec
 from batchline_lab.measure import records, replay
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.fast_forward import can_fast_forward
+from batchline_lab.simulation.hardware import load_hardware, load_overhead
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchline.simulation import hardware
 from batchline.spec.files import ModelFiles
 from batchline_lab import compare, report
+from batchline_lab.simulation import hardware
 from batchline_lab.sweep import identity, launch, machine, publish, resume
 from support.sweeps import QUIET, ROOT, SIMULATED, column, sweep, table
 

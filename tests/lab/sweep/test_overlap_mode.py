@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchline.simulation.hardware import load_hardware
+from batchline_lab.simulation.hardware import load_hardware
 from batchline_lab.sweep.settings import in_one_overlap_mode
 from support.sweeps import ROOT, SIMULATED, sweep, table
 

@@ -6,8 +6,9 @@ from operator import getitem
 import pytest
 
 from batchline.checks import SettingError
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import (
+from batchline.spec.loading import load_spec
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.hardware import (
     CARDS,
     PROFILES,
     REQUIRED_OPERATORS,
@@ -15,8 +16,7 @@ from batchline.simulation.hardware import (
     load_hardware,
     load_overhead,
 )
-from batchline.simulation.operators import Roofline, Work
-from batchline.spec.loading import load_spec
+from batchline_lab.simulation.operators import Roofline, Work
 
 
 @pytest.mark.parametrize("card", CARDS)

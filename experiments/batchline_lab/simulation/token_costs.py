@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from batchline.simulation import operators
-from batchline.simulation.hardware import Hardware
-from batchline.simulation.operators import Roofline, Work
-from batchline.simulation.routing import experts_reached
-from batchline.simulation.weights import WeightFormat
 from batchline.spec.layers import DenseMlpSpec, ExpertMlpSpec, LayerSpec, Matrix
 from batchline.spec.model import ModelSpec
+from batchline_lab.simulation import operators
+from batchline_lab.simulation.hardware import Hardware
+from batchline_lab.simulation.operators import Roofline, Work
+from batchline_lab.simulation.routing import experts_reached
+from batchline_lab.simulation.weights import WeightFormat
 
 # By weight format, the curves that can price it. The first that the profile has is used.
 GEMM_CURVES = {

@@ -5,9 +5,9 @@ import pytest
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.scheduling.plan import synthetic_span as span
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import CARDS, Overhead, load_hardware
 from batchline.spec.loading import load_spec
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.hardware import CARDS, Overhead, load_hardware
 
 
 def costs(model="meta-llama/Llama-3.1-8B", card="h100", overhead=(0, 0), **options):

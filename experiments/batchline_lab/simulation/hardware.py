@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from batchline.checks import SettingError, require_choice
-from batchline.simulation.operators import Coefficient, Roofline, Seconds
+from batchline_lab.simulation.operators import Coefficient, Roofline, Seconds
 
 PROFILE_FORMAT_VERSION = 2
 PROFILES = Path(__file__).with_name("profiles")

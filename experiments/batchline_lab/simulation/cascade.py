@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from batchline.scheduling.plan import Span
 from batchline.scheduling.shared_prefixes import CascadeRule, shared_prefixes
-from batchline.simulation import operators
-from batchline.simulation.operators import Heads, Roofline, Work
+from batchline_lab.simulation import operators
+from batchline_lab.simulation.operators import Heads, Roofline, Work
 
 
 class CascadeWork(NamedTuple):

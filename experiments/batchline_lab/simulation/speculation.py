@@ -7,8 +7,8 @@ from batchline.clock import VirtualClock
 from batchline.config import EngineConfig
 from batchline.engine import Executed
 from batchline.scheduling.plan import Plan, Span, SpanResult
-from batchline.simulation.cost_model import CostModel
 from batchline.speculation.draft_model import ModelDrafter
+from batchline_lab.simulation.cost_model import CostModel
 
 RIGHT = 0
 WRONG = 1  # and upwards, for branches that must differ

@@ -11,10 +11,10 @@ from batchline.engine import Engine, Executed
 from batchline.scheduling import make_scheduler
 from batchline.scheduling.plan import Plan, SpanResult
 from batchline.scheduling.shared_prefixes import CascadeRule
-from batchline.simulation.cascade import cascade_work
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.speculation import Speculation, simulated_drafter
 from batchline.spec.cache_layout import cache_layout
+from batchline_lab.simulation.cascade import cascade_work
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.speculation import Speculation, simulated_drafter
 
 NO_TOKEN = SpanResult()
 TOKEN_ZERO = SpanResult(tokens=(0,))

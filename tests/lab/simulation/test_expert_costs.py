@@ -5,10 +5,10 @@ import pytest
 
 from batchline.config import EngineConfig
 from batchline.scheduling.plan import synthetic_span as span
-from batchline.simulation.cost_model import CostModel
-from batchline.simulation.hardware import CARDS, Overhead, load_hardware
-from batchline.simulation.routing import experts_reached
 from batchline.spec.loading import load_spec
+from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.hardware import CARDS, Overhead, load_hardware
+from batchline_lab.simulation.routing import experts_reached
 
 QWEN = load_spec("Qwen/Qwen3-30B-A3B", prefer_built_in=True)
 GPT_OSS = load_spec("openai/gpt-oss-20b", prefer_built_in=True)

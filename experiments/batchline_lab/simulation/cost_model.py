@@ -11,17 +11,17 @@ from batchline.checks import SettingError, require_integer, require_number
 from batchline.config import EngineConfig
 from batchline.scheduling.plan import Span, synthetic_span
 from batchline.scheduling.shared_prefixes import CascadeRule, cascade_rule, widest_window
-from batchline.simulation import operators
-from batchline.simulation.attention_work import AttentionWork, attention_work
-from batchline.simulation.cascade import CascadeCurves, CascadeWork
-from batchline.simulation.hardware import Hardware, Overhead
-from batchline.simulation.operators import Roofline
-from batchline.simulation.token_costs import LayerCost, TokenCosts
-from batchline.simulation.weights import weight_format
 from batchline.spec.layers import ExpertMlpSpec, LayerSpec
 from batchline.spec.memory import GIB, ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec
 from batchline.spec.sharding import shard
+from batchline_lab.simulation import operators
+from batchline_lab.simulation.attention_work import AttentionWork, attention_work
+from batchline_lab.simulation.cascade import CascadeCurves, CascadeWork
+from batchline_lab.simulation.hardware import Hardware, Overhead
+from batchline_lab.simulation.operators import Roofline
+from batchline_lab.simulation.token_costs import LayerCost, TokenCosts
+from batchline_lab.simulation.weights import weight_format
 
 # Raise it with any change of code that prices a step differently: a comparison then warns of it.
 COST_MODEL_VERSION = 2

@@ -8,7 +8,7 @@ from batchline.engine import Engine
 from batchline.scheduling.plan import Load, Plan
 from batchline.scheduling.request import Request
 from batchline.scheduling.steady import can_be_steady, commit_steady, schedule_steady, steady_steps
-from batchline.simulation.executor import SimulatedExecutor
+from batchline_lab.simulation.executor import SimulatedExecutor
 
 
 class SteadySteps(NamedTuple):

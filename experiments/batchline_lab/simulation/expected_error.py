@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from batchline.config import EngineConfig
-from batchline.simulation.cost_model import FLASH_BLOCK, CostModel
-from batchline.simulation.hardware import CARDS, PROFILES, Basis, ProfileFile, load_hardware
+from batchline_lab.simulation.cost_model import FLASH_BLOCK, CostModel
+from batchline_lab.simulation.hardware import CARDS, PROFILES, Basis, ProfileFile, load_hardware
 
 VALIDATION = PROFILES / "validation.json"
 # Settings that every validated run had at its default, and that change what a step costs.
