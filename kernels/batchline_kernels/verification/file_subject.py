@@ -72,7 +72,6 @@ class FileSubject:
             if self.file.can_interpret:  # any call may be the file's first to reach Triton
                 from batchline_kernels.verification.tracer import trace_launches
 
-                stack.enter_context(self.file.watching_for_triton())
                 stack.enter_context(trace_launches())
             yield
 

@@ -107,20 +107,13 @@ def chunked_prefill(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, **o
 """
 
 
-def test_trees_go_only_to_a_function_that_names_them(tmp_path):
+def test_a_function_whose_signature_lacks_parents_declines_trees(tmp_path):
+    problem = Problem("chunked_prefill", [3], settings={"parents": "binary"})
+    assert attempt_on(save(tmp_path, PLAIN))(problem) == ("declined", "its signature lacks parents")
+
+
+def test_a_function_that_takes_any_option_and_drops_parents_fails(tmp_path):
     path = save(tmp_path, DROPS_PARENTS)
-    assert KernelFile(path, interpret=True).lacks_trees
-    assert "parents" in surveyed(path, "chunked_prefill").not_covered["its signature lacks parents"]
-
-
-def test_a_function_that_names_parents_and_drops_them_fails(tmp_path):
-    path = save(
-        tmp_path,
-        DROPS_PARENTS,
-        "cu_seqlens_q, **options):",
-        "cu_seqlens_q, parents=None, **options):",
-    )
-    assert not KernelFile(path, interpret=True).lacks_trees
     smallest, _ = smallest_failure(path, "chunked_prefill")
     assert (smallest.q_lens, smallest.settings) == ([3], ONE_HEAD | {"parents": "binary"})
 
@@ -205,10 +198,15 @@ def test_a_hint_is_checked_at_the_start_of_each_run(tmp_path, old, new, verdict)
     assert outcome.reason.startswith("a false hint") == (verdict == "wrong")
 
 
-def test_a_file_that_wraps_our_kernel_is_seen_to_use_triton(tmp_path):
-    file = KernelFile(save(tmp_path, WRAPPER), interpret=True)
+@pytest.mark.parametrize(
+    ("source", "launches"),
+    [(TRITON, True), (WRAPPER, True), (f"import triton\n{PLAIN}", False)],
+    ids=["its own kernel", "another module's kernel", "only an import"],
+)
+def test_a_file_uses_triton_once_it_launches_a_kernel(tmp_path, source, launches):
+    file = KernelFile(save(tmp_path, source), interpret=True)
     assert FileSubject(file, "cpu").attempt(Problem("paged_decode", [5])).verdict == "right"
-    assert file.interpreted
+    assert file.interpreted == launches
 
 
 def test_a_function_for_one_shape_is_checked_on_that_shape(tmp_path):
