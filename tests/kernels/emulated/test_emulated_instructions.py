@@ -17,7 +17,7 @@ SIZE = tl.constexpr(256)
 
 
 def apply(function, results, *inputs):
-    """`function` returns a tuple of `results` tensors, which come back as float64 rows."""
+    """Run a jit function that returns `results` tensors, and return them as float64 rows."""
     out = torch.empty(results, SIZE.value, dtype=torch.float64)
     apply_kernel[(1,)](out, inputs, function)
     return out
@@ -87,7 +87,7 @@ def test_16_bit_floats_round_each_result(dtype):
 
 @triton.jit
 def assembly_kernel(out, inputs, CODE: tl.constexpr):
-    """$0 is the result, and $1 to $3 are the sources, all of 32 bits."""
+    """Run inline PTX whose result is $0 and whose sources are $1 to $3, all of 32 bits."""
     a, b, c = tl.load(inputs), tl.load(inputs + 1), tl.load(inputs + 2)
     tl.store(out, tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], tl.uint32, True, 1))
 
@@ -145,7 +145,7 @@ def test_what_is_lacking_is_refused_by_name(code, name):
 
 @gluon.jit
 def column_kernel(out, WIDTH: gl.constexpr):
-    """Each lane of one warp has a row, in shared memory and in `out`."""
+    """Give each lane of one warp a row, in shared memory and in `out`."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 1], [1, 0])
     rows = gl.arange(0, 32, gl.SliceLayout(1, layout))[:, None]
     unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])

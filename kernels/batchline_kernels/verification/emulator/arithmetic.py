@@ -33,7 +33,7 @@ def _high_half(a: Array, b: Array) -> Array:
 
 
 def _bits(x: Array) -> Array:
-    """Return (threads, bits), the lowest first."""
+    """Unpack each thread's value into a row of bits, the lowest first."""
     return np.unpackbits(x.copy()[:, None].view(np.uint8), axis=1, bitorder="little")
 
 
@@ -43,7 +43,7 @@ def _shift(count: Array, like: Array) -> Array:
 
 
 def _extract(x: Array, start: Array, length: Array) -> Array:
-    """Shift the field to the top and back down, which extends the sign of a signed one."""
+    """Extract a bit field, by shifting it to the top and back, which extends a signed one."""
     size = 8 * x.itemsize
     end = np.minimum((start & 255) + (length & 255), size)
     at_top = x << _shift(size - end, x)
@@ -58,7 +58,7 @@ def _insert(field: Array, x: Array, start: Array, length: Array) -> Array:
 
 
 def _permute(a: Array, b: Array, selectors: Array) -> Array:
-    """Each nibble picks one of eight bytes, or with its top bit that byte's sign."""
+    """Pick one of eight bytes by each nibble, or that byte's sign if its top bit is set."""
     nibbles = selectors[:, None] >> np.arange(0, 16, 4, dtype=np.uint32) & 15
     picked = np.take_along_axis(np.stack([a, b], axis=1).view(np.int8), nibbles & 7, axis=1)
     return np.where(nibbles & 8, picked >> 7, picked).view(np.uint32)[:, 0]
@@ -157,7 +157,7 @@ def _elementwise(
     sources: list[str] | None = None,
     rounding: str = "rn",
 ) -> Action:
-    """The sources have the result's type, unless theirs are given."""
+    """Apply `function` in each lane. The sources have the result's type by default."""
     (target,), *operands = op.operands
     kinds = sources or [result] * len(operands)
     readers = [
@@ -228,8 +228,8 @@ def _convert(block: ThreadBlock, op: Instruction, suffix: str, target: str, sour
                 x = np.clip(np.nan_to_num(x.astype(np.longdouble)), limits.min, limits.max)
             return x.astype(storage(target))
         if "satfinite" in modifiers:
-            largest = torch.finfo(NARROW_FLOATS[target.removesuffix("x2")]).max
-            x = np.clip(x, -largest, largest)
+            max_value = torch.finfo(NARROW_FLOATS[target.removesuffix("x2")]).max
+            x = np.clip(x, -max_value, max_value)
         return np.fmin(np.fmax(x, 0), 1) if "sat" in modifiers else x
 
     sources = [source] * len(op.operands[1:])
@@ -241,7 +241,7 @@ def _to_tf32(block: ThreadBlock, op: Instruction) -> Action:
 
 
 def _move(block: ThreadBlock, op: Instruction, kind: str) -> Action:
-    """With a vector on either side, it packs or unpacks."""
+    """Copy a register, or pack or unpack several if either operand is a vector."""
     targets, sources = op.operands
     if len(targets) == len(sources) == 1:
         return _elementwise(block, op, lambda x: x, kind)

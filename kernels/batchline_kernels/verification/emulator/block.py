@@ -1,4 +1,4 @@
-"""The state of one program, which CUDA calls a thread block, and what an instruction is made of."""
+"""The state of one program, which CUDA calls a thread block, and the types that define rules."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,39 +33,43 @@ class Access(NamedTuple):
     instruction: Instruction
     program: tuple[int, int, int]
     time: int
-    known: Array  # the clocks at that time
+    known: Array  # `Clocks.known` at that time
     kind: int  # READ to WRITE
     stream: int
     shared: bool
     width: int  # bytes at each address
     addresses: Array
-    threads: Array  # for each address
+    threads: Array  # the thread that touched each address
 
 
 class PendingWgmma(NamedTuple):
+    """A wgmma that some warp has not yet waited for."""
+
     instruction: Instruction
     time: int
-    warps: set[int]  # that have not waited for it
-    results: set[str]  # registers
-    inputs: set[str]
+    warps: set[int]  # the warps that have not waited for it
+    results: set[str]  # the registers that it writes
+    inputs: set[str]  # the registers that it reads
 
 
 @dataclass
 class Barrier:
-    clock: Array  # of those that have arrived
-    arrived: int = 0  # threads
+    clock: Array  # the merged clocks of the warps that have arrived
+    arrived: int = 0  # counted in threads
     parked: list[Array] = field(default_factory=list)
 
 
 @dataclass
 class MBarrier(Barrier):
     expected: int = 0  # arrivals in each phase
-    expected_bytes: int = 0  # of TMA loads, still to land in this phase
+    expected_bytes: int = 0  # the bytes of TMA loads that have yet to land in this phase
     phase: int = 0
-    last_clock: Array | None = None  # of the phase that completed last
+    last_clock: Array | None = None  # the clock of the last completed phase
 
 
 class ThreadBlock:
+    """The registers, barriers and access log of the program that is running."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.registers = Registers(kernel)

@@ -24,11 +24,14 @@ def warps_of(threads: Array) -> list[int]:
 
 
 def agent(stream: Array | int, warp: Array | int, warps: int) -> Array:
+    """Return the column of the clocks that belongs to a stream of a warp."""
     by_mbarrier = FIRST_TMA_LOAD * (warps - 1) + stream
     return np.where(stream < FIRST_TMA_LOAD, stream * warps + warp, by_mbarrier)
 
 
 class Clocks:
+    """The vector clocks of one program's warps, and their groups of asynchronous work."""
+
     def __init__(self, warps: int) -> None:
         self.now = 0  # counts accesses
         self.warps = warps

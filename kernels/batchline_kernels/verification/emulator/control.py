@@ -73,7 +73,7 @@ def _resume(block: ThreadBlock, barrier: Barrier) -> None:
 
 
 def find_mbarrier(block: ThreadBlock, address: int, threads: Array) -> MBarrier:
-    """Using one is logged as a read, so that it must be ordered after its init."""
+    """Return the mbarrier at `address`, and log a read, which must be ordered after its init."""
     if address not in block.mbarriers:
         raise KernelFault("use of an mbarrier that has had no init")
     block.load(np.full(len(threads), address), MBARRIER_BYTES, threads, shared=True)
@@ -93,7 +93,7 @@ def advance(block: ThreadBlock, mbarrier: MBarrier, arrivals: int = 0) -> None:
 
 
 def _on_mbarrier(block: ThreadBlock, op: Instruction, name: str) -> Action:
-    """The operands are a result, if there is one, then the address, and then a number."""
+    """Build an mbarrier instruction, whose operands are any result, an address and a number."""
     has_result = name.startswith(("arrive", "try_wait"))
     address, *rest = op.operands[has_result:]
     addresses = block.registers.address_reader(address)
@@ -134,7 +134,7 @@ def _on_mbarrier(block: ThreadBlock, op: Instruction, name: str) -> Action:
     return for_each_address
 
 
-def _group(block: ThreadBlock, op: Instruction, bulk: str | None, verb: str) -> Action:
+def _async_group(block: ThreadBlock, op: Instruction, bulk: str | None, verb: str) -> Action:
     stream = TMA_STORE if bulk else CP_ASYNC
     pending = int(op.operands[0][0], 0) if op.operands else 0
 
@@ -154,7 +154,7 @@ def _catch_up(block: ThreadBlock, op: Instruction) -> Action:
 
 
 def _no_effect(block: ThreadBlock, op: Instruction) -> Action:
-    """It tunes the hardware, or orders what is never out of order here."""
+    """Ignore an instruction that tunes the hardware, or orders what is always in order here."""
     return lambda lanes: None
 
 
@@ -168,7 +168,9 @@ RULES = [
     Rule(rf"cp\.async\.(mbarrier\.arrive)(?:\.noinc)?{IN_SHARED}", _on_mbarrier, "barrier"),
     Rule(r"bar\.warp\.sync", _catch_up, "sync", together=WARP),
     Rule(r"fence\.proxy\.async(?:\.shared::cta)?", _catch_up, "sync"),
-    Rule(r"cp\.async(\.bulk)?\.(commit_group|wait_group|wait_all)(?:\.read)?", _group, "sync"),
+    Rule(
+        r"cp\.async(\.bulk)?\.(commit_group|wait_group|wait_all)(?:\.read)?", _async_group, "sync"
+    ),
     Rule(r"fence\.proxy\.tensormap::generic\.acquire\.gpu", _no_effect, "sync"),
     Rule(r"fence\.(?:sc|acq_rel)\.(?:cta|gpu|sys)", _no_effect, "sync"),
     Rule(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", _no_effect, "sync"),

@@ -1,4 +1,4 @@
-"""What a launch would ask of the GPU's pipes and memories. These are counts, not timings."""
+"""Counts the instructions and memory transactions of a launch. None of them is a timing."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Counts:
     kernel: str
     # PTX instructions by pipe, each counted once for every warp that reaches it.
     instructions: Counter[str] = field(default_factory=Counter)
-    # Of global memory, in each warp's request. A cache would serve some of them.
+    # Sectors of global memory, summed over the warps' requests. A cache would serve some of them.
     sectors_loaded: int = 0
     sectors_stored: int = 0
     # Passes through shared memory, and how many there would be without bank conflicts.
@@ -41,7 +41,10 @@ class Counts:
             self.sectors_stored += sectors
 
     def _add_wavefronts(self, access: Access) -> None:
-        """A request is as many neighbouring lanes as fill the banks. Equal words are broadcast."""
+        """Count an access's passes through shared memory, with and without bank conflicts.
+
+        A request is as many neighbouring lanes as fill the banks. Equal words are broadcast.
+        """
         word_bytes = max(access.width, BANK_BYTES)
         lanes = BANKS * BANK_BYTES // word_bytes
         distinct = np.unique(access.threads // lanes << 32 | access.addresses // word_bytes)

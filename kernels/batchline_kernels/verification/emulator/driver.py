@@ -56,7 +56,7 @@ class EmulatedDriver(AbsentDriver):
 
     def _launch(self, ptx: str, signature: dict[str, Any], metadata: Any, *call: Any) -> None:
         grid, arguments = call[:3], call[9:]  # between them are handles and hooks
-        if any(not 0 <= size <= most for size, most in zip(grid, MAX_GRID, strict=True)):
+        if any(not 0 <= size <= limit for size, limit in zip(grid, MAX_GRID, strict=True)):
             raise KernelFault(f"{metadata.name}: a grid of {grid} is not within {MAX_GRID}")
         parameters = Parameters(getattr(metadata, "tensordesc_meta", None) or [])
         for (name, kind), argument in zip(signature.items(), arguments, strict=True):

@@ -37,6 +37,8 @@ class Step(NamedTuple):
 
 
 class Executor:
+    """Launches one parsed kernel, and keeps its decoded instructions between launches."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.block = ThreadBlock(kernel)
@@ -67,7 +69,7 @@ class Executor:
         self._passes: Counter[int] = Counter()
         self._snapshots: dict[int, bytes] = {}
         try:
-            while self._run_lowest():
+            while self._run_lowest_pc():
                 pass
         except (KernelFault, Unsupported) as error:
             raise type(error)(f"{error}\n  by {block.instruction}") from None
@@ -85,18 +87,18 @@ class Executor:
         tma.check_stores_are_done(block, accesses)
         return accesses
 
-    def _run_lowest(self) -> bool:
+    def _run_lowest_pc(self) -> bool:
         """Run the threads that are furthest behind, so that those which parted meet again."""
         block = self.block
         for pc in sorted(set(block.pcs[~block.parked].tolist()) - {EXITED}):
             ready = _whole_groups((block.pcs == pc) & ~block.parked, self._step(pc).rule.together)
             if ready.any():
                 self._check_progress(pc)
-                self._run_straight(pc, ready)
+                self._run_basic_block(pc, ready)
                 return True
         return False
 
-    def _run_straight(self, pc: int, ready: Array) -> None:
+    def _run_basic_block(self, pc: int, ready: Array) -> None:
         """Run a mask of threads up to their next branch, barrier or label."""
         block = self.block
         threads = block.threads[ready]

@@ -37,6 +37,8 @@ class Extent:
 
 
 class Memory:
+    """Checks the alignment and bounds of each access, and maps it to a NumPy view."""
+
     def __init__(self, tensors: list[tuple[str, Tensor]], shared_bytes: int) -> None:
         self._names = [name for name, _ in tensors]
         self.extents = [Extent(tensor) for _, tensor in tensors]

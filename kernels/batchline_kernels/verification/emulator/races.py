@@ -31,7 +31,7 @@ VERBS = {READ: "reads", ATOMIC_READ: "reads", ATOMIC_UPDATE: "updates", WRITE: "
 LAST_FENCED_STREAM = CP_ASYNC if TorchVersion(triton.__version__) >= "3.7.1" else THREAD
 
 
-class Log:
+class AccessLog:
     """Accesses as a table, with a row for each address, in the order that they ran."""
 
     def __init__(self, accesses: list[Access]) -> None:
@@ -82,7 +82,7 @@ def check_threads(accesses: list[Access]) -> None:
     """Fail if one program reads unwritten shared memory, or leaves two accesses unordered."""
     if not (accesses := _without_constant_reads(accesses)):
         return
-    log = Log(accesses)
+    log = AccessLog(accesses)
     kind, stream, shared, time = map(log.column, ("kind", "stream", "shared", "time"))
     warp = log.threads // WARP
     # Many accesses share their clocks, so each distinct table is stacked once.
@@ -125,7 +125,7 @@ def check_programs(accesses: list[Access]) -> None:
     """Fail if programs conflict in global memory. Only atomics can order them, as in a lock."""
     if not (accesses := _without_constant_reads(accesses)):
         return
-    log = Log(accesses)
+    log = AccessLog(accesses)
     time = log.column("time")
     numbers: dict[tuple[int, int, int], int] = {}
     program = np.array([numbers.setdefault(each.program, len(numbers)) for each in accesses])
@@ -150,7 +150,7 @@ def check_programs(accesses: list[Access]) -> None:
 
 
 def _without_constant_reads(accesses: list[Access]) -> list[Access]:
-    """Most reads of global memory are of tensors that nothing writes, and they cannot race."""
+    """Drop the reads of global memory that nothing writes, which are most and cannot race."""
     accesses = [access for access in accesses if len(access.addresses)]
     starts = np.array([access.addresses.min() for access in accesses])
     ends = np.array([access.addresses.max() + access.width for access in accesses])

@@ -69,7 +69,7 @@ def _every_value(kind: str) -> Array:
 
 
 class Registers:
-    """Each register is an array with a value for every thread. So is each kernel parameter."""
+    """Holds each register and kernel parameter as an array with a value for every thread."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._threads = kernel.threads
@@ -98,7 +98,7 @@ class Registers:
         return self.arrays[name]
 
     def reader(self, name: str, kind: str) -> Reader:
-        """A packed type, such as bf16x2, is read as (threads, 2)."""
+        """Return a reader of a register or literal. A packed type is read as (threads, 2)."""
         view = self._view(name, kind)
         element = kind.removesuffix("x2")
         if element in NARROW_FLOATS:
@@ -114,12 +114,12 @@ class Registers:
         return view.__setitem__
 
     def vector_reader(self, names: list[str], bits: int) -> Reader:
-        """Reads the bits of several registers, as (threads, registers)."""
+        """Return a reader of the bits of several registers, as (threads, registers)."""
         views = [self._view(name, f"b{bits}") for name in names]
         return lambda lanes: np.array([view[lanes] for view in views]).T.copy()
 
     def vector_writer(self, names: list[str], kind: str) -> Writer:
-        """Deals each thread's row of bytes out to several registers."""
+        """Return a writer that spreads each thread's row of bytes over several registers."""
         writers = [self.writer(name, kind) for name in names]
 
         def write(lanes: Lanes, rows: Array) -> None:
@@ -129,7 +129,7 @@ class Registers:
         return write
 
     def address_reader(self, operand: list[str]) -> Reader:
-        """Reads [base + offset] as int64. A 32-bit base wraps around, as it does on a GPU."""
+        """Return a reader of [base + offset] as int64. A 32-bit base wraps, as on a GPU."""
         base = self[operand[0]]
         offset = _literal(operand[1] if operand[1:] else "0").astype(base.dtype)
         return lambda lanes: (base[lanes] + offset).astype(np.int64)
@@ -146,7 +146,7 @@ class Registers:
 
 
 def _literal(text: str) -> Array:
-    """0f and 0d begin the bits of a float32 and of a float64."""
+    """Return a literal's bits. The prefixes 0f and 0d mark those of a float32 and a float64."""
     is_float = text[:2].lower() in ("0f", "0d")
     try:
         number = int(text[2:], 16) if is_float else int(text.removesuffix("U"), 0)

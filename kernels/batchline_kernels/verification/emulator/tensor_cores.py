@@ -15,7 +15,7 @@ WARPGROUP_THREADS = WARPGROUP * WARP
 
 
 def swizzled(addresses: Array, row_bytes: int) -> Array:
-    """Bits 7 and up of an address are xored into its chunk number. Rows of 16 bytes have none."""
+    """Xor bits 7 and up of each address into its chunk number. 16-byte rows are unswizzled."""
     chunk: Array = addresses >> 7 & (row_bytes // CHUNK_BYTES - 1)
     return np.asarray(addresses ^ chunk * CHUNK_BYTES)
 
@@ -31,17 +31,17 @@ def _to_matrices(values: Array, rows: int, run: int) -> Array:
     return fragments.transpose(0, 4, 1, 3, 2, 5).reshape(warps, rows, -1)
 
 
-def _operand(registers: Array, kind: str, rows: int) -> Array:
+def _register_operand(registers: Array, kind: str, rows: int) -> Array:
     values = decode(registers, kind)
     return _to_matrices(values, rows, run=values.shape[1] // registers.shape[1])
 
 
-def _multiply(a: Array, b: Array, accumulator: Array, kind: str) -> Array:
+def _multiply(a: Array, b: Array, acc: Array, kind: str) -> Array:
     """Add a @ b.T to the accumulator's registers. `a` is (warps, 16, K), and `b` (warps, N, K)."""
     wide = np.int32 if kind == "s32" else np.float32
     product = np.matmul(a, b.swapaxes(-1, -2), dtype=wide)
     fragments = product.reshape(len(a), 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5)
-    return encode(decode(accumulator, kind) + fragments.reshape(len(accumulator), -1), kind)
+    return encode(decode(acc, kind) + fragments.reshape(len(acc), -1), kind)
 
 
 def _mma(block: ThreadBlock, op: Instruction, result: str, a_kind: str, b_kind: str) -> Action:
@@ -49,8 +49,8 @@ def _mma(block: ThreadBlock, op: Instruction, result: str, a_kind: str, b_kind: 
     a, b, c = (block.registers.vector_reader(names, 32) for names in op.operands[1:])
 
     def multiply(lanes: Lanes) -> None:
-        left = _operand(a(lanes), a_kind, rows=16)
-        right = _operand(b(lanes), b_kind, rows=8)
+        left = _register_operand(a(lanes), a_kind, rows=16)
+        right = _register_operand(b(lanes), b_kind, rows=8)
         write(lanes, _multiply(left, right, c(lanes), result))
 
     return multiply
@@ -73,7 +73,7 @@ def _chunk_addresses(descriptor: int, rows: int, transposed: bool) -> Array:
     return swizzled(start + down + across, row_bytes)
 
 
-def _described(
+def _shared_operand(
     block: ThreadBlock, descriptors: Array, thread: int, kind: str, rows: int, transposed: bool
 ) -> Array:
     """Read an operand from shared memory, as (rows, K), for the warpgroup that `thread` begins."""
@@ -104,10 +104,14 @@ def _wgmma(
         for first in block.threads[lanes][::WARPGROUP_THREADS].tolist():
             group = slice(first, first + WARPGROUP_THREADS)
             if a_in_registers:
-                left = _operand(a(group), a_kind, rows=16)
+                left = _register_operand(a(group), a_kind, rows=16)
             else:
-                left = _described(block, a(group)[:, 0], first, a_kind, 64, bool(transposes[0]))
-            right = _described(block, b(group), first, b_kind, int(columns), bool(transposes[1]))
+                left = _shared_operand(
+                    block, a(group)[:, 0], first, a_kind, 64, bool(transposes[0])
+                )
+            right = _shared_operand(
+                block, b(group), first, b_kind, int(columns), bool(transposes[1])
+            )
             left = left.reshape(WARPGROUP, 16, -1) * int(np.prod(signs))
             write(group, _multiply(left, right, read(group) * keeps(group)[:, None], result))
         warps = set(warps_of(block.threads[lanes]))

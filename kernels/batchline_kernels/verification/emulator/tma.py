@@ -99,7 +99,7 @@ def _box(tensor_map: Any, corner: Array) -> tuple[Array, Array, int]:
 
 
 def _parameter_address(block: ThreadBlock, op: Instruction) -> Action:
-    """A tensor map that the host made is a parameter, which holds its tensor's tag."""
+    """Turn the parameter of a host-made tensor map, which holds its tag, into a pointer."""
     pointers, tags = (block.registers[name] for (name,) in op.operands)
 
     def convert(lanes: Lanes) -> None:
@@ -121,7 +121,7 @@ def _replace_field(block: ThreadBlock, op: Instruction, name: str, bits: str) ->
 
 
 def _publish_tensor_map(block: ThreadBlock, op: Instruction) -> Action:
-    """A warp copies a tensor map that it has built from shared memory to global memory."""
+    """Copy a tensor map that a warp has built in shared memory to global memory."""
     targets, sources = map(block.registers.address_reader, op.operands[:2])
 
     def publish(lanes: Lanes) -> None:
@@ -136,7 +136,7 @@ def _publish_tensor_map(block: ThreadBlock, op: Instruction) -> Action:
 
 
 def check_stores_are_done(block: ThreadBlock, accesses: list[Access]) -> None:
-    """A program's shared memory goes to another when it ends."""
+    """Fail if a program ends during a TMA store, since its shared memory goes to another."""
     waited = block.clocks.known[:, OWN].max(axis=0)
     for access in accesses:
         if access.stream == TMA_STORE and access.shared:

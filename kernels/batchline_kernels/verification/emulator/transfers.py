@@ -22,7 +22,7 @@ from batchline_kernels.verification.emulator.registers import (
     storage,
 )
 
-ROW_BYTES = 16  # of an 8 x 8 matrix
+ROW_BYTES = 16  # in each row of the 8 x 8 matrices of ldmatrix and stmatrix
 UPDATES: dict[str, Function] = {
     **{name: INTEGER[name] for name in ("add", "min", "max", "and", "or", "xor")},
     "exch": lambda old, new: new,
@@ -84,7 +84,7 @@ def _atomic(block: ThreadBlock, op: Instruction, name: str, kind: str) -> Action
     return update
 
 
-def _row_givers(block: ThreadBlock, lanes: Lanes, matrices: int) -> Array:
+def _address_lanes(block: ThreadBlock, lanes: Lanes, matrices: int) -> Array:
     """Return the threads that hold a row's address: eight of each warp for every matrix."""
     return block.threads[lanes].reshape(-1, WARP)[:, : 8 * matrices].ravel()
 
@@ -95,8 +95,8 @@ def _load_matrices(block: ThreadBlock, op: Instruction, transposed: str | None) 
     write = block.registers.vector_writer(targets, "b32")
 
     def load(lanes: Lanes) -> None:
-        givers = _row_givers(block, lanes, len(targets))
-        rows = block.load(pointers(givers), ROW_BYTES, givers, shared=True)
+        threads = _address_lanes(block, lanes, len(targets))
+        rows = block.load(pointers(threads), ROW_BYTES, threads, shared=True)
         matrices = rows.view(np.uint16).reshape(-1, len(targets), 8, 8)
         if transposed:
             matrices = matrices.swapaxes(2, 3).copy()
@@ -117,14 +117,14 @@ def _store_matrices(block: ThreadBlock, op: Instruction, transposed: str | None)
         matrices = pairs.view(np.uint16).reshape(-1, 8, 8)
         if transposed:
             matrices = matrices.swapaxes(1, 2).copy()
-        givers = _row_givers(block, lanes, len(sources))
-        block.store(pointers(givers), matrices.reshape(-1, 8), givers, shared=True)
+        threads = _address_lanes(block, lanes, len(sources))
+        block.store(pointers(threads), matrices.reshape(-1, 8), threads, shared=True)
 
     return store
 
 
 def _copy_async(block: ThreadBlock, op: Instruction) -> Action:
-    """A source size of zero reads nothing, and fills the target with zeros."""
+    """Build a cp.async. With a source size of zero it reads nothing and writes zeros."""
     targets, sources = map(block.registers.address_reader, op.operands[:2])
     width = int(op.operands[2][0], 0)
     sizes = block.registers.reader(op.operands[:4][-1][0], "u32")
