@@ -4,9 +4,8 @@ The fast path covers everything but softcap, ALiBi, float64, a strided cache and
 Those go to the reference, with a warning that names the reason.
 """
 
-from batchline_kernels.cpu.attention import chunked_prefill, paged_decode, ragged_prefill
-from batchline_kernels.cpu.cache_write import write_kv
-from batchline_kernels.cpu.threads import follow_torch_threads
+from batchline_kernels.cpu.api import chunked_prefill, paged_decode, ragged_prefill, write_kv
+from batchline_kernels.cpu.program import follow_torch_threads
 from batchline_kernels.forks import prepare_for_forks
 
 __all__ = ["chunked_prefill", "follow_torch_threads", "paged_decode", "ragged_prefill", "write_kv"]

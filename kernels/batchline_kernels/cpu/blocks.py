@@ -1,4 +1,4 @@
-"""A few vectors as one value: sums that stay in registers, as Numba's vectoriser cannot arrange."""
+"""Register blocks: a few vectors of sums as one value, which Numba's vectoriser cannot arrange."""
 
 from llvmlite import ir
 from numba import types
@@ -64,7 +64,7 @@ def zeros(_, rows, lanes):
 
 @intrinsic
 def add_outer(_, block, scalars, stride, vector):
-    """block[i] + scalars[i * stride] * vector"""
+    """Return block[i] + scalars[i * stride] * vector, for each row i."""
 
     def emit(context, builder, signature, arguments):
         sums, first, step, factor = arguments
@@ -77,8 +77,8 @@ def add_outer(_, block, scalars, stride, vector):
 
 
 @intrinsic
-def add_to_memory(_, out, stride, keep, block):
-    """out[i] = out[i] * keep + block[i], where out's vectors are `stride` apart."""
+def add_to_memory(_, out, stride, rescale, block):
+    """Set out[i] = out[i] * rescale + block[i], where out's vectors are `stride` apart."""
 
     def emit(context, builder, signature, arguments):
         first, step, factor, sums = arguments
@@ -87,7 +87,7 @@ def add_to_memory(_, out, stride, keep, block):
             earlier = emit_load(builder, "float32", address, block.lanes)
             emit_store(builder, address, emit_multiply_add(builder, earlier, factor, row))
 
-    return types.none(out, types.intp, keep, block), emit
+    return types.none(out, types.intp, rescale, block), emit
 
 
 @intrinsic
@@ -103,7 +103,7 @@ def store_block(_, out, stride, block):
 
 @intrinsic(prefer_literal=True)
 def add_products(_, block, left, stride, right, offsets, columns):
-    """block[i * columns + j] + left[i] * right[j], lane by lane.
+    """Return block[i * columns + j] + left[i] * right[j], lane by lane.
 
     left's vectors are `stride` apart, and right's are at `offsets`.
     """
@@ -130,7 +130,7 @@ def add_products(_, block, left, stride, right, offsets, columns):
 
 @intrinsic(prefer_literal=True)
 def store_totals(_, out, stride, block, columns):
-    """out[i * stride + j] = the sum of the lanes of block[i * columns + j], for a square block.
+    """Set out[i * stride + j] to the sum of the lanes of a square block's row i * columns + j.
 
     Adding neighbouring lanes of two vectors at a time takes a third of the instructions that
     summing each vector alone would.
@@ -169,7 +169,7 @@ def prefetch_listed(_, base, offsets, count):
 
 @intrinsic(prefer_literal=True)
 def prefetch_run(_, pointer, elements):
-    """The lines of so many elements."""
+    """Prefetch the cache lines of a run of elements."""
     per_line = LINE_BYTES // element_bytes(pointer.element)
 
     def emit(context, builder, signature, arguments):

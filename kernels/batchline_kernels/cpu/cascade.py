@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from numba import float32
 from torch import Tensor
 
-from batchline_kernels.cpu.attention_calls import Attention, attention_calls
-from batchline_kernels.cpu.attention_plan import Chunk, Heads, Plan, Reach, make_plan, variable_plan
-from batchline_kernels.cpu.kernel import Call, kernel, share
+from batchline_kernels.cpu.attention import Attention, attention_calls
+from batchline_kernels.cpu.attention_plan import Chunk, Heads, Mask, Plan, make_plan, variable_plan
+from batchline_kernels.cpu.kernel import Call, Kernel, Kind, Operand, Variable, task_range
 from batchline_kernels.cpu.machine import LANES
-from batchline_kernels.cpu.operands import Kind, Operand, Variable
 from batchline_kernels.cpu.simd import load, splat, store
 
-WHOLE_PREFIX = Reach.of(window=None, lookahead=None)
+UNMASKED = Mask.of(window=None, lookahead=None)
 
 
 class Prefixes(NamedTuple):
@@ -26,32 +25,19 @@ class Prefixes(NamedTuple):
 
 
 class _Members(NamedTuple):
+    """The variables of the tokens that share a prefix."""
+
     members: Variable
     member_count: Variable
     tokens: Variable
     q: Variable  # (members, heads, dim)
-    out: Variable  # as q
+    out: Variable  # (members, heads, dim)
     lse: Variable  # (heads, members)
     tail_lse: Variable  # (heads, tokens)
 
 
-class _Arguments(NamedTuple):
-    members: Operand
-    member_count: Operand
-    tokens: Operand
-    q: Operand
-    out: Operand
-    lse: Operand
-    tail_lse: Operand
-    stream_q: Operand
-    stream_q_stride: int
-    stream_out: Operand  # the tails' results, and then the whole
-    heads: int
-    dim: int
-
-
 class RecordedCascade:
-    """Serves every layer with these heads and one block table."""
+    """A cascade's calls and variables, for every layer with these heads and one block table."""
 
     def __init__(self, heads: Heads) -> None:
         self._heads = heads
@@ -59,17 +45,17 @@ class RecordedCascade:
         kinds: tuple[Kind, ...] = (torch.int32, int, int, *[torch.float32] * 4)
         self._members = _Members._make(map(Variable, kinds))
 
-    def calls(self, tails: Attention, plan: Plan, reach: Reach) -> list[Call]:
-        """In place of `attention_calls`, for a plan whose members' chunks are their tails."""
+    def calls(self, tails: Attention, plan: Plan, mask: Mask) -> list[Call]:
+        """Return calls to use in place of `attention_calls`, where `plan` covers the tails."""
         members = self._members
-        arguments = _Arguments(
-            *members,
-            stream_q=tails.q,
-            stream_q_stride=tails.q_stride,
-            stream_out=tails.out,
-            heads=self._heads.queries,
-            dim=self._heads.dim,
-        )
+        arguments: dict[str, Any] = {
+            "stream_q": tails.q,
+            "stream_q_stride": tails.q_stride,
+            "stream_out": tails.out,  # the tails' results, and then the merged ones
+            "heads": self._heads.queries,
+            "dim": self._heads.dim,
+            **members._asdict(),
+        }
         prefixes = tails._replace(
             out=members.out,
             q=members.q,
@@ -80,40 +66,41 @@ class RecordedCascade:
         )
         tails = tails._replace(lse=members.tail_lse, lse_stride=members.tokens)
         return [
-            _gather_queries(arguments, most_tasks=members.member_count),
-            *attention_calls(prefixes, self._plan, self._heads, WHOLE_PREFIX),
-            *attention_calls(tails, plan, self._heads, reach),
-            _merge_prefixes(arguments, most_tasks=members.member_count),
+            _gather_queries(max_tasks=members.member_count, **arguments),
+            *attention_calls(prefixes, self._plan, self._heads, UNMASKED),
+            *attention_calls(tails, plan, self._heads, mask),
+            _merge_prefixes(max_tasks=members.member_count, **arguments),
         ]
 
     def values(self, prefixes: Prefixes, tokens: int) -> dict[Operand, Operand]:
+        """Return the value of each of the cascade's variables for one step."""
         heads, _, dim = self._heads
         count = len(prefixes.members)
         shapes = ((count, heads, dim), (count, heads, dim), (heads, count), (heads, tokens))
         buffers = (torch.empty(shape, dtype=torch.float32) for shape in shapes)
-        plan = make_plan(prefixes.chunks, self._heads, WHOLE_PREFIX)
+        plan = make_plan(prefixes.chunks, self._heads, UNMASKED)
         values = (prefixes.members, count, tokens, *buffers, *plan)
         return dict(zip((*self._members, *self._plan), values, strict=True))
 
 
-@kernel()
+@Kernel
 def _gather_queries(a, task, tasks, scratch):
     width = a.heads * a.dim
-    for member in share(a.member_count, task, tasks):
+    for member in task_range(a.member_count, task, tasks):
         source = a.stream_q + a.members[member] * a.stream_q_stride
         for i in range(0, width, LANES):
             store(a.q + (member * width + i), load(source + i, LANES))
 
 
-@kernel()
+@Kernel
 def _merge_prefixes(a, task, tasks, scratch):
-    for member in share(a.member_count, task, tasks):
+    for member in task_range(a.member_count, task, tasks):
         token = a.members[member]
         for head in range(a.heads):
-            lead = a.lse[head * a.member_count + member] - a.tail_lse[head * a.tokens + token]
-            prefix_share = splat(float32(1 / (1 + math.exp(-lead))), LANES)
+            lse_gap = a.lse[head * a.member_count + member] - a.tail_lse[head * a.tokens + token]
+            prefix_weight = splat(float32(1 / (1 + math.exp(-lse_gap))), LANES)
             prefix = a.out + (member * a.heads + head) * a.dim
             out = a.stream_out + (token * a.heads + head) * a.dim
             for d in range(0, a.dim, LANES):
                 tail = load(out + d, LANES)
-                store(out + d, tail + prefix_share * (load(prefix + d, LANES) - tail))
+                store(out + d, tail + prefix_weight * (load(prefix + d, LANES) - tail))

@@ -2,34 +2,56 @@
 
 The kernels are those of the separate operations, and activations stay float32 between them. What
 has no kernel here, such as experts or a sum over ranks, is a Python function within the recording.
+Each run of kernel calls between such functions becomes one `Program`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from batchline_kernels.cpu import cache_write, rowwise
-from batchline_kernels.cpu.attention_calls import Attention, attention_calls
-from batchline_kernels.cpu.attention_plan import (
-    Chunk,
-    Heads,
-    Plan,
-    Reach,
-    make_plan,
-    variable_plan,
-)
+from batchline_kernels.cpu import rowwise
+from batchline_kernels.cpu.attention import Attention, attention_calls
+from batchline_kernels.cpu.attention_plan import Chunk, Heads, Mask, Plan, make_plan, variable_plan
 from batchline_kernels.cpu.cascade import Prefixes, RecordedCascade
-from batchline_kernels.cpu.matmul import PackedLinear
-from batchline_kernels.cpu.operands import ABSENT, Inside, Variable
-from batchline_kernels.cpu.recording import Buffer, Rows, Step, Values, join_calls
+from batchline_kernels.cpu.kernel import Call, Offset, Value, Variable
+from batchline_kernels.cpu.linear import PackedLinear
+from batchline_kernels.cpu.program import Program
 
-Function = Callable[[Tensor], Tensor]  # of (tokens, width)
+Values = Mapping[Variable, Value]
+Run = Callable[[Values], None]
+Function = Callable[[Tensor], Tensor]  # takes and returns (tokens, width)
+
+
+class Buffer(Variable):
+    """A variable for float32 rows, which are allocated anew for each step."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+        self.max_stride = 0
+
+    def rows(self, width: int, stride: int | None = None) -> "Rows":
+        stride = stride or width
+        self.max_stride = max(self.max_stride, stride)
+        return Rows(self, width, stride)
+
+
+class Rows(NamedTuple):
+    """The width and stride with which one operation uses a buffer."""
+
+    buffer: Buffer
+    width: int
+    stride: int
+
+    def tensor(self, values: Values, count: int) -> Tensor:
+        memory = cast(Tensor, values[self.buffer])
+        return memory.as_strided((count, self.width), (self.stride, 1))
 
 
 class CachedAttention(NamedTuple):
-    """The rotation, the cache write and causal attention."""
+    """What a layer's rotation, cache write and causal attention need in order to be recorded."""
 
     window: int | None
     qk_norm: Tensor | None  # (heads + KV heads, dim)
@@ -40,7 +62,7 @@ class CachedAttention(NamedTuple):
     v_scale: Tensor | None
     angles: Hashable  # its key in a step's angles
     pages: int  # its index in a step's pages
-    cascade: bool = False  # those pages have prefixes
+    cascade: bool = False  # whether those pages have shared prefixes
 
 
 class GatedMlp(NamedTuple):
@@ -60,13 +82,13 @@ class Layer(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """Where a step's tokens are in the cache, for the layers that share a block table. int32."""
+    """A step's int32 slots and blocks in the cache, for the layers that share a block table."""
 
     slots: Tensor
     table: Tensor
     parents: Tensor
     chunks: Sequence[Chunk]
-    prefixes: Prefixes | None = None  # then their members' chunks are their tails
+    prefixes: Prefixes | None = None  # with these, their members' chunks cover only their tails
 
 
 class _PageVariables(NamedTuple):
@@ -76,6 +98,8 @@ class _PageVariables(NamedTuple):
 
 
 class DecoderPass:
+    """Records the layers when it is made, and runs them on a step's tokens when it is called."""
+
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -94,11 +118,11 @@ class DecoderPass:
         self._staged = Buffer()
         self._angles: dict[Hashable, tuple[Variable, Variable]] = {}
         self._pages: dict[int, _PageVariables] = {}
-        self._plans: dict[tuple[int, Heads, Reach], Plan] = {}
+        self._plans: dict[tuple[int, Heads, Mask], Plan] = {}
         self._cascades: dict[tuple[int, Heads], RecordedCascade] = {}
         self._sum_over_ranks = sum_over_ranks
 
-        self._steps: list[Step] = []
+        self._steps: list[Call | Run] = []
         update = None
         for layer in layers:
             self._add_and_norm(update, layer.attention_norm)
@@ -106,7 +130,10 @@ class DecoderPass:
             self._add_and_norm(update, layer.mlp_norm)
             update = self._summed(self._mlp(layer.mlp))
         self._add_and_norm(update, final_norm)
-        self._runs = join_calls(self._steps)
+        self._runs: list[Run] = []
+        for are_calls, group in groupby(self._steps, key=lambda step: isinstance(step, Call)):
+            steps: list[Any] = list(group)
+            self._runs += [Program(steps)] if are_calls else steps
 
     def __call__(
         self,
@@ -114,19 +141,22 @@ class DecoderPass:
         angles: Mapping[Hashable, tuple[Tensor, Tensor]],
         pages: Sequence[Pages],
     ) -> Tensor:
-        """The final hidden states. `x`, which is overwritten, and `angles` are dense float32."""
+        """Return the final hidden states. `x`, which is overwritten, and `angles` are float32.
+
+        Both must be contiguous.
+        """
         tokens = len(x)
         normed = torch.empty_like(x)
         values: dict[Any, Any] = {self._tokens: tokens, self._residual: x}
         values[self._normed.buffer] = normed
         for buffer in (self._projected, self._mixed, self._update, self._staged):
-            values[buffer] = torch.empty(tokens * buffer.widest, dtype=torch.float32)
+            values[buffer] = torch.empty(tokens * buffer.max_stride, dtype=torch.float32)
         for key, variables in self._angles.items():
             values.update(zip(variables, angles[key], strict=True))
         for index, page_variables in self._pages.items():
             values.update(zip(page_variables, pages[index], strict=False))
-        for (index, heads, reach), plan in self._plans.items():
-            values.update(zip(plan, make_plan(pages[index].chunks, heads, reach), strict=True))
+        for (index, heads, mask), plan in self._plans.items():
+            values.update(zip(plan, make_plan(pages[index].chunks, heads, mask), strict=True))
         for (index, _), cascade in self._cascades.items():
             values.update(cascade.values(cast(Prefixes, pages[index].prefixes), tokens))
         for run in self._runs:
@@ -137,7 +167,7 @@ class DecoderPass:
         norm = rowwise.Norm(
             out=self._normed.buffer,
             residual=self._residual,
-            update=ABSENT if update is None else update.buffer,
+            update=None if update is None else update.buffer,
             update_stride=0 if update is None else update.stride,
             weight=_dense(weight),
             rows=self._tokens,
@@ -165,7 +195,7 @@ class DecoderPass:
             stride=qkv.stride,
             cos=cos,
             sin=sin,
-            norm_weight=ABSENT if attention.qk_norm is None else _dense(attention.qk_norm),
+            norm_weight=None if attention.qk_norm is None else _dense(attention.qk_norm),
             rows=self._tokens,
             heads=heads.queries + heads.kv,
             dim=heads.dim,
@@ -173,9 +203,11 @@ class DecoderPass:
         )
         first_key = heads.queries * heads.dim
         first_value = first_key + heads.kv * heads.dim
-        write = cache_write.write_call(
-            k=cache_write.Source(Inside(qkv.buffer, first_key), qkv.stride),
-            v=cache_write.Source(Inside(qkv.buffer, first_value), qkv.stride),
+        write = rowwise.WriteKv(
+            k=Offset(qkv.buffer, first_key),
+            v=Offset(qkv.buffer, first_value),
+            k_stride=qkv.stride,
+            v_stride=qkv.stride,
             slots=self._page_variables(attention).slots,
             tokens=self._tokens,
             k_cache=attention.k,
@@ -183,13 +215,13 @@ class DecoderPass:
             k_scale=attention.k_scale,
             v_scale=attention.v_scale,
         )
-        self._steps += [rotate.call(), write]
+        self._steps += [rotate.call(), write.call()]
 
     def _attend(self, attention: CachedAttention, heads: Heads, qkv: Rows) -> Rows:
         attended = self._mixed.rows(heads.queries * heads.dim)
         pages = self._page_variables(attention)
-        reach = Reach.of(window=attention.window, lookahead=0)
-        plan = self._plans.setdefault((attention.pages, heads, reach), variable_plan())
+        mask = Mask.of(window=attention.window, lookahead=0)
+        plan = self._plans.setdefault((attention.pages, heads, mask), variable_plan())
         arguments = Attention(
             out=attended.buffer,
             q=qkv.buffer,
@@ -205,9 +237,9 @@ class DecoderPass:
         )
         if attention.cascade:
             cascade = self._cascades.setdefault((attention.pages, heads), RecordedCascade(heads))
-            self._steps += cascade.calls(arguments, plan, reach)
+            self._steps += cascade.calls(arguments, plan, mask)
         else:
-            self._steps += attention_calls(arguments, plan, heads, reach)
+            self._steps += attention_calls(arguments, plan, heads, mask)
         return attended
 
     def _page_variables(self, attention: CachedAttention) -> _PageVariables:
@@ -235,9 +267,9 @@ class DecoderPass:
         return self._apply(self._sum_over_ranks, update, self._mixed, self._hidden)
 
     def _apply(self, function: Function, x: Rows, target: Buffer, width: int) -> Rows:
-        """Records target = function(x)."""
+        """Record target = function(x), as kernel calls for our matmul and otherwise in Python."""
         if isinstance(function, PackedLinear):
-            out = target.rows(width, stride=function.packed.padded_outputs)
+            out = target.rows(width, stride=function.padded_outputs)
             self._steps += function.calls(
                 out=out.buffer,
                 x=x.buffer,

@@ -1,4 +1,4 @@
-"""Compiled code on disk, in the folder that Numba picks. A fault here costs a compilation, no more.
+"""Keeps compiled code in the folder that Numba picks. A fault here costs only a compilation.
 
 Numba's own files will not do. They have no checksum, they miss a change to a file that a kernel
 draws on, and two processes that compile at once can file one kernel under another's number.
@@ -77,7 +77,7 @@ class _Files:
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
-    """Code from other sources, from another compiler or for another key fails it too."""
+    """Return a digest of the code that also covers our sources, the compiler and the key."""
     checksum = _VERSION.copy()
     checksum.update(path.name.encode() + code)
     return checksum.digest()

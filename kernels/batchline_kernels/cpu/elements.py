@@ -8,7 +8,7 @@ FLOAT = ir.FloatType()
 INT = ir.IntType(32)
 WORD = ir.IntType(64)
 
-# By PyTorch's names.
+# The LLVM type that stores each of PyTorch's dtypes.
 STORAGE = {
     "float32": FLOAT,
     "float16": ir.HalfType(),
@@ -27,7 +27,7 @@ def element_bytes(element: str) -> int:
 
 
 def shaped_like(value, element):
-    """The type of `value`, with another element."""
+    """Return the scalar or vector type of `value`, with another element type."""
     if isinstance(value.type, ir.VectorType):
         return ir.VectorType(element, value.type.count)
     return element
@@ -41,7 +41,7 @@ def floats(number, like):
     return ir.Constant(shaped_like(like, FLOAT), number)
 
 
-def call(builder, name, result_type, operands, **options):
+def emit_call(builder, name, result_type, operands, **options):
     function_type = ir.FunctionType(result_type, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, function_type, name)
     return builder.call(function, operands, **options)
@@ -62,7 +62,7 @@ def widen(builder, element, raw):
 
 
 def narrow(builder, element, value):
-    """To the nearest, and ties to even. For the 8-bit types, `value` must be in their range."""
+    """Round float32 to the nearest element, ties to even. It must be in an 8-bit type's range."""
     stored = shaped_like(value, STORAGE[element])
     if element == "float16":
         return builder.fptrunc(value, stored)
@@ -84,7 +84,7 @@ def _round_off(builder, bits, places):
 
 
 def _nearest_in_low_bits(builder, value):
-    """From 2^23 up a float32 has no fraction, so the sum's last bits are the nearest integer."""
+    """Round to an integer in the low bits, by adding a float32 too large to have a fraction."""
     shifted = builder.fadd(value, floats(1.5 * 2**23, value))
     return builder.bitcast(shifted, shaped_like(value, INT))
 

@@ -1,16 +1,59 @@
-"""Chooses the matmul for a matrix: ours, or PyTorch's where that has matrix units to use."""
+"""Linear layers on the CPU: chooses a matrix's matmul, and packs its weights for ours.
 
+Decode is bound by reading the weights, so they are kept in the narrowest type that rounds none.
+Those of a bfloat16 checkpoint take half the bytes even in a float32 model, and are widened in
+registers: the result is the same, bit for bit.
+"""
+
+import ctypes
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from batchline_kernels.cpu import machine
-from batchline_kernels.cpu.arena import Arena
-from batchline_kernels.cpu.matmul import PackedLinear
-from batchline_kernels.cpu.packing import pack
+from batchline_kernels.cpu.kernel import UNLIMITED, Call, Variable
+from batchline_kernels.cpu.machine import LINE_BYTES
+from batchline_kernels.cpu.matmul import (
+    BLOCK_K,
+    BLOCK_N,
+    PARTS,
+    ROW_STRIDE,
+    multiply_panels,
+    stage_rows,
+)
+from batchline_kernels.cpu.program import Program
+
+NARROW = (torch.bfloat16, torch.float16) if machine.CONVERTS_FLOAT16 else (torch.bfloat16,)
+
+
+class Arena:
+    """Hands out memory from large slabs, for which NumPy asks the system for huge pages.
+
+    A small model's matrices are each below a huge page. Memory not yet handed out is not resident.
+    """
+
+    SLAB_BYTES = 2**26
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        size = shape.numel() * dtype.itemsize
+        if len(self._free) < size + LINE_BYTES:
+            # glibc keeps the holes that the unpacked copies leave: as much again as the model.
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
+            self._free = np.empty(max(size + LINE_BYTES, self.SLAB_BYTES), np.uint8)
+        start = -self._free.ctypes.data % LINE_BYTES
+        taken = self._free[start : start + size]
+        self._free = self._free[start + size :]
+        return torch.from_numpy(taken).view(dtype).view(shape)
 
 
 @dataclass(frozen=True)
@@ -36,9 +79,128 @@ class TorchLinear:
 
 
 def make_linear(weight: Tensor, bias: Tensor | None, arena: Arena) -> Callable[[Tensor], Tensor]:
-    """Each takes (rows, inputs) of any float type, and returns that type."""
+    """Return our matmul for a matrix, or PyTorch's where that has matrix units to use.
+
+    Each takes (rows, inputs) of any float type, and returns that type.
+    """
     if not machine.IS_X86:
         return TorchLinear(weight, bias)
     if machine.HAS_AMX and weight.dtype == torch.bfloat16:
         return OneDnnLinear(torch.ops.mkldnn._reorder_linear_weight(weight, None), bias)
-    return PackedLinear(pack(weight, bias, arena))
+    return PackedLinear(weight, bias, arena)
+
+
+class PackedLinear:
+    """Our own matmul, over a packed copy of an (outputs, inputs) matrix.
+
+    Inputs are padded with zeros to whole K blocks, and outputs to whole panels. With
+    `dot_instruction`, a bfloat16 matrix rounds its inputs to bfloat16 too.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        arena: Arena,
+        dot_instruction: bool = machine.HAS_BFLOAT16_DOT,
+    ) -> None:
+        self.outputs, self.inputs = weight.shape
+        if dot_instruction and weight.dtype == torch.bfloat16:
+            in_pairs = _padded(weight, columns=self.inputs + self.inputs % 2)
+            self.weights = _pack(in_pairs.contiguous().view(torch.int32), arena)
+        else:
+            self.weights = _pack(_narrowest(weight), arena)
+        k_blocks, panels, _, _ = self.weights.shape
+        self.padded_outputs = panels * BLOCK_N
+        self.staged_floats = k_blocks * ROW_STRIDE  # for each row
+        self._bias = torch.zeros(self.padded_outputs, dtype=torch.float32)
+        if bias is not None:
+            self._bias[: self.outputs] = bias
+        self._out = Variable(torch.float32)
+        self._x = Variable(torch.float32)
+        self._staged = Variable(torch.float32)
+        self._rows = Variable(int)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Return x @ weight.T + bias, in x's type."""
+        rows, inputs = x.shape
+        if inputs != self.inputs:
+            raise ValueError(f"x has {inputs} columns, but the matrix takes {self.inputs}")
+        out = torch.empty(rows, self.padded_outputs, dtype=torch.float32)
+        self._program(
+            {
+                self._out: out,
+                self._x: x.float().contiguous(),
+                self._staged: torch.empty(rows * self.staged_floats, dtype=torch.float32),
+                self._rows: rows,
+            }
+        )
+        if self.padded_outputs > self.outputs:
+            out = out[:, : self.outputs].contiguous()
+        return out if x.dtype == out.dtype else out.to(x.dtype)
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self.calls(self._out, self._x, self.inputs, self._staged, self._rows))
+
+    def calls(
+        self, out: Variable, x: Variable, x_stride: int, staged: Variable, rows: Variable
+    ) -> list[Call]:
+        """Return the kernel calls that stage x, and write its padded outputs to `out`."""
+        k_blocks, panels, steps, _ = self.weights.shape
+        in_pairs = self.weights.dtype == torch.int32
+        stage = stage_rows(
+            max_tasks=rows,
+            staged=staged,
+            x=x,
+            x_stride=x_stride,
+            rows=rows,
+            inputs=self.inputs,
+            k_blocks=k_blocks,
+            block_inputs=2 * steps if in_pairs else steps,
+            to_bfloat16=in_pairs,
+        )
+        multiply = multiply_panels(
+            max_tasks=UNLIMITED,
+            tasks_per_thread=PARTS,
+            out=out,
+            staged=staged,
+            rows=rows,
+            weights=self.weights,
+            bias=self._bias,
+            k_blocks=k_blocks,
+            panels=panels,
+            steps=steps,
+        )
+        return [stage, multiply]
+
+
+def _pack(matrix: Tensor, arena: Arena) -> Tensor:
+    """Copy a matrix into the arena, laid out as (K blocks, panels, steps, BLOCK_N)."""
+    outputs, words = matrix.shape
+    k_blocks = -(-words // BLOCK_K)
+    steps = -(-words // k_blocks)
+    panels = -(-outputs // BLOCK_N)
+    matrix = _padded(matrix, columns=k_blocks * steps, rows=panels * BLOCK_N)
+    interleaved = 2 if matrix.dtype == torch.bfloat16 else 1
+    source = matrix.reshape(panels, interleaved, BLOCK_N // interleaved, k_blocks, steps)
+    source = source.permute(3, 0, 4, 2, 1)
+    return arena.take(source.shape, source.dtype).copy_(source).flatten(3)
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """Return the matrix in a 16-bit type that rounds none of it, or else in float32."""
+    if weight.dtype in NARROW:
+        return weight
+    for dtype in NARROW:
+        narrow = torch.empty_like(weight, dtype=dtype)
+        # In parts, so that a mismatch is found early and no second wide copy is made.
+        parts = zip(weight.split(1024), narrow.split(1024), strict=True)
+        if all(torch.equal(wide, own.copy_(wide).to(wide.dtype)) for wide, own in parts):
+            return narrow
+    return weight.float()
+
+
+def _padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
+    padding = (0, columns - matrix.shape[1], 0, max(0, rows - len(matrix)))
+    return F.pad(matrix, padding) if any(padding) else matrix

@@ -1,24 +1,46 @@
 """A matmul over packed weights, for a decode step's few rows as much as for a prompt.
 
-Sums are float32, and no row's result depends on the other rows. x is first staged: cut into the
-weights' stretches, with its rows a constant distance apart. Each task then reads a straight run of
-panels. While tiles of rows pass over one, they prefetch the next.
+Sums are float32, and no row's result depends on the other rows. The weights are cut into K blocks
+of inputs and panels of BLOCK_N outputs. x is first staged: cut into the same K blocks, with its
+rows a constant distance apart. Each task then reads a straight run of panels. While tiles of up to
+BLOCK_M rows pass over one, they prefetch the next.
+
+A step of the inner loop takes one 32-bit word from each row, and BLOCK_N weights. What those are
+depends on the weights' type:
+
+    float32, float16    a float32, and BLOCK_N weights in order
+    bfloat16            a float32, and BLOCK_N / 2 pairs of outputs j and j + BLOCK_N / 2, which a
+                        shift and a mask widen
+    int32               two bfloat16 inputs, and BLOCK_N pairs of weights for them
+
+That loop is written as LLVM code, once for each number of rows, so that no row's sums are wasted.
 """
 
-from functools import cached_property
-from typing import NamedTuple
+from itertools import product
 
-import torch
-from torch import Tensor
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from batchline_kernels.cpu.kernel import UNLIMITED, Call, inlined, kernel, share
-from batchline_kernels.cpu.matmul_tile import ROW_STRIDE, ROWS, WIDTH, multiply_tile
-from batchline_kernels.cpu.operands import Operand, Variable
-from batchline_kernels.cpu.packing import Packed
+from batchline_kernels.cpu.elements import FLOAT, INT, WORD, element_bytes, emit_call, integers
+from batchline_kernels.cpu.kernel import Kernel, inlined, task_range
+from batchline_kernels.cpu.machine import HAS_AVX512, HAS_BFLOAT16_DOT, LANES, LINE_BYTES
 from batchline_kernels.cpu.pointers import view
-from batchline_kernels.cpu.program import Program
+from batchline_kernels.cpu.simd import (
+    emit_load,
+    emit_multiply_add,
+    emit_prefetch,
+    emit_splat,
+    emit_store,
+)
 
-BAND_ROWS = 10 * ROWS  # one stretch of these stays in the L2 cache
+BLOCK_N = 2 * LANES
+BLOCK_M = 14 if HAS_AVX512 else 6  # two registers each, which leaves four
+BLOCK_K = 768  # the most steps in a K block
+ROW_STRIDE = BLOCK_K + 16  # an odd number of cache lines, so that x's rows share no cache set
+STREAMS = 8  # memory serves several runs at once faster than one
+BAND_ROWS = 10 * BLOCK_M  # one K block of these rows stays in the L2 cache
 # A thread's share is cut at these sixteenths, so that one on a faster core can take over the small
 # last parts. Not for few rows: those wait for memory, and each part starts with nothing prefetched.
 CUTS = (0, 12, 14, 15, 16)
@@ -26,141 +48,52 @@ PARTS = len(CUTS) - 1
 FEW_ROWS = 8
 
 
-class _Staging(NamedTuple):
-    staged: Operand  # (stretches, rows, ROW_STRIDE) words
-    x: Operand
-    x_stride: int
-    rows: Operand
-    inputs: int
-    stretches: int
-    stretch_inputs: int
-    rounds: bool  # to bfloat16
-
-
-class _Product(NamedTuple):
-    out: Operand  # float32, (rows, panels * WIDTH)
-    staged: Operand
-    rows: Operand
-    weights: Tensor
-    bias: Tensor
-    stretches: int
-    panels: int
-    steps: int
-
-
-class PackedLinear:
-    def __init__(self, packed: Packed) -> None:
-        self.packed = packed
-        self.staged_floats = len(packed.weights) * ROW_STRIDE  # for each row
-        self._out = Variable(torch.float32)
-        self._x = Variable(torch.float32)
-        self._staged = Variable(torch.float32)
-        self._rows = Variable(int)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """x @ weight.T + bias, in x's type."""
-        packed = self.packed
-        rows, inputs = x.shape
-        if inputs != packed.inputs:
-            raise ValueError(f"x has {inputs} columns, but the matrix takes {packed.inputs}")
-        out = torch.empty(rows, packed.padded_outputs, dtype=torch.float32)
-        self._program(
-            {
-                self._out: out,
-                self._x: x.float().contiguous(),
-                self._staged: torch.empty(rows * self.staged_floats, dtype=torch.float32),
-                self._rows: rows,
-            }
-        )
-        if packed.padded_outputs > packed.outputs:
-            out = out[:, : packed.outputs].contiguous()
-        return out if x.dtype == out.dtype else out.to(x.dtype)
-
-    @cached_property
-    def _program(self) -> Program:
-        calls = self.calls(
-            out=self._out,
-            x=self._x,
-            x_stride=self.packed.inputs,
-            staged=self._staged,
-            rows=self._rows,
-        )
-        return Program(calls)
-
-    def calls(
-        self, *, out: Variable, x: Variable, x_stride: int, staged: Variable, rows: Variable
-    ) -> list[Call]:
-        """`out` gets the padded outputs."""
-        packed = self.packed
-        stretches, panels, steps, _ = packed.weights.shape
-        in_pairs = packed.weights.dtype == torch.int32
-        staging = _Staging(
-            staged=staged,
-            x=x,
-            x_stride=x_stride,
-            rows=rows,
-            inputs=packed.inputs,
-            stretches=stretches,
-            stretch_inputs=2 * steps if in_pairs else steps,
-            rounds=in_pairs,
-        )
-        product = _Product(
-            out=out,
-            staged=staged,
-            rows=rows,
-            weights=packed.weights,
-            bias=packed.bias,
-            stretches=stretches,
-            panels=panels,
-            steps=steps,
-        )
-        return [_stage(staging, most_tasks=rows), _multiply(product, most_tasks=UNLIMITED)]
-
-
-@kernel()
-def _stage(a, task, tasks, scratch):
-    for row in share(a.rows, task, tasks):
-        for stretch in range(a.stretches):
-            first = stretch * a.stretch_inputs
-            count = min(a.stretch_inputs, a.inputs - first)
+@Kernel
+def stage_rows(a, task, tasks, scratch):
+    """Copy x into `staged`, which is (K blocks, rows, ROW_STRIDE) words, padded with zeros."""
+    for row in task_range(a.rows, task, tasks):
+        for k_block in range(a.k_blocks):
+            first = k_block * a.block_inputs
+            count = min(a.block_inputs, a.inputs - first)
             source = a.x + (row * a.x_stride + first)
-            wide = a.staged + (stretch * a.rows + row) * ROW_STRIDE
-            if a.rounds:
+            wide = a.staged + (k_block * a.rows + row) * ROW_STRIDE
+            if a.to_bfloat16:
                 narrow = view(wide, "bfloat16")
                 for i in range(count):
                     narrow[i] = source[i]
-                for i in range(count, a.stretch_inputs):
+                for i in range(count, a.block_inputs):
                     narrow[i] = 0
             else:
                 for i in range(count):
                     wide[i] = source[i]
-                for i in range(count, a.stretch_inputs):
+                for i in range(count, a.block_inputs):
                     wide[i] = 0
 
 
-@kernel(tasks_per_thread=PARTS)
-def _multiply(a, task, tasks, scratch):
-    outputs = a.panels * WIDTH
+@Kernel
+def multiply_panels(a, task, tasks, scratch):
+    """Compute out = staged @ weights + bias, where out is float32 (rows, panels * BLOCK_N)."""
+    outputs = a.panels * BLOCK_N
     bands = (a.rows + BAND_ROWS - 1) // BAND_ROWS
     own = _own_share(bands * a.panels, a.rows, task, tasks)  # of the (band, panel) pairs
     for band in range(bands):
         first_panel = max(own.start - band * a.panels, 0)
         past_panel = min(own.stop - band * a.panels, a.panels)
-        rows = share(a.rows, band, bands)
-        tiles = (rows.stop - rows.start + ROWS - 1) // ROWS
-        for stretch in range(a.stretches):
+        rows = task_range(a.rows, band, bands)
+        tiles = (rows.stop - rows.start + BLOCK_M - 1) // BLOCK_M
+        for k_block in range(a.k_blocks):
             for panel in range(first_panel, past_panel):
-                weights = a.weights + (stretch * a.panels + panel) * a.steps * WIDTH
+                weights = a.weights + (k_block * a.panels + panel) * a.steps * BLOCK_N
                 for tile in range(tiles):
-                    within = share(rows.stop - rows.start, tile, tiles)
+                    within = task_range(rows.stop - rows.start, tile, tiles)
                     row = rows.start + within.start
-                    out = a.out + (row * outputs + panel * WIDTH)
+                    out = a.out + (row * outputs + panel * BLOCK_N)
                     multiply_tile(
                         out,
                         outputs,
-                        out if stretch else a.bias + panel * WIDTH,
-                        outputs if stretch else 0,
-                        a.staged + (stretch * a.rows + row) * ROW_STRIDE,
+                        out if k_block else a.bias + panel * BLOCK_N,
+                        outputs if k_block else 0,
+                        a.staged + (k_block * a.rows + row) * ROW_STRIDE,
                         within.stop - within.start,
                         weights,
                         a.steps,
@@ -171,10 +104,110 @@ def _multiply(a, task, tasks, scratch):
 
 @inlined
 def _own_share(count, rows, task, tasks):
+    """Return a task's range, which is one of the PARTS parts of a thread's share."""
     threads = tasks // PARTS
-    whole = share(count, task % threads, threads)
+    whole = task_range(count, task % threads, threads)
     part = task // threads
     if rows <= FEW_ROWS:
         return range(0) if part else whole
     size = whole.stop - whole.start
     return range(whole.start + size * CUTS[part] // 16, whole.start + size * CUTS[part + 1] // 16)
+
+
+@intrinsic
+def multiply_tile(_, out, out_stride, addend, addend_stride, x, rows, weights, steps, tile, tiles):
+    """Compute out = addend + x @ weights, and prefetch this tile's share of the next panel."""
+
+    def emit(context, builder, signature, arguments):
+        out, out_stride, addend, addend_stride, x, rows, panel, steps, tile, tiles = arguments
+        end = builder.append_basic_block("tile_end")
+        choice = builder.switch(rows, end)
+        for height in range(1, BLOCK_M + 1):
+            case = builder.append_basic_block(f"tile_of_{height}")
+            choice.add_case(height, case)
+            builder.position_at_end(case)
+            for row, half in product(range(height), range(2)):  # long before they are written
+                emit_prefetch(builder, _address(builder, out, out_stride, row, half))
+            acc = _emit_sums(builder, weights.element, height, x, panel, steps, tile, tiles)
+            for row, halves in enumerate(acc):
+                for half, total in enumerate(halves):
+                    source = _address(builder, addend, addend_stride, row, half)
+                    added = builder.fadd(emit_load(builder, "float32", source, LANES), total)
+                    emit_store(builder, _address(builder, out, out_stride, row, half), added)
+            builder.branch(end)
+        builder.position_at_end(end)
+
+    number = types.intp
+    return types.none(out, number, addend, number, x, number, weights, *[number] * 3), emit
+
+
+def _address(builder, first, stride, row, half):
+    return builder.gep(first, [builder.add(builder.mul(stride, WORD(row)), WORD(half * LANES))])
+
+
+def _emit_sums(builder, element, height, x, panel, steps, tile, tiles):
+    """Emit the loop over a K block, and return two vectors of sums for each row."""
+    zero = ir.VectorType(FLOAT, LANES)(None)
+    acc = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(height)]
+    add = _emit_dot if element == "int32" else emit_multiply_add
+    prefetch = _prefetcher(builder, element, panel, steps, tile, tiles)
+    with cgutils.for_range(builder, steps) as loop:
+        prefetch(loop.index)
+        step = builder.gep(panel, [builder.mul(loop.index, WORD(BLOCK_N))])
+        weights = _emit_weights(builder, element, step)
+        for row, halves in enumerate(acc):
+            word = builder.load(builder.gep(x, [builder.add(loop.index, WORD(row * ROW_STRIDE))]))
+            spread = emit_splat(builder, word, LANES)
+            for total, half in zip(halves, weights, strict=True):
+                builder.store(add(builder, half, spread, builder.load(total)), total)
+    return [[builder.load(total) for total in halves] for halves in acc]
+
+
+def _prefetcher(builder, element, panel, steps, tile, tiles):
+    """Return a function that prefetches the next panel, as STREAMS runs that advance together."""
+    step_bytes = BLOCK_N * element_bytes(element)
+    panel_bytes = builder.mul(steps, WORD(step_bytes))
+    run_bytes = builder.udiv(panel_bytes, WORD(STREAMS))
+    advance = builder.udiv(builder.add(tiles, WORD(step_bytes - 1)), tiles)
+    earlier_tiles = builder.udiv(builder.mul(run_bytes, tile), tiles)
+    this_panel = builder.bitcast(panel, cgutils.voidptr_t)
+    start = builder.gep(this_panel, [builder.add(panel_bytes, earlier_tiles)])
+
+    def prefetch(step):
+        run = builder.mul(builder.urem(step, WORD(STREAMS)), run_bytes)
+        within = builder.mul(builder.udiv(step, WORD(STREAMS)), advance)
+        first = builder.gep(start, [builder.add(run, within)])
+        for offset in range(0, step_bytes, LINE_BYTES):
+            emit_prefetch(builder, builder.gep(first, [WORD(offset)]))
+
+    return prefetch
+
+
+def _emit_weights(builder, element, step):
+    if element == "bfloat16":
+        return _emit_unpair(builder, emit_load(builder, "int32", step, LANES))
+    halves = (step, builder.gep(step, [WORD(LANES)]))
+    return [emit_load(builder, element, half, LANES) for half in halves]
+
+
+def _emit_unpair(builder, pairs):
+    """Return each lane's first bfloat16, and its second, as two float32 vectors."""
+    first = builder.shl(pairs, integers(16, pairs))
+    second = builder.and_(pairs, integers(-1 << 16, pairs))
+    return [builder.bitcast(bits, ir.VectorType(FLOAT, LANES)) for bits in (first, second)]
+
+
+def _emit_dot(builder, weights, inputs, acc):
+    """Emit VDPBF16PS, or on a CPU without it, as in tests, the multiply-adds that define it.
+
+    The instruction also takes subnormal numbers for zeros.
+    """
+    inputs = builder.bitcast(inputs, ir.VectorType(INT, LANES))
+    if HAS_BFLOAT16_DOT:
+        return emit_call(
+            builder, "llvm.x86.avx512bf16.dpbf16ps.512", acc.type, [acc, weights, inputs]
+        )
+    first_weight, second_weight = _emit_unpair(builder, weights)
+    first_input, second_input = _emit_unpair(builder, inputs)
+    acc = emit_multiply_add(builder, second_weight, second_input, acc)
+    return emit_multiply_add(builder, first_weight, first_input, acc)

@@ -1,16 +1,25 @@
-"""A layer's small operations, each as one pass over float32 rows."""
+"""A layer's small operations, each one pass over rows: norm, rotation, SiLU and cache write."""
 
 import math
 from typing import NamedTuple
 
-from numba import float32
+import numpy as np
+from numba import float32, int32
 from torch import Tensor
 
-from batchline_kernels.cpu.kernel import Call, helper, inlined, kernel, share
+from batchline_kernels.cpu.kernel import (
+    Call,
+    Kernel,
+    Operand,
+    Variable,
+    helper,
+    inlined,
+    task_range,
+)
 from batchline_kernels.cpu.machine import LANES
-from batchline_kernels.cpu.operands import Operand, Variable
 from batchline_kernels.cpu.pointers import is_given
 from batchline_kernels.cpu.simd import exp2, load, maximum, splat, store, sum_of_lanes, where_less
+from batchline_kernels.validation import QUANTISED_LIMIT
 
 SUM_LANES = 32  # enough sums in flight to hide an addition's latency
 
@@ -19,8 +28,8 @@ class Norm(NamedTuple):
     """Adds `update` to `residual` in place, unless it is absent, and norms the sum into `out`."""
 
     out: Operand  # (rows, width)
-    residual: Operand  # as out
-    update: Operand
+    residual: Operand  # (rows, width)
+    update: Operand | None
     update_stride: int
     weight: Tensor
     rows: int | Variable
@@ -28,7 +37,7 @@ class Norm(NamedTuple):
     eps: float
 
     def call(self) -> Call:
-        return _add_and_norm(self, most_tasks=self.rows)
+        return _add_and_norm(max_tasks=self.rows, **self._asdict())
 
 
 class Rotate(NamedTuple):
@@ -38,18 +47,18 @@ class Rotate(NamedTuple):
     stride: int
     cos: Operand  # (rows, dim)
     sin: Operand  # the same, with its first half negated
-    norm_weight: Tensor  # (heads, dim), or absent
+    norm_weight: Tensor | None  # (heads, dim)
     rows: int | Variable
     heads: int
     dim: int
     eps: float
 
     def call(self) -> Call:
-        return _rotate(self, most_tasks=self.rows)
+        return _rotate(max_tasks=self.rows, **self._asdict())
 
 
 class Gate(NamedTuple):
-    """out = silu(gate) * up"""
+    """Computes out = silu(gate) * up."""
 
     out: Operand  # (rows, width)
     gate_up: Operand  # each row has the gate, and then the other factor
@@ -58,12 +67,37 @@ class Gate(NamedTuple):
     width: int
 
     def call(self) -> Call:
-        return _silu_and_multiply(self, most_tasks=self.rows)
+        return _silu_and_multiply(max_tasks=self.rows, **self._asdict())
 
 
-@kernel()
+class WriteKv(NamedTuple):
+    """Stores each token's key and value at its slot, quantised if the cache has scales."""
+
+    k: Operand  # (tokens, heads, dim), contiguous within a token
+    v: Operand
+    k_stride: int
+    v_stride: int
+    slots: Operand
+    tokens: int | Variable
+    k_cache: Tensor  # the kernels see it as (slots, heads, dim)
+    v_cache: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+
+    def call(self) -> Call:
+        write = _copy_kv if self.k_scale is None else _quantise_kv
+        return write(
+            max_tasks=self.tokens,
+            heads=self.k_cache.shape[2],
+            dim=self.k_cache.shape[3],
+            inverse_limit=1 / QUANTISED_LIMIT.get(self.k_cache.dtype, 1.0),
+            **self._asdict(),
+        )
+
+
+@Kernel
 def _add_and_norm(a, task, tasks, scratch):
-    for row in share(a.rows, task, tasks):
+    for row in task_range(a.rows, task, tasks):
         residual = a.residual + row * a.width
         if is_given(a.update):
             update = a.update + row * a.update_stride
@@ -89,10 +123,10 @@ def _norm(out, x, weight, width, eps):
         out[i] = x[i] * scale * weight[i]
 
 
-@kernel()
+@Kernel
 def _rotate(a, task, tasks, scratch):
     half = a.dim // 2
-    for row in share(a.rows, task, tasks):
+    for row in task_range(a.rows, task, tasks):
         cos = a.cos + row * a.dim
         minus_sin = a.sin + row * a.dim
         for head in range(a.heads):
@@ -106,10 +140,10 @@ def _rotate(a, task, tasks, scratch):
                 x[half + i] = high * cos[i] - low * minus_sin[i]
 
 
-@kernel()
+@Kernel
 def _silu_and_multiply(a, task, tasks, scratch):
     in_vectors = a.width // LANES * LANES
-    for row in share(a.rows, task, tasks):
+    for row in task_range(a.rows, task, tasks):
         out = a.out + row * a.width
         gate = a.gate_up + row * a.stride
         for i in range(0, in_vectors, LANES):
@@ -127,3 +161,43 @@ def _gate_lanes(out, gates, ups, lanes):
     decay = exp2(size * splat(-1 / math.log(2), lanes))  # exp(-|gate|) cannot overflow
     silu = gate * where_less(gate, zero, decay, one) / (one + decay)
     store(out, silu * load(ups, lanes))
+
+
+@Kernel
+def _copy_kv(a, task, tasks, scratch):
+    width = a.heads * a.dim
+    for token in task_range(a.tokens, task, tasks):
+        slot = a.slots[token]
+        if slot >= 0:  # a negative slot is skipped
+            _copy_row(a.k_cache + slot * width, a.k + token * a.k_stride, width)
+            _copy_row(a.v_cache + slot * width, a.v + token * a.v_stride, width)
+
+
+@helper
+def _copy_row(target, source, width):
+    for i in range(width):
+        target[i] = source[i]
+
+
+@Kernel
+def _quantise_kv(a, task, tasks, scratch):
+    for token in task_range(a.tokens, task, tasks):
+        slot = a.slots[token]
+        for head in range(a.heads if slot >= 0 else 0):
+            row = slot * a.heads + head
+            k = a.k + (token * a.k_stride + head * a.dim)
+            v = a.v + (token * a.v_stride + head * a.dim)
+            a.k_scale[row] = _quantise_row(a.k_cache + row * a.dim, k, a.dim, a.inverse_limit)
+            a.v_scale[row] = _quantise_row(a.v_cache + row * a.dim, v, a.dim, a.inverse_limit)
+
+
+@helper
+def _quantise_row(codes, row, dim, inverse_limit):
+    """Quantise a row as `reference.quantise` does, and return its scale."""
+    max_bits = int32(0)  # as bits, so that the loop vectorises and a NaN wins
+    for i in range(dim):
+        max_bits = max(max_bits, int32(np.float32(row[i]).view(np.int32) & 0x7FFFFFFF))
+    scale = maximum(np.int32(max_bits).view(np.float32) * inverse_limit, float32(1e-30))
+    for i in range(dim):
+        codes[i] = row[i] / scale
+    return scale

@@ -12,7 +12,7 @@ from batchline_kernels.cpu.elements import (
     FLOAT,
     INT,
     STORAGE,
-    call,
+    emit_call,
     floats,
     integers,
     shaped_like,
@@ -48,7 +48,7 @@ def emit_store(builder, address, vector):
 
 
 def emit_shuffle(builder, first, second, places):
-    """Lanes picked from the two vectors, laid end to end."""
+    """Pick lanes by their places in the two vectors laid end to end."""
     picks = ir.Constant(ir.VectorType(INT, len(places)), list(places))
     return builder.shuffle_vector(first, second, picks)
 
@@ -59,18 +59,18 @@ def emit_splat(builder, scalar, lanes):
 
 
 def emit_multiply_add(builder, a, b, c):
-    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, [a, b, c])
+    return emit_call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, [a, b, c])
 
 
 def emit_prefetch(builder, address, locality=INTO_L2):
-    """Asks for one cache line. The address need not be valid."""
+    """Prefetch one cache line. The address need not be valid."""
     operands = [
         builder.bitcast(address, cgutils.voidptr_t),
         INT(0),  # for reading
         INT(locality),
         INT(1),  # data, not code
     ]
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
 
 @intrinsic(prefer_literal=True)
@@ -83,7 +83,7 @@ def load(_, pointer, lanes):
 
 @intrinsic
 def store(_, pointer, vector):
-    """To float32."""
+    """Store a vector to float32 memory."""
 
     def emit(context, builder, signature, arguments):
         emit_store(builder, *arguments)
@@ -101,7 +101,7 @@ def prefetch(_, pointer):
 
 @intrinsic(prefer_literal=True)
 def splat(_, scalar, lanes):
-    """A number in every lane."""
+    """Return a vector with one number in every lane."""
 
     def emit(context, builder, signature, arguments):
         return emit_splat(builder, arguments[0], lanes.literal_value)
@@ -130,12 +130,12 @@ def _emit_maximum(builder, a, b):
 
 
 sum_of_lanes = _reduction(ir.IRBuilder.fadd)
-largest_lane = _reduction(_emit_maximum)
+max_of_lanes = _reduction(_emit_maximum)
 
 
 @intrinsic
 def maximum(_, a, b):
-    """Of two vectors, or two numbers of one type. If either is NaN it gives the first."""
+    """Return the larger of two vectors or numbers of one type, or the first if either is NaN."""
 
     def emit(context, builder, signature, arguments):
         return _emit_maximum(builder, *arguments)
@@ -168,9 +168,9 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def exp2(_, x):
-    """2^x for x <= 0, to float32 accuracy; exactly zero below -100, which keeps subnormals out.
+    """Return 2^x, to float32 accuracy, for a vector or a float32 that is at most 0.
 
-    x is a vector or a float32.
+    The result is exactly zero below -100, which keeps subnormals out.
     """
 
     def emit(context, builder, signature, arguments):

@@ -15,7 +15,7 @@ def double(x):
 
 
 def start():
-    """The function as a new process would have it."""
+    """Return the function as a new process would have it."""
     return keep_on_disk(numba.njit(double))
 
 

@@ -38,7 +38,7 @@ def test_long_and_short_chunks_together(kernel, dtype, options):
 @pytest.mark.parametrize("window", [None, 2, 20])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_trees(shape, window):
-    """The first crosses a piece's end and has three clusters. The third lacks some keys."""
+    """The first crosses a KV split's end and has three tiles. The third lacks some keys."""
     q_lens = [40, 9, 4, 0, 1]
     parents = make_parents(shape, q_lens)
     case = make_case("chunked_prefill", [150, 9, 2, 3, 30], q_lens, parents=parents, window=window)
@@ -47,7 +47,7 @@ def test_trees(shape, window):
 
 @pytest.mark.parametrize("window", [None, 100])
 def test_a_short_chunk_gives_the_bits_of_its_tokens_decoded_in_turn(window):
-    """So checking a draft cannot change a token."""
+    """Equal bits mean that verifying draft tokens cannot change a token."""
     chunk = make_case("chunked_prefill", [520], [16], heads=6, dim=80, window=window)
     kv_lens = torch.arange(505, 521, dtype=torch.int32)
     pages = Pages(chunk.pages.block_table.expand(16, -1), kv_lens)

@@ -19,7 +19,7 @@ GAPS = [
 
 
 def windowed_case(kernel, **options):
-    """Its window and scale change the result, so they must reach the reference too."""
+    """Return a case whose window and scale change the result, so the reference must get them."""
     return make_case(kernel, [40, 0, 9], q_lens=[7, 0, 9], window=6, scale=0.1, **options)
 
 

@@ -12,14 +12,14 @@ AVX2_SCRIPT = """
 import warnings
 import torch
 from batchline_kernels import cpu
-from batchline_kernels.cpu import arena, machine, matmul, packing
+from batchline_kernels.cpu import linear, machine
 from batchline_kernels.verification import cases, tolerance
 assert machine.LANES == 8
 warnings.filterwarnings("error", ".*reference")  # which would be compared with itself
 torch.manual_seed(0)
 x = torch.randn(7, 40)
 weight = torch.randn(50, 40).bfloat16().float()
-out = matmul.PackedLinear(packing.pack(weight, None, arena.Arena()))(x)
+out = linear.PackedLinear(weight, None, linear.Arena())(x)
 torch.testing.assert_close(out, x @ weight.T, atol=1e-4, rtol=0)
 case = cases.make_case("chunked_prefill", [150, 133], [40, 3], heads=6, window=90)
 tolerance.assert_matches(case, *case.run_with_lse(cpu))
@@ -27,10 +27,9 @@ tolerance.assert_matches(case, *case.run_with_lse(cpu))
 # It compiles the kernel and runs nothing, as this CPU may lack the instruction.
 ZEN_SCRIPT = """
 import torch
-from batchline_kernels.cpu import arena, matmul, packing
-packed = packing.pack(torch.ones(4, 4).bfloat16(), None, arena.Arena())
-matmul.PackedLinear(packed)._program
-(built,) = matmul._multiply._compiled.values()
+from batchline_kernels.cpu import linear, matmul
+linear.PackedLinear(torch.ones(4, 4).bfloat16(), None, linear.Arena())._program
+(built,) = matmul.multiply_panels._compiled.values()
 print(built._library.get_asm_str())
 """
 

@@ -2,21 +2,21 @@ import pytest
 import torch
 
 from batchline_kernels.cpu import machine
-from batchline_kernels.cpu.arena import Arena
-from batchline_kernels.cpu.linear import OneDnnLinear, TorchLinear, make_linear
-from batchline_kernels.cpu.matmul import BAND_ROWS, PackedLinear
-from batchline_kernels.cpu.matmul_tile import ROWS
-from batchline_kernels.cpu.packing import NARROW, pack
+from batchline_kernels.cpu.linear import (
+    NARROW,
+    Arena,
+    OneDnnLinear,
+    PackedLinear,
+    TorchLinear,
+    make_linear,
+)
+from batchline_kernels.cpu.matmul import BAND_ROWS, BLOCK_M
 
 SHAPES = [(0, 8, 8), (1, 64, 5), (6, 257, 64), (7, 3, 769), (2 * BAND_ROWS + 1, 130, 2001)]
 
 
 def randn(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def matmul(x, packed):
-    return PackedLinear(packed)(x)
 
 
 def assert_is_product(out, x, weight, bias):
@@ -30,8 +30,8 @@ def test_products(dtype, rows, outputs, inputs):
     x = randn(rows, inputs)
     weight = randn(outputs, inputs).to(dtype)
     bias = randn(outputs).to(dtype)
-    packed = pack(weight, bias, Arena(), dot_instruction=False)
-    assert_is_product(matmul(x, packed), x, weight, bias)
+    linear = PackedLinear(weight, bias, Arena(), dot_instruction=False)
+    assert_is_product(linear(x), x, weight, bias)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
@@ -40,32 +40,34 @@ def test_the_bfloat16_dot_rounds_its_inputs_and_nothing_else(rows, outputs, inpu
     x = randn(rows, inputs)
     weight = randn(outputs, inputs).bfloat16()
     bias = randn(outputs).bfloat16()
-    packed = pack(weight, bias, Arena(), dot_instruction=True)
-    assert_is_product(matmul(x, packed), x.bfloat16(), weight, bias)
+    linear = PackedLinear(weight, bias, Arena(), dot_instruction=True)
+    assert_is_product(linear(x), x.bfloat16(), weight, bias)
 
 
 def test_no_row_depends_on_the_others():
-    x = randn(2 * ROWS + 1, 800)
-    packed = pack(randn(40, 800), None, Arena())
-    together = matmul(x, packed)
+    x = randn(2 * BLOCK_M + 1, 800)
+    linear = PackedLinear(randn(40, 800), None, Arena())
+    together = linear(x)
     for rows in range(1, len(x)):
-        assert torch.equal(matmul(x[-rows:], packed), together[-rows:])
+        assert torch.equal(linear(x[-rows:]), together[-rows:])
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
-def test_16_bit_weights_take_half_the_room_and_change_no_bit(dtype):
+def test_16_bit_weights_take_half_the_bytes_and_change_no_bit(dtype):
     x = randn(9, 800)
     narrow = randn(1025, 800).to(dtype).float()
     wide = torch.cat([narrow[:1024], randn(1, 800)])
     # A float32 model must not round its inputs, even where the instruction exists.
-    narrow, wide = (pack(each, None, Arena(), dot_instruction=True) for each in (narrow, wide))
+    narrow, wide = (
+        PackedLinear(each, None, Arena(), dot_instruction=True) for each in (narrow, wide)
+    )
     assert 2 * narrow.weights.nbytes == wide.weights.nbytes
-    assert torch.equal(matmul(x, narrow)[:, :1024], matmul(x, wide)[:, :1024])
+    assert torch.equal(narrow(x)[:, :1024], wide(x)[:, :1024])
 
 
 def test_the_wrong_width_is_refused():
     with pytest.raises(ValueError, match="x has 7 columns, but the matrix takes 8"):
-        matmul(randn(2, 7), pack(randn(4, 8), None, Arena()))
+        PackedLinear(randn(4, 8), None, Arena())(randn(2, 7))
 
 
 def has_bfloat16_onednn():

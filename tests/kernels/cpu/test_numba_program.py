@@ -6,12 +6,13 @@ import sys
 SCRIPT = """
 import torch
 from batchline_kernels import cpu
-from batchline_kernels.cpu import arena, matmul, packing, program
-from batchline_kernels.cpu.operands import Variable
+from batchline_kernels.cpu import program
+from batchline_kernels.cpu.kernel import Variable
+from batchline_kernels.cpu.linear import Arena, PackedLinear
 from batchline_kernels.verification.cases import make_case
 
 torch.manual_seed(0)
-linear = matmul.PackedLinear(packing.pack(torch.randn(192, 192) / 14, None, arena.Arena()))
+linear = PackedLinear(torch.randn(192, 192) / 14, None, Arena())
 x, staged, rows = Variable(torch.float32), Variable(torch.float32), Variable(int)
 chain = program.Program(40 * linear.calls(out=x, x=x, x_stride=192, staged=staged, rows=rows))
 start = torch.randn(150, 192)
