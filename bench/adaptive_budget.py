@@ -1,4 +1,4 @@
-"""The adaptive policy's capacity over that of the best fixed chunk. Simulated."""
+"""Compares the adaptive policy's simulated capacity with that of the best fixed chunk."""
 
 import argparse
 import csv
@@ -26,37 +26,30 @@ SHARED = (
 )
 
 
-class Contest(NamedTuple):
+class Case(NamedTuple):
     key: str
     name: str
     trace: str | None  # otherwise the heavy-tailed workload
     itl_ms: int
     chunks: tuple[int, ...]  # around the largest that keeps within the limit
-    least: float
+    min_ratio: float  # the target, of the adaptive over the best fixed chunk
     max_queue_s: int = 2
 
 
 AZURE = "AzureLLMInferenceTrace_conv.csv"
-CONTESTS = (
+MOONCAKE = "mooncake_conversation_trace.jsonl"
+CASES = (
     # Its prompts are so long that in small chunks they queue for seconds.
-    Contest(
-        "mooncake_40",
-        "Mooncake",
-        "mooncake_conversation_trace.jsonl",
-        40,
-        (192, 256, 320),
-        1.05,
-        30,
-    ),
-    Contest("azure_25", "Azure", AZURE, 25, (448, 576, 704), least=0.98),
-    Contest("azure_40", "Azure", AZURE, 40, (768, 1024, 1280), least=0.98),
-    Contest("heavy_tail_20", "heavy-tailed", None, 20, (256, 352, 448), least=0.98),
-    Contest("heavy_tail_30", "heavy-tailed", None, 30, (512, 768, 1024), least=0.98),
+    Case("mooncake_40", "Mooncake", MOONCAKE, 40, (192, 256, 320), min_ratio=1.05, max_queue_s=30),
+    Case("azure_25", "Azure", AZURE, 25, (448, 576, 704), min_ratio=0.98),
+    Case("azure_40", "Azure", AZURE, 40, (768, 1024, 1280), min_ratio=0.98),
+    Case("heavy_tail_20", "heavy-tailed", None, 20, (256, 352, 448), min_ratio=0.98),
+    Case("heavy_tail_30", "heavy-tailed", None, 30, (512, 768, 1024), min_ratio=0.98),
 )
 
 
 class Capacity(NamedTuple):
-    """Requests/s, and its 95% interval."""
+    """A capacity is in requests/s, with its 95% interval."""
 
     value: float
     low: float
@@ -68,11 +61,11 @@ class Capacity(NamedTuple):
         yield Finding(f"{name}: the high end", self.high, key=f"{key}.high")
 
 
-def capacities(contest: Contest, data: Path, folder: Path, *policy: str) -> list[Capacity]:
+def capacities(case: Case, data: Path, folder: Path, *policy: str) -> list[Capacity]:
     workload = ["workload=heavy_tail"]
-    if contest.trace:
-        workload = ["workload=trace", f"workload.path={data / 'traces' / contest.trace}"]
-    limits = [f"slo.itl_ms={contest.itl_ms}", f"capacity.max_queue_s={contest.max_queue_s}"]
+    if case.trace:
+        workload = ["workload=trace", f"workload.path={data / 'traces' / case.trace}"]
+    limits = [f"slo.itl_ms={case.itl_ms}", f"capacity.max_queue_s={case.max_queue_s}"]
     command = [sys.executable, str(ROOT / "experiments/sweep.py"), f"output_dir={folder}"]
     overrides = [*SHARED, *workload, *limits, *policy]
     subprocess.run([*command, *overrides], check=True, stdout=subprocess.DEVNULL)
@@ -82,24 +75,22 @@ def capacities(contest: Contest, data: Path, folder: Path, *policy: str) -> list
 
 
 def findings(data: Path, folder: Path) -> Iterator[Finding]:
-    for contest in CONTESTS:
-        name = f"{contest.name}, P99 ITL of {contest.itl_ms} ms"
-        fixed = capacities(
-            contest, data, folder, f"chunk_size={','.join(map(str, contest.chunks))}"
-        )
-        for chunk, capacity in zip(contest.chunks, fixed, strict=True):
-            key = f"{contest.key}.chunk_{chunk}"
+    for case in CASES:
+        name = f"{case.name}, P99 ITL of {case.itl_ms} ms"
+        fixed = capacities(case, data, folder, f"chunk_size={','.join(map(str, case.chunks))}")
+        for chunk, capacity in zip(case.chunks, fixed, strict=True):
+            key = f"{case.key}.chunk_{chunk}"
             yield Finding(f"{name}: requests/s with chunks of {chunk}", capacity.value, key=key)
         best = max(fixed)
-        yield from best.findings(f"{name}, the best chunk", key=f"{contest.key}.fixed")
-        policy = ("policy=adaptive", f"+policy_args.step_ms={contest.itl_ms}", "chunk_size=8192")
-        (adaptive,) = capacities(contest, data, folder, *policy)
-        yield from adaptive.findings(f"{name}, adaptive", key=f"{contest.key}.adaptive")
+        yield from best.findings(f"{name}, the best chunk", key=f"{case.key}.fixed")
+        policy = ("policy=adaptive", f"+policy_args.step_ms={case.itl_ms}", "chunk_size=8192")
+        (adaptive,) = capacities(case, data, folder, *policy)
+        yield from adaptive.findings(f"{name}, adaptive", key=f"{case.key}.adaptive")
         yield Finding(
             name=f"{name}: adaptive over the best",
             value=adaptive.value / best.value,
-            least=contest.least,
-            key=f"{contest.key}.ratio",
+            least=case.min_ratio,
+            key=f"{case.key}.ratio",
         )
 
 

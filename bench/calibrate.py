@@ -4,32 +4,38 @@ import argparse
 from pathlib import Path
 
 from batchline_lab.simulation.expected_error import VALIDATION
-from batchline_lab.simulation.hardware import PROFILES, save_overheads
+from batchline_lab.simulation.fitting.curves import fit_gpus
+from batchline_lab.simulation.fitting.overheads import OverheadFit
+from batchline_lab.simulation.fitting.published_runs import read_runs
+from batchline_lab.simulation.fitting.scheduled_runs import schedule_runs
+from batchline_lab.simulation.hardware import (
+    ENGINE_OVERHEADS,
+    PROFILE_FORMAT_VERSION,
+    PROFILES,
+    EngineOverheads,
+)
+from batchline_lab.simulation.validation.left_out import left_out_errors, summarise
 
-OVERHEAD_SOURCE = (
+SOURCE = (
     "fitted to the end-to-end measurements of ai-dynamo/aiconfigurator (Apache-2.0) and "
     "argonne-lcf/LLM-Inference-Bench (BSD-3-Clause)"
 )
 
 
 def calibrate_published(data: Path) -> None:
-    from helpers.left_out import left_out_errors, summarise  # Numba
-    from helpers.operator_tables import fit_cards
-    from helpers.overhead_fit import OverheadFit
-    from helpers.scheduled_runs import schedule_runs
-
-    for card in fit_cards(data):
-        card.save(PROFILES / f"{card.name}.json")
-    runs = schedule_runs(data)
+    for hardware in fit_gpus(data):
+        hardware.save(PROFILES / f"{hardware.name}.json")
+    runs = schedule_runs(data, read_runs(data))
     fit = OverheadFit(runs)
-    overheads = fit.solve(seen=lambda _: True)
-    save_overheads(overheads, OVERHEAD_SOURCE)
+    engines = fit.solve(seen=[True] * len(runs))
+    file = EngineOverheads(format_version=PROFILE_FORMAT_VERSION, source=SOURCE, engines=engines)
+    file.save(ENGINE_OVERHEADS)
     summarise(runs, left_out_errors(runs, fit)).save(VALIDATION)
-    print(*overheads.items(), sep="\n")
+    print(*engines.items(), sep="\n")
 
 
 def calibrate_here(profile: Path, model: str, random_weights: bool, rounds: int) -> None:
-    from helpers.local_profile import Calibration  # torch
+    from calibration.local_profile import Calibration  # torch
 
     calibration = Calibration(model=model, random_weights=random_weights)
     for _ in range(rounds):
@@ -62,12 +68,7 @@ def main() -> None:
         if options.local.is_dir():
             parser.error(f"--local {options.local} is a folder; name the JSON file to write")
         options.local.parent.mkdir(parents=True, exist_ok=True)
-        calibrate_here(
-            profile=options.local,
-            model=options.model,
-            random_weights=options.random_weights,
-            rounds=options.rounds,
-        )
+        calibrate_here(options.local, options.model, options.random_weights, options.rounds)
     elif (options.data / "gpu/ops").is_dir():
         calibrate_published(options.data)
     else:

@@ -1,4 +1,4 @@
-"""Makes a simulator profile for your own card, from its data sheet or from the GPU suite's output.
+"""Makes a simulator profile for your own GPU, from its data sheet or from the GPU suite's output.
 
 docs/own-card.md says how, and what error to expect.
 """
@@ -9,31 +9,31 @@ from collections.abc import Callable
 from pathlib import Path
 
 from batchline.checks import SettingError
+from batchline_lab.simulation.fitting.own_gpu import (
+    REFERENCE_GPUS,
+    DataSheet,
+    Suite,
+    profile_from_sheet,
+    read_suite,
+    with_suite_timings,
+)
 from batchline_lab.simulation.hardware import Hardware, load_hardware
-from helpers.data_sheets import REFERENCE_CARDS, DataSheet, profile_from_sheet
-from helpers.suite_profile import Suite, read_suite, with_suite_timings
 
-USABLE_SHARE = 0.99  # of a card's nominal memory, as on the H100
+USABLE_SHARE = 0.99  # of a GPU's nominal memory, as on the H100
 
 
 def make_profile(options: argparse.Namespace) -> Hardware:
-    references = [load_hardware(card) for card in REFERENCE_CARDS]
-    if options.suite is None:
-        return profile_from_sheet(
-            name=options.name or options.profile.stem,
-            sheet=_data_sheet(options, references, suite=None),
-            references=references,
-        )
-    suite = read_suite(options.suite)
-    sheet = _data_sheet(options, references, suite)
-    scaled = profile_from_sheet(options.name or suite.device, sheet, references)
-    return with_suite_timings(scaled, suite)
+    references = [load_hardware(gpu) for gpu in REFERENCE_GPUS]
+    suite = read_suite(options.suite) if options.suite else None
+    name = options.name or (suite.device if suite else options.profile.stem)
+    scaled = profile_from_sheet(name, _data_sheet(options, references, suite), references)
+    return with_suite_timings(scaled, suite) if suite else scaled
 
 
 def _data_sheet(
     options: argparse.Namespace, references: list[Hardware], suite: Suite | None
 ) -> DataSheet:
-    """A flag replaces what the suite measured."""
+    """Return the data sheet from the flags, or from the suite where a flag is absent."""
     figures: dict[str, float | None] = {}
     if suite is not None:
         figures["--memory-gb"] = suite.ceilings.memory_bytes
@@ -43,7 +43,7 @@ def _data_sheet(
     def required(flag: str, stated: float | None, unit: float) -> float:
         value = figures.get(flag) if stated is None else stated * unit
         if value is None:
-            raise SettingError(f"{flag} is needed: take it from the card's data sheet")
+            raise SettingError(f"{flag} is needed: take it from the GPU's data sheet")
         return value
 
     peak_flops = {"bf16": required("--bf16-tflops", options.bf16_tflops, unit=1e12)}
@@ -57,12 +57,12 @@ def _data_sheet(
     )
 
 
-def _within(least: float, most: float) -> Callable[[str], float]:
-    """Wide enough for any card, and narrow enough to catch a figure in another unit."""
+def _within(low: float, high: float) -> Callable[[str], float]:
+    """Return a parser of numbers in a range, which catches a figure in another unit."""
 
     def number(text: str) -> float:
-        if not least <= float(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text} is not from {least:g} to {most:g}")
+        if not low <= float(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not from {low:g} to {high:g}")
         return float(text)
 
     return number

@@ -1,4 +1,4 @@
-"""Time to plan and commit a step of 256 decodes, with a short queue and a very long one."""
+"""Times planning and committing a step of 256 decodes, with a short queue and a very long one."""
 
 import statistics
 import sys

@@ -1,4 +1,4 @@
-"""The simulator's errors against real measurements, and its own speed.
+"""Reports the simulator's errors against real measurements, and its own speed.
 
 Exits non-zero if a target is missed.
 """
@@ -12,48 +12,28 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from batchline.clock import WallClock
-from batchline.config import EngineConfig
-from batchline.engine import Engine
-from batchline.scheduling import make_scheduler
-from batchline.spec.loading import load_spec
-from batchline_lab.measure.metrics import Limits, measure
-from batchline_lab.measure.replay import replay
 from batchline_lab.results.files import write_csv
-from batchline_lab.results.replay_plot import ReplaySample, draw_replay
-from batchline_lab.simulation.cost_model import CostModel
-from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.results.replay_plot import ReplaySample
+from batchline_lab.simulation.fitting.curves import Change, read_changes
+from batchline_lab.simulation.fitting.overheads import OverheadFit
+from batchline_lab.simulation.fitting.own_gpu import REFERENCE_GPUS
+from batchline_lab.simulation.fitting.published_runs import read_runs
+from batchline_lab.simulation.fitting.scheduled_runs import Prediction, schedule_runs
 from batchline_lab.simulation.hardware import ENGINES, Paging, load_hardware, load_overhead
-from batchline_lab.workloads.build import Item, build_workload
-from batchline_lab.workloads.settings import WorkloadSettings
-from batchline_lab.workloads.traces import read_trace
-from helpers import rtx4090_replay, sweep_check
-from helpers.block_size_sweep import Change, read_changes
-from helpers.data_sheets import REFERENCE_CARDS
+from batchline_lab.simulation.validation import replays
+from batchline_lab.simulation.validation.left_out import (
+    LeftOutError,
+    errors_under,
+    left_out_errors,
+    percentiles,
+)
+from batchline_lab.simulation.validation.replays import Comparison
 from helpers.findings import Finding, report
-from helpers.left_out import LeftOutError, errors_under, left_out_errors, percentiles
-from helpers.overhead_fit import OverheadFit
 from helpers.peak_memory import peak_gb
-from helpers.rtx4090_replay import Comparison
-from helpers.scheduled_runs import Prediction, schedule_runs
-
-
-class Schedule(TypedDict, total=False):
-    max_num_seqs: int
-    chunk_size: int
-    policy: str
-
-
-class TraceCost(NamedTuple):
-    seconds_taken: float
-    seconds_simulated: float
-    peak_gb: float
-
 
 SCHEMES = {
     "model": "model left out",
@@ -62,23 +42,19 @@ SCHEMES = {
     "nothing": "the fit itself",
 }
 # Calibration times single synthetic steps, so it has seen none of these schedules.
-LOCAL_SCHEDULES = {
-    "few_slots": Schedule(max_num_seqs=3, chunk_size=128),
-    "small_chunks": Schedule(max_num_seqs=8, chunk_size=40),
-    "many_slots": Schedule(max_num_seqs=16, chunk_size=512),
-    "static": Schedule(max_num_seqs=8, chunk_size=256, policy="static"),
+LOCAL_SCHEDULES: dict[str, dict[str, object]] = {
+    "few_slots": {"max_num_seqs": 3, "chunk_size": 128},
+    "small_chunks": {"max_num_seqs": 8, "chunk_size": 40},
+    "many_slots": {"max_num_seqs": 16, "chunk_size": 512},
+    "static": {"max_num_seqs": 8, "chunk_size": 256, "policy": "static"},
 }
-LOCAL_BLOCKS = 256
-LOCAL_ROUNDS = 8
-SERIES_SECONDS = 4
 TENTH_OF_AZURE = 1937  # requests
 
 
-def _duration(engine: Engine, items: Sequence[Item], vocab: int) -> float:
-    """Seconds on the engine's clock to serve the items."""
-    run = replay(engine=engine, items=items, vocab=vocab)
-    metrics = measure(run=run, limits=Limits(), max_num_seqs=1)  # no duration depends on the slots
-    return float(metrics["duration"])
+class TraceCost(NamedTuple):
+    seconds_taken: float
+    seconds_simulated: float
+    peak_gb: float
 
 
 def _error_findings(
@@ -124,7 +100,7 @@ def sweep_findings(quick_and_swept: Sequence[tuple[Prediction, Prediction]]) -> 
 
 
 def block_size_findings(changes: Sequence[Change], paging: Paging) -> Iterator[Finding]:
-    """In sample: there is no second sweep to test on."""
+    """Yield the errors in sample, since there is no second sweep to test on."""
     for key, name, own in (("without", "without it", Paging()), ("with", "with it", paging)):
         misses = [abs(change.predicted(own) - change.measured) for change in changes]
         yield Finding(
@@ -135,38 +111,20 @@ def block_size_findings(changes: Sequence[Change], paging: Paging) -> Iterator[F
 
 
 def left_out(data: Path, out: Path) -> Iterator[Finding]:
-    runs = schedule_runs(data)
+    runs = schedule_runs(data, read_runs(data))
     errors = left_out_errors(runs, OverheadFit(runs))
     write_csv(out / "simulator_left_out_points.csv", header=LeftOutError._fields, rows=errors)
-    cards = {card: load_hardware(card) for card in REFERENCE_CARDS}
-    overheads = {engine: load_overhead(engine, cards["h100"]) for engine in ENGINES}
-    yield from left_out_findings(errors + errors_under("nothing", runs, cards, overheads))
+    gpus = {gpu: load_hardware(gpu) for gpu in REFERENCE_GPUS}
+    overheads = {engine: load_overhead(engine, gpus["h100"]) for engine in ENGINES}
+    yield from left_out_findings(errors + errors_under("nothing", runs, gpus, overheads))
 
     pairs = []
-    for scheduled in schedule_runs(data, sweep_check.sample([run.published for run in runs])):
+    for scheduled in replays.quick_sample(runs):
         run = scheduled.published
-        quick = scheduled.predict(scheduled.costs(cards[run.card], overheads[run.engine]))
-        pairs.append((quick, sweep_check.swept(run, data)))
+        quick = scheduled.predict(scheduled.costs(gpus[run.hardware], overheads[run.engine]))
+        pairs.append((quick, replays.swept(run, data)))
     yield from sweep_findings(pairs)
     yield from block_size_findings(read_changes(data), load_hardware("a100").paging or Paging())
-
-
-def _smoothed(series: Sequence[ReplaySample]) -> list[ReplaySample]:
-    smoothed = []
-    for start in range(0, len(series), SERIES_SECONDS):
-        window = series[start : start + SERIES_SECONDS]
-        means = [round(statistics.fmean(field), 1) for field in zip(*window, strict=True)]
-        smoothed.append(ReplaySample._make(means))
-    return smoothed
-
-
-def _plot_replay(series: Sequence[ReplaySample], path: Path) -> None:
-    figure = Figure((9, 3), layout="constrained")
-    waiting, pool = figure.subplots(1, 2)
-    draw_replay(series, waiting=waiting, pool=pool, simulated_colour="C2")
-    waiting.legend(loc="lower center")
-    pool.legend(loc="lower center")
-    figure.savefig(path, dpi=120)
 
 
 def rtx4090_findings(own: Comparison) -> Iterator[Finding]:
@@ -181,16 +139,14 @@ def rtx4090_findings(own: Comparison) -> Iterator[Finding]:
 
 
 def rtx4090(data: Path, out: Path) -> Iterator[Finding]:
-    card = load_hardware("rtx4090")
-    own = rtx4090_replay.compare(data, card, load_overhead("vllm", card))
-    series = _smoothed(own.series)
-    write_csv(out / "simulator_rtx4090_series.csv", header=ReplaySample._fields, rows=series)
-    _plot_replay(series, out / "simulator_rtx4090.png")
+    own = replays.compare_rtx4090(data)
+    write_csv(out / "simulator_rtx4090_series.csv", header=ReplaySample._fields, rows=own.series)
+    replays.plot_series(own.series, out / "simulator_rtx4090.png")
     return rtx4090_findings(own)
 
 
 def local_findings(real_over_predicted: Mapping[str, float]) -> Iterator[Finding]:
-    """Takes the ratio of durations for each of the local schedules."""
+    """Yield a finding for each local schedule, from its ratio of durations."""
     for key, schedule in LOCAL_SCHEDULES.items():
         settings = " ".join(f"{name}={value}" for name, value in schedule.items())
         yield Finding(
@@ -203,60 +159,16 @@ def local_findings(real_over_predicted: Mapping[str, float]) -> Iterator[Finding
 
 
 def local(_data: Path, _out: Path) -> Iterator[Finding]:
-    from helpers.local_profile import Calibration  # torch
+    from calibration.local_profile import real_over_predicted  # torch
 
-    calibration = Calibration("HuggingFaceTB/SmolLM2-135M-Instruct")
-    spec = calibration.executor.spec
-    workload = WorkloadSettings(name="heavy_tail", num_requests=16, input_len=64, output_len=16)
-    items = build_workload(settings=workload, seed=0, vocab=spec.vocab)
-    configs = {
-        key: EngineConfig(num_blocks=LOCAL_BLOCKS, **schedule)
-        for key, schedule in LOCAL_SCHEDULES.items()
-    }
-
-    real: dict[str, list[float]] = {key: [] for key in configs}
-    # Interleaved, because a shared machine's speed drifts by the minute.
-    for _ in range(LOCAL_ROUNDS):
-        for key, config in configs.items():
-            calibration.time_round()
-            scheduler = make_scheduler(
-                config=config,
-                num_blocks=LOCAL_BLOCKS,
-                max_model_len=spec.context,
-            )
-            engine = Engine(scheduler=scheduler, executor=calibration.executor, clock=WallClock())
-            real[key].append(_duration(engine, items, spec.vocab))
-
-    profile = calibration.fit()
-    costs = CostModel(spec=spec, hardware=profile, overhead=profile.overheads["vllm"])
-    ratios = {}
-    for key, config in configs.items():
-        engine = simulated_engine(config=config, costs=costs)
-        ratios[key] = statistics.fmean(real[key]) / _duration(engine, items, spec.vocab)
-    return local_findings(ratios)
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return local_findings(real_over_predicted(model, LOCAL_SCHEDULES))
 
 
-def _simulate_azure(data: Path, num_requests: int | None) -> TraceCost:
+def _time_azure(data: Path, num_requests: int | None) -> TraceCost:
     start = time.perf_counter()
-    spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
-    card = load_hardware("h100")
-    trace = read_trace(data / "traces/AzureLLMInferenceTrace_conv.csv", num_requests=num_requests)
-    items = build_workload(
-        settings=WorkloadSettings(name="trace"),
-        seed=0,
-        vocab=spec.vocab,
-        trace=trace,
-    )
-    engine = simulated_engine(
-        config=EngineConfig(chunk_size=2048, max_num_seqs=256),
-        costs=CostModel(spec=spec, hardware=card, overhead=load_overhead("vllm", card)),
-    )
-    simulated = _duration(engine, items, spec.vocab)
-    return TraceCost(
-        seconds_taken=time.perf_counter() - start,
-        seconds_simulated=simulated,
-        peak_gb=peak_gb(),
-    )
+    simulated = replays.simulate_azure(data, num_requests)
+    return TraceCost(time.perf_counter() - start, simulated, peak_gb())
 
 
 def speed_findings(tenth: TraceCost, whole: TraceCost) -> Iterator[Finding]:
@@ -278,8 +190,8 @@ def speed_findings(tenth: TraceCost, whole: TraceCost) -> Iterator[Finding]:
 def speed(data: Path, _out: Path) -> Iterator[Finding]:
     # In a fresh process, so that the peak memory is the simulator's own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        tenth = process.submit(_simulate_azure, data, TENTH_OF_AZURE).result()
-        whole = process.submit(_simulate_azure, data, None).result()
+        tenth = process.submit(_time_azure, data, TENTH_OF_AZURE).result()
+        whole = process.submit(_time_azure, data, None).result()
     return speed_findings(tenth, whole)
 
 
@@ -293,13 +205,7 @@ def main() -> int:
         help="see docs/data.md",
     )
     parser.add_argument("--out", type=Path, default=Path("outputs/validation"))
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        type=lambda name: "left_out" if name == "h100" else name,  # its released name
-        choices=list(parts),
-        default=list(parts),
-    )
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     options = parser.parse_args()
     if options.only != ["local"] and not (options.data / "gpu").is_dir():
         parser.error(

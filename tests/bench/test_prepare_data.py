@@ -8,11 +8,12 @@ import subprocess
 import pytest
 
 import prepare_data
-from helpers.data_recipes import aiconfigurator, published_rows, traces
-from helpers.data_recipes.sources import Recipe, Source, as_csv
+from batchline_lab.simulation.public_data import end_to_end, whole_files
+from batchline_lab.simulation.public_data import prepare as preparation
+from batchline_lab.simulation.public_data.sources import Recipe, Source, as_csv
 from support.sweeps import ROOT
 
-RECIPES = {recipe.target: recipe for recipe in prepare_data.RECIPES}
+RECIPES = {recipe.target: recipe for recipe in preparation.RECIPES}
 TRACE = b"arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,5,2\n"
 
 
@@ -36,10 +37,10 @@ def clone(tmp_path, monkeypatch):
     git(folder, "add", ".")
     git(folder, "commit", "-m", "first")
     source = Source("vidur", git(folder, "rev-parse", "HEAD"), "a.csv")
-    recipes = [Recipe("traces/a.csv", (source,)), Recipe("b.csv", (source, traces.SARATHI))]
-    expected = {"traces/a.csv": prepare_data.checksum(TRACE)}
-    monkeypatch.setattr(prepare_data, "RECIPES", recipes)
-    monkeypatch.setattr(prepare_data, "expected_checksums", lambda: expected)
+    recipes = [Recipe("traces/a.csv", (source,)), Recipe("b.csv", (source, whole_files.SARATHI))]
+    expected = {"traces/a.csv": preparation.checksum(TRACE)}
+    monkeypatch.setattr(preparation, "RECIPES", recipes)
+    monkeypatch.setattr(preparation, "expected_checksums", lambda: expected)
     return folder
 
 
@@ -59,9 +60,9 @@ def test_a_file_is_read_at_its_commit_and_the_rest_are_skipped(clone, capsys):
 
 
 def test_a_clone_without_the_commit_is_refused(clone, monkeypatch, capsys):
-    monkeypatch.setattr(prepare_data, "RECIPES", [RECIPES["traces/vidur_splitwise_conv.csv"]])
+    monkeypatch.setattr(preparation, "RECIPES", [RECIPES["traces/vidur_splitwise_conv.csv"]])
     assert prepare(clone) == 1
-    assert f"holds commit {traces.VIDUR.commit} of microsoft/vidur" in capsys.readouterr().err
+    assert f"holds commit {whole_files.VIDUR.commit} of microsoft/vidur" in capsys.readouterr().err
 
 
 def test_a_partial_clone_does_not_fetch(clone, capsys):
@@ -107,7 +108,7 @@ def test_ten_rows_come_out_of_the_notebook():
 
 
 def test_data_sheets_become_rows():
-    fields = aiconfigurator.SHEET_FIELDS
+    fields = whole_files.SHEET_FIELDS
     sheet = {part: {name: len(name) for name in names} for part, names in fields.items()}
     rows = rows_of("gpu/gpu_specs.csv", *[json.dumps(sheet).encode()] * 3)
     assert [row["gpu"] for row in rows] == ["H100-SXM", "H200-SXM", "B200-SXM"]
@@ -157,7 +158,7 @@ def silicon_sample():
         minimax,
         minimax | {"precision": "fp4", "silicon_tpot_ms": 2},
     ]
-    return as_csv(published_rows.SILICON_COLUMNS, runs)
+    return as_csv(end_to_end.SILICON_COLUMNS, runs)
 
 
 def argonne_results(first_line=2):
@@ -168,9 +169,9 @@ def argonne_results(first_line=2):
         if 1375 <= line < 1395:
             model = "mistralai/Mixtral-8x7B-v0.1"
         cells = ("Nvidia H100 GPU", 4, "vLLM" if line > 1500 else "TensorRT-LLM", model, 128, 2, 3)
-        return dict(zip(published_rows.ARGONNE_COLUMNS, cells, strict=True))
+        return dict(zip(end_to_end.ARGONNE_COLUMNS, cells, strict=True))
 
-    return as_csv(published_rows.ARGONNE_COLUMNS, [run(line) for line in range(first_line, 1700)])
+    return as_csv(end_to_end.ARGONNE_COLUMNS, [run(line) for line in range(first_line, 1700)])
 
 
 def cells(row, columns):
@@ -201,17 +202,15 @@ def test_a_changed_source_is_named():
 
 
 def test_every_file_has_a_checksum_and_the_manual_fetches_every_commit():
-    assert prepare_data.expected_checksums().keys() == RECIPES.keys()
+    assert preparation.expected_checksums().keys() == RECIPES.keys()
     commits = {source.commit for recipe in RECIPES.values() for source in recipe.sources}
     documented = re.findall(r"\b[0-9a-f]{40}\b", (ROOT / "docs/data.md").read_text())
     assert set(documented) == commits - {"HEAD"}
 
 
 def test_the_checksums_are_those_of_the_public_data(public_data):
-    expected = prepare_data.expected_checksums()
+    expected = preparation.expected_checksums()
     present = [target for target in expected if (public_data / target).exists()]
     assert present
     for target in present:
-        assert prepare_data.checksum((public_data / target).read_bytes()) == expected[target], (
-            target
-        )
+        assert preparation.checksum((public_data / target).read_bytes()) == expected[target], target

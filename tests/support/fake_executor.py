@@ -49,9 +49,9 @@ def submit(engine, prompt, max_tokens, stop_token=None):
     return request
 
 
-def drain(engine, most_turns=5000):
+def drain(engine, max_turns=5000):
     steps = []
-    for _ in range(most_turns):
+    for _ in range(max_turns):
         if not engine.has_work():
             assert engine.scheduler.pool.num_in_use == 0, "a block leaked"
             return steps

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.hooks import Hooks
-from batchline.scheduling.loading import policy_of
-from batchline.scheduling.memory import KvMemory
-from batchline.scheduling.policies import Policy, Queue
+from batchline.scheduling.hooks import Hooks, policy_of
+from batchline.scheduling.kv_cache import KvCacheManager
+from batchline.scheduling.policies import FinishedStep, Policy, Queue, RequestView, State
 from batchline.scheduling.request import Request
 from batchline.scheduling.scheduler import Scheduler
-from batchline.scheduling.state import FinishedStep, RequestView, State
 from batchline.scheduling.whole_batches import WholeBatchScheduler
-from batchline.scheduling.windowed_memory import WindowedMemory
+from batchline.scheduling.windowed_kv_cache import WindowedKvCacheManager
 
 __all__ = ["FinishedStep", "Policy", "Queue", "Request", "RequestView", "State", "make_scheduler"]
 
@@ -22,12 +20,12 @@ def make_scheduler(
     max_model_len: int,
     windows: Sequence[int | None] = (None,),
 ) -> Scheduler:
-    """`windows` are those of the executor's `CacheLayout`."""
+    """Build the scheduler for the config's policy, with the `windows` of a `CacheLayout`."""
     hooks = Hooks(policy_of(config), config)
     kind = Scheduler
     if hooks.policy.whole_batches:
         kind = WholeBatchScheduler
         windows = [None] * len(windows)  # filler is never committed, so its window would not move
     if list(windows) == [None]:
-        return kind(config, hooks, KvMemory(config, num_blocks), max_model_len)
-    return kind(config, hooks, WindowedMemory(config, num_blocks, windows), max_model_len)
+        return kind(config, hooks, KvCacheManager(config, num_blocks), max_model_len)
+    return kind(config, hooks, WindowedKvCacheManager(config, num_blocks, windows), max_model_len)

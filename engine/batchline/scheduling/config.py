@@ -1,3 +1,5 @@
+"""The settings that the scheduler reads."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +12,7 @@ from batchline.checks import (
     require_integer,
     require_number,
 )
-from batchline.scheduling.plan import Room
+from batchline.scheduling.plan import Lookahead
 
 KV_ADMISSIONS = ("paged", "reserve", "reserve_max")
 
@@ -42,11 +44,11 @@ class SchedulerConfig:
         require_number("batch_timeout_ms", self.batch_timeout_ms, 0)
 
     @property
-    def guess_room(self) -> Room | None:
-        """The most that a request may be given in a step."""
+    def guess_room(self) -> Lookahead | None:
+        """Return the most lookahead slots that a request may get in a step, if it speculates."""
         return None
 
     @property
     def slots(self) -> int:
-        """No more requests run than a step has tokens, so every one of them progresses."""
+        """Return how many requests may run: at most a step's tokens, so that each progresses."""
         return min(self.max_num_seqs, self.chunk_size or self.max_num_seqs)

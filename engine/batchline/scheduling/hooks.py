@@ -1,19 +1,57 @@
-"""Calls a policy's hooks. One that raises or returns nonsense is named, and changes nothing."""
+"""Loads a policy and calls its hooks. A hook that fails is named, and changes nothing."""
 
+import importlib
 import math
 import operator
+import runpy
 import sys
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
 from batchline.checks import SettingError
+from batchline.scheduling.adaptive import Adaptive
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.policies import Policy, Queue
+from batchline.scheduling.policies import (
+    Dynamic,
+    FinishedStep,
+    Policy,
+    Queue,
+    RequestView,
+    State,
+    Static,
+)
 from batchline.scheduling.request import Request
-from batchline.scheduling.state import FinishedStep, RequestView, State
 
+BUILT_IN = {"continuous": Policy, "dynamic": Dynamic, "static": Static, "adaptive": Adaptive}
 Result = TypeVar("Result")
+
+
+def policy_of(config: SchedulerConfig) -> type[Policy]:
+    """Return the class that a built-in name, `module.Class` or `file.py:Class` stands for."""
+    policy: object = config.policy
+    if isinstance(policy, str):
+        policy = _import(policy) if "." in policy else BUILT_IN.get(policy)
+    if not (isinstance(policy, type) and issubclass(policy, Policy)):
+        raise SettingError(
+            f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as "
+            f"module.Class or file.py:Class; got {config.policy!r}"
+        )
+    if policy.whole_batches and config.guess_room:
+        raise SettingError(
+            f"speculation does not work with policy={config.policy}, whose rows move in lockstep"
+        )
+    return policy
+
+
+def _import(policy: str) -> object:
+    source, _, name = policy.rpartition(":" if ":" in policy else ".")
+    try:
+        if source.endswith(".py"):
+            return runpy.run_path(source)[name]
+        return vars(importlib.import_module(source))[name]
+    except Exception as error:
+        raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error
 
 
 class PolicyError(SettingError):
@@ -23,7 +61,7 @@ class PolicyError(SettingError):
 class Hooks:
     def __init__(self, kind: type[Policy], config: SchedulerConfig) -> None:
         self._name = kind.__name__
-        self._most_tokens = config.chunk_size or sys.maxsize
+        self._max_tokens = config.chunk_size or sys.maxsize
         self._last_priority: Any = None
         self.policy = self._call("__init__", kind, config)
         # A hook that is not overridden is not called, so that nothing is gathered for it.
@@ -36,19 +74,29 @@ class Hooks:
         budget = self._call("token_budget", self.policy.token_budget, state)
         if isinstance(budget, bool) or not hasattr(budget, "__index__") or budget < 1:
             raise self._nonsense("token_budget", budget, "an integer from 1")
-        return min(operator.index(budget), self._most_tokens)
+        return min(operator.index(budget), self._max_tokens)
 
     def victim(self, running: Sequence[RequestView]) -> int:
-        """Its place in `running`."""
+        """Return the index in `running` of the request to preempt."""
         chosen = self._call("victim", self.policy.victim, running)
         if not isinstance(chosen, RequestView) or chosen not in running:
             raise self._nonsense("victim", chosen, "one of `running`")
         return running.index(chosen)
 
     def priority(self, request: Request) -> float:
+        """Return a number, or any value that can be compared with the last, such as a tuple."""
         if self.reorders:
             return request.arrival  # until the next step asks
-        return self._orderable("priority", self._call("priority", self.policy.priority, request))
+        priority = self._call("priority", self.policy.priority, request)
+        other = priority if self._last_priority is None else self._last_priority
+        try:
+            is_ordered = bool(priority <= other or priority > other)  # NaN is neither
+        except (TypeError, ValueError):
+            is_ordered = False
+        if not is_ordered:
+            raise self._nonsense("priority", priority, "a number")
+        self._last_priority = priority
+        return priority
 
     def current_priority(self, request: RequestView, state: State) -> float:
         priority = self._call("current_priority", self.policy.current_priority, request, state)
@@ -64,18 +112,6 @@ class Hooks:
 
     def observe(self, step: FinishedStep) -> None:
         self._call("observe", self.policy.observe, step)
-
-    def _orderable(self, hook: str, priority: float) -> float:
-        """Tuples and the like serve too, if they can be compared with each other."""
-        other = priority if self._last_priority is None else self._last_priority
-        try:
-            is_ordered = bool(priority <= other or priority > other)  # NaN is neither
-        except (TypeError, ValueError):
-            is_ordered = False
-        if not is_ordered:
-            raise self._nonsense(hook, priority, "a number")
-        self._last_priority = priority
-        return priority
 
     def _overrides(self, hook: str) -> bool:
         return getattr(getattr(self.policy, hook), "__func__", None) is not getattr(Policy, hook)

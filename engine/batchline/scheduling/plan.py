@@ -1,4 +1,4 @@
-"""What the scheduler and an executor exchange. These are values: none holds a live request."""
+"""The scheduler and an executor exchange these values. None of them holds a live request."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,16 +9,16 @@ from batchline.sampling_params import SamplingParams
 UNKNOWN = -1
 
 
-class Guesses(NamedTuple):
-    """The tokens of a span that follow `sample_at`. They form a tree whose root is that token."""
+class DraftTokens(NamedTuple):
+    """The draft tokens of a span follow `sample_at`, and form a tree whose root is that token."""
 
-    parents: tuple[int, ...]  # of each guess, as an index into the span's tokens
-    # The first so many are a chain, so if they are right, their keys are where they belong.
+    parents: tuple[int, ...]  # of each draft token, as an index into the span's tokens
+    # The first so many are a chain, so if they are accepted, their keys are where they belong.
     in_place: int
 
 
 class Span(NamedTuple):
-    """One request's share of a step."""
+    """A span is one request's share of a step."""
 
     request_id: int
     tokens: tuple[int, ...]  # to compute
@@ -32,7 +32,7 @@ class Span(NamedTuple):
     useful: int
     recomputed: int  # after a preemption
     targets: tuple[int, ...] = ()  # prompt tokens to score: target i follows token i
-    guesses: Guesses | None = None
+    guesses: DraftTokens | None = None
 
     @property
     def end(self) -> int:
@@ -40,14 +40,14 @@ class Span(NamedTuple):
 
     @property
     def sampled(self) -> range:
-        """The indices of the tokens whose successors are wanted."""
+        """Return the indices of the tokens whose successors are wanted."""
         if self.sample_at is None:
             return range(0)
         return range(self.sample_at, len(self.tokens) if self.guesses else self.sample_at + 1)
 
 
 class Load(NamedTuple):
-    """The scheduler's state during a step, for the records."""
+    """A load records the scheduler's state during a step."""
 
     running: int = 0
     waiting: int = 0
@@ -58,36 +58,36 @@ class Load(NamedTuple):
     finished_rows: int = 0  # those of `running` that have ended, and that the step still decodes
 
 
-class Room(NamedTuple):
-    """What is set aside for guesses after a span, in the step's budget and in its blocks."""
+class Lookahead(NamedTuple):
+    """Lookahead slots are set aside after a span, in the budget and its blocks, for drafts."""
 
     tokens: int
-    depth: int  # a longer run of right guesses would pass the request's last token
+    depth: int  # a longer run of accepted drafts would pass the request's last token
 
 
 class Plan(NamedTuple):
     spans: tuple[Span, ...]
     load: Load = Load()
-    room: Mapping[int, Room] | None = None  # by request id
+    room: Mapping[int, Lookahead] | None = None  # by request id
 
 
 class SpanResult(NamedTuple):
-    """The tokens that follow `sample_at`.
+    """A span's result holds the tokens that follow `sample_at`.
 
-    An executor gives a successor for each token of `Span.sampled`. To `commit` go only those along
-    the right guesses: one more token for each.
+    An executor gives a successor for each token of `Span.sampled`. Verification keeps only those
+    along the accepted draft tokens, so `commit` gets one more token for each that was accepted.
     """
 
     tokens: Sequence[int] = ()
     logprobs: Sequence[Mapping[int, float]] = ()  # for each token, if the request asked
     target_logprobs: Sequence[Mapping[int, float]] = ()  # for each of the span's targets
-    misplaced: int = 0  # the last right guesses, whose keys must be computed again
+    misplaced: int = 0  # the last accepted draft tokens, whose keys must be computed again
 
 
 def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = (), number: int = 0) -> Span:
-    """A span of no request, to warm up, time or price a step of a given shape.
+    """Return a span of no request, to warm up, time or price a step of a given shape.
 
-    Those of one plan need different numbers, if the plan is to run.
+    The spans of one plan need different numbers, if the plan is to run.
     """
     return Span(
         request_id=-1 - number,
@@ -101,3 +101,5 @@ def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = (), number
         useful=length,
         recomputed=0,
     )
+Guesses = DraftTokens  # MOVED
+Room = Lookahead  # MOVED

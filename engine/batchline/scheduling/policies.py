@@ -1,13 +1,126 @@
-"""A policy decides the order and time of admission, each step's budget, and whom to preempt."""
+"""A policy decides the order and time of admission, each step's budget, and whom to preempt.
+
+Its hooks see the scheduler through read-only views, which work nothing out until they are asked.
+"""
 
 import math
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, TypeVar, overload
 
+from batchline.sampling_params import SamplingParams
 from batchline.scheduling.config import SchedulerConfig
+from batchline.scheduling.plan import Span
 from batchline.scheduling.request import Request
-from batchline.scheduling.state import FinishedStep, RequestView, State
+
+Item = TypeVar("Item")
+
+
+class LazySequence(Sequence[Item]):
+    """This sequence knows its length, and reaches an item by iterating up to it."""
+
+    __slots__ = ("_items", "_length")
+
+    def __init__(self, items: Callable[[], Iterator[Item]], length: int) -> None:
+        self._items = items
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._items()
+
+    def __reversed__(self) -> Iterator[Item]:
+        return reversed(list(self))
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return list(self)[index]
+        return next(islice(self, range(self._length)[index], None))
+
+
+class RequestView:
+    """A view shows a live request to a policy, read-only. Two views of one request are equal."""
+
+    __slots__ = ("_cached_tokens", "_request")
+
+    def __init__(self, request: Request, cached_tokens: Callable[[Request], int]) -> None:
+        self._request = request
+        self._cached_tokens = cached_tokens
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RequestView) and other._request is self._request
+
+    def __hash__(self) -> int:
+        return hash(self._request)
+
+    def __repr__(self) -> str:
+        return f"<request {self.id}>"
+
+    @property
+    def id(self) -> int:
+        return self._request.id
+
+    @property
+    def arrival(self) -> float:
+        return self._request.arrival
+
+    @property
+    def params(self) -> SamplingParams:
+        return self._request.params
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return LazySequence(self._request.prompt.__iter__, len(self._request.prompt))
+
+    @property
+    def output(self) -> Sequence[int]:
+        return tuple(self._request.output)
+
+    @property
+    def num_tokens(self) -> int:
+        return self._request.num_tokens
+
+    @property
+    def num_computed(self) -> int:
+        """Return how many tokens are in the KV cache, counting those of a step in flight."""
+        return self._request.num_scheduled if self._request.blocks else 0
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self._request.blocks) and self._request.is_decoding
+
+    @property
+    def cached_tokens(self) -> int:
+        """Return the tokens that the prefix cache gave it, or would give it now if it waits."""
+        return self._cached_tokens(self._request)
+
+    @property
+    def preemptions(self) -> int:
+        return self._request.preemptions
+
+
+class State(NamedTuple):
+    now: float
+    free_blocks: int
+    running: Sequence[RequestView]  # oldest first
+    waiting: Sequence[RequestView]  # in the order of admission
+
+
+class FinishedStep(NamedTuple):
+    start: float
+    duration_s: float  # of planning and running it. Under overlap, no moment counts twice
+    spans: Sequence[Span]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
 
 
 class Queue(NamedTuple):
@@ -18,7 +131,7 @@ class Queue(NamedTuple):
 
 
 class Policy:
-    """Continuous batching, first come first served. Subclass it and override what differs."""
+    """The default policy batches continuously, first come first served. Subclass it."""
 
     whole_batches = False  # admit only when nothing runs, and run until the longest request ends
 
@@ -26,27 +139,27 @@ class Policy:
         self.config = config
 
     def priority(self, request: Request) -> float:
-        """Lower goes first. Asked once, when the request joins the queue."""
+        """Return a request's place in the queue, lowest first. It is asked once, on joining."""
         return request.arrival
 
     def admission_time(self, queue: Queue) -> float:
-        """When admission may begin, if the queue stays as it is."""
+        """Return when admission may begin, if the queue stays as it is."""
         return -math.inf
 
     def current_priority(self, request: RequestView, state: State) -> float:
-        """Override this in place of `priority` to be asked again each step."""
+        """Return a request's place in the queue. Unlike `priority`, it is asked each step."""
         return request.arrival
 
     def token_budget(self, state: State) -> int:
-        """The most tokens that this step may compute. `chunk_size` caps it."""
+        """Return the most tokens that this step may compute. `chunk_size` caps it."""
         return self.config.chunk_size or sys.maxsize
 
     def victim(self, running: Sequence[RequestView]) -> RequestView:
-        """Whom to preempt when no block is free. `running` is oldest first."""
+        """Return the request to preempt when no block is free. `running` is oldest first."""
         return running[-1]
 
     def observe(self, step: FinishedStep) -> None:
-        """Called when a step has run."""
+        """Take note of a step that has run."""
 
 
 class Static(Policy):

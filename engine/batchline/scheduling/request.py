@@ -1,8 +1,13 @@
-from array import array
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+"""A request, the limits on its length, and the queue in which it waits."""
 
+import heapq
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal, NamedTuple
+
+from batchline.checks import SettingError
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling.plan import UNKNOWN, Span
 
@@ -11,7 +16,7 @@ FinishReason = Literal["stop", "length", "kv_exhausted", "aborted", "rejected"]
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """There are no prefill and decode phases: two counts chase `num_tokens`.
+    """A request has no prefill and decode phases: two counts chase `num_tokens`.
 
     Planning moves `num_scheduled` on. Committing moves `num_computed` after it.
     """
@@ -26,7 +31,7 @@ class Request:
     prompt_length: int = field(init=False)
     num_tokens: int = field(init=False)  # prompt and output
     num_computed: int = 0  # tokens whose keys and values are in `blocks`
-    misplaced: int = 0  # right guesses that its last step left to be computed again
+    misplaced: int = 0  # accepted draft tokens that its last step left to be computed again
     output: list[int] = field(default_factory=list)
     logprobs: list[Mapping[int, float]] = field(default_factory=list)
     prompt_logprobs: list[Mapping[int, float]] = field(default_factory=list)  # from token 1 on
@@ -42,9 +47,9 @@ class Request:
     num_slots: int = 0  # the tokens that `blocks` reach
     block_hashes: list[bytes] = field(default_factory=list)
     first_scheduled: float | None = None
-    cached_tokens: int = 0  # what the prefix cache gave it when it was last seated
+    cached_tokens: int = 0  # what the prefix cache gave it when it was last admitted
     preemptions: int = 0
-    most_computed: int = 0  # before any preemption; computing these again is waste
+    max_computed: int = 0  # before any preemption; computing these again is waste
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.prompt)
@@ -52,12 +57,12 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
-        """All that is left to schedule is what its last step gave it."""
+        """Return whether only the tokens from its last step are left to schedule."""
         return self.num_scheduled >= max(self.prompt_length, self.num_tokens - 1 - self.misplaced)
 
     @property
     def is_scoring(self) -> bool:
-        """Some prompt token still lacks the log-probability that was asked for."""
+        """Return whether a prompt token still lacks a log-probability that was asked for."""
         asked = self.params.prompt_logprobs is not None
         return asked and len(self.prompt_logprobs) < self.prompt_length - 1
 
@@ -72,10 +77,10 @@ class Request:
         return (*self.prompt[start:end], *self.output[: max(0, end - prompt_length)])
 
     def schedule(self, count: int) -> Span:
-        """The span of its next `count` tokens, for which it must already have blocks."""
+        """Return the span of the next `count` tokens, for which it must already have blocks."""
         start = self.num_scheduled
         end = start + count
-        recomputed = min(count, self.most_computed - start) if start < self.most_computed else 0
+        recomputed = min(count, self.max_computed - start) if start < self.max_computed else 0
         self.num_scheduled = end
         return Span(
             request_id=self.id,
@@ -92,9 +97,9 @@ class Request:
         )
 
     def schedule_decode(self) -> Span | None:
-        """`schedule(1)`, if that is of its newest output and needs no block. Most spans are."""
+        """Do `schedule(1)` quickly for a plain decode that needs no block, or return None."""
         start = self.num_scheduled
-        if start >= self.num_slots or start < self.most_computed:
+        if start >= self.num_slots or start < self.max_computed:
             return None
         if self.num_tokens <= start < self.longest - 1:  # a step in flight samples it
             token = UNKNOWN
@@ -115,7 +120,7 @@ class Request:
             1,  # useful
             0,  # recomputed
             (),  # targets
-            None,  # guesses
+            None,  # draft tokens
         )
         return tuple.__new__(Span, fields)  # a third of the cost of Span(...)
 
@@ -124,7 +129,7 @@ class Request:
         self.num_scheduled = self.num_computed
 
     def start_over(self) -> None:
-        """After its scheduler was reset. It keeps the tokens that were released, and no block."""
+        """Drop the blocks and the unreleased tokens, after the scheduler was reset."""
         released = len(self.token_times)
         if released < len(self.output) and self.finish_reason != "aborted":
             self.finish_reason = None
@@ -144,3 +149,104 @@ class Request:
             self.token_times.append(now)
         else:
             self.token_times.extend([now] * held_back)
+
+
+@dataclass(frozen=True)
+class LengthLimits:
+    """These limits say how long a request may grow, and how much it reserves at admission."""
+
+    context: int  # the model's, or max_model_len
+    capacity: int  # tokens that the whole KV pool holds
+    kv_admission: str
+
+    def __post_init__(self) -> None:
+        if self.kv_admission == "reserve_max" and self.context > self.capacity:
+            raise SettingError(
+                f"kv_admission=reserve_max needs {self.context} tokens for one request, but the "
+                f"pool holds {self.capacity}: raise num_blocks or lower max_model_len"
+            )
+
+    def rejection(self, length: int) -> str | None:
+        """Return why a prompt of this length could never run, or None if it can."""
+        if length == 0:
+            return "the prompt is empty"
+        if length >= self.context:
+            return f"the prompt's {length} tokens leave no room in the context of {self.context}"
+        if length > self.capacity:
+            return f"the prompt's {length} tokens exceed the KV pool's {self.capacity}"
+        return None
+
+    def reservation(self, tokens: int, tokens_left: int) -> int:
+        """Return how many token slots a request takes when it is admitted.
+
+        Even paging takes the whole prompt, or admission and preemption could cycle.
+        """
+        wanted = {"paged": tokens, "reserve": tokens + tokens_left, "reserve_max": self.context}
+        return min(wanted[self.kv_admission], self.context, self.capacity)
+
+    def longest(self, request: Request) -> int:
+        """Return the length at which a request must end. Its last token needs no KV slot."""
+        return min(len(request.prompt) + request.params.max_tokens, self.context, self.capacity + 1)
+
+    def finish_at_limit(self, request: Request) -> None:
+        if len(request.output) == request.params.max_tokens or request.num_tokens == self.context:
+            request.finish_reason = "length"
+        else:
+            request.finish_reason = "kv_exhausted"
+            request.error = f"the request outgrew the whole KV pool of {self.capacity} tokens"
+
+
+class QueueEntry(NamedTuple):
+    """Entries compare field by field. Tickets differ, so requests are never compared."""
+
+    is_new: bool
+    priority: float
+    ticket: int
+    request: Request
+
+
+class WaitingQueue:
+    """The queue is ordered with preempted requests first, then by priority, then by joining."""
+
+    def __init__(self) -> None:
+        self._heap: list[QueueEntry] = []
+        self._members: set[Request] = set()
+        self._tickets = count()
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._members
+
+    def __iter__(self) -> Iterator[Request]:
+        """Yield the requests in order. The first few cost little, however many wait."""
+        frontier = [(self._heap[0], 0)] if self._heap else []
+        while frontier:
+            entry, index = heapq.heappop(frontier)
+            for child in range(2 * index + 1, min(2 * index + 3, len(self._heap))):
+                heapq.heappush(frontier, (self._heap[child], child))
+            if entry.request in self._members:
+                yield entry.request
+
+    def reorder(self, priority: Callable[[Request], float]) -> None:
+        entries = [entry for entry in self._heap if entry.request in self._members]
+        self._heap = sorted(entry._replace(priority=priority(entry.request)) for entry in entries)
+
+    def push(self, request: Request, priority: float) -> None:
+        request.priority = priority
+        is_new = request.preemptions == 0
+        ticket = next(self._tickets)
+        if not is_new:  # the youngest is preempted first, so later victims go in front
+            ticket = -ticket
+        heapq.heappush(self._heap, QueueEntry(is_new, priority, ticket, request))
+        self._members.add(request)
+
+    def first(self) -> Request:
+        return self._heap[0].request
+
+    def remove(self, request: Request) -> None:
+        """Remove a request. One from the middle stays in the heap until it reaches the top."""
+        self._members.remove(request)
+        while self._heap and self.first() not in self._members:
+            heapq.heappop(self._heap)

@@ -1,4 +1,4 @@
-"""Which of a step's decodes attend to a shared prefix together. For the runtime and the simulator.
+"""Groups the decodes that attend to a shared prefix together, for the runtime and the simulator.
 
 Sequences share a prefix where their tables begin with the same blocks. Each joins one group at the
 most, and the groups are those that leave the most keys unread.
@@ -17,7 +17,7 @@ LEAST_SHARED_KEYS = 128  # fewer would not pay for a member's second pass and it
 # Over all of a step's groups, in one layer. Less would not pay for a cascade's added launches.
 LEAST_SAVED_KEYS_ON_CPU = 4096
 LEAST_SAVED_BYTES_ON_GPU = 2**26  # 20 us of an H100's bandwidth
-MOST_FORKS = 16  # on the way to a group, which bounds the search
+MAX_FORKS = 16  # on the way to a group, which bounds the search
 
 
 class SharedPrefix(NamedTuple):
@@ -43,24 +43,25 @@ def cascade_rule(
     on_gpu: bool,
     layer_groups: int = 1,
 ) -> CascadeRule:
-    """`bytes_per_key` counts K and V, of one layer on one device."""
-    least = LEAST_SAVED_BYTES_ON_GPU // bytes_per_key if on_gpu else LEAST_SAVED_KEYS_ON_CPU
+    """Return when a cascade pays. `bytes_per_key` counts K and V, of one layer on one device."""
+    min_keys = LEAST_SAVED_BYTES_ON_GPU // bytes_per_key if on_gpu else LEAST_SAVED_KEYS_ON_CPU
     return CascadeRule(
-        block_size, widest_window(windows), least_saved_keys=least, layer_groups=layer_groups
+        block_size, widest_window(windows), least_saved_keys=min_keys, layer_groups=layer_groups
     )
 
 
 def widest_window(windows: Iterable[int | None]) -> int | None:
-    """Of a model's layers. Only those that have it attend to prefixes together."""
+    """Return the layers' widest window. Only the layers that have it take part in a cascade."""
     return max(windows, key=lambda window: window or math.inf)
 
 
 def shared_prefixes(
     blocks: Sequence[Blocks], cached: Sequence[int], rule: CascadeRule
 ) -> list[SharedPrefix]:
-    """Empty where sharing does not pay. `cached` counts each sequence's keys before this step's.
+    """Return the groups of sequences that share a prefix, or none if sharing does not pay.
 
-    A sequence that has outgrown the window sees a part of the prefix of its own, and joins none.
+    `cached` counts each sequence's keys before this step's. A sequence that has outgrown the window
+    sees a part of the prefix of its own, and joins no group.
     """
     block_size, window, least_saved_keys, stride = rule
     candidates = [
@@ -77,13 +78,13 @@ def shared_prefixes(
 
 
 class _Search(NamedTuple):
-    """Down the tree that the tables form."""
+    """The search walks down the tree that the block tables form."""
 
     blocks: dict[int, Blocks]
     block_size: int
 
     def below_fork(self, members: Sequence[int], depth: int, forks: int) -> list[SharedPrefix]:
-        """The best groups among those that still agree in their block at `depth`."""
+        """Return the best groups among the members that agree in their block at `depth`."""
         branches = defaultdict(list)
         for index in members:
             if len(self.blocks[index]) > depth:
@@ -92,17 +93,17 @@ class _Search(NamedTuple):
         return [prefix for branch in shared for prefix in self._best(branch, forks + 1)]
 
     def _best(self, members: Sequence[int], forks: int) -> list[SharedPrefix]:
-        """One group of them all, or smaller groups with longer prefixes."""
+        """Return one group of all members, or smaller groups with longer prefixes if better."""
         depth = _common_length([self.blocks[index] for index in members])
         together = SharedPrefix(members, keys=depth * self.block_size)
-        apart = self.below_fork(members, depth, forks) if forks < MOST_FORKS else []
+        apart = self.below_fork(members, depth, forks) if forks < MAX_FORKS else []
         if together.keys >= LEAST_SHARED_KEYS and together.saved_keys >= _saved(apart):
             return [together]
         return apart
 
 
 def _common_length(tables: Sequence[Blocks]) -> int:
-    """What the first and the last in order have in common, all have."""
+    """Return the length of the tables' common prefix: that of the first and last in order."""
     first = min(tables)
     differences = compress(count(), map(ne, first, max(tables)))
     return next(differences, len(first))

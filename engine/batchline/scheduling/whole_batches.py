@@ -2,19 +2,18 @@
 
 With `pad_batches`, filler brings each prompt up to the longest, and a finished request rides along,
 decoding filler. Filler follows a request's own tokens in its own blocks. To an executor it is
-tokens like any other, so it is really computed; to `commit` it is a wrong guess, and is dropped.
+tokens like any other, so it is really computed; to `commit` it is a rejected draft, and dropped.
 """
 
 import math
 from dataclasses import dataclass
 
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.draft import Draft
 from batchline.scheduling.hooks import Hooks
-from batchline.scheduling.memory import KvMemory
+from batchline.scheduling.kv_cache import KvCacheManager
 from batchline.scheduling.plan import Load, Span
 from batchline.scheduling.request import Request
-from batchline.scheduling.scheduler import Scheduler
+from batchline.scheduling.scheduler import PendingPlan, Scheduler
 
 FILLER = 0
 
@@ -28,16 +27,12 @@ class Padding:
 
 class WholeBatchScheduler(Scheduler):
     def __init__(
-        self,
-        config: SchedulerConfig,
-        hooks: Hooks,
-        memory: KvMemory,
-        max_model_len: int,
+        self, config: SchedulerConfig, hooks: Hooks, memory: KvCacheManager, max_model_len: int
     ) -> None:
         super().__init__(config, hooks, memory, max_model_len)
         self._held: dict[Request, None] = {}  # finished, and returned when the batch drains
         self._padding: dict[Request, Padding] = {}
-        self._riders: list[Request] = []  # of the step being planned
+        self._finished_rows: list[Request] = []  # that decode filler in the step being planned
 
     def abort(self, request: Request) -> None:
         super().abort(request)
@@ -63,47 +58,49 @@ class WholeBatchScheduler(Scheduler):
             request.release_tokens(now)
         return finished
 
-    def _fill(self, draft: Draft, more_arrivals: bool) -> None:
-        self._riders = []
-        if not self.running and draft.now >= self._admission_time(more_arrivals):
-            self._start_batch(draft)
+    def _fill(self, pending: PendingPlan, more_arrivals: bool) -> None:
+        self._finished_rows = []
+        if not self.running and pending.now >= self._admission_time(more_arrivals):
+            self._start_batch(pending)
         if in_prompt := [request for request in self.running if self._is_in_prompt(request)]:
-            self._continue(draft, in_prompt)
+            self._continue(pending, in_prompt)
             return
         # Once every prompt and its filler is done, the batch decodes in lockstep.
-        self._continue(draft, [request for request in self.running if not request.finish_reason])
-        if not draft.spans:
+        self._continue(pending, [request for request in self.running if not request.finish_reason])
+        if not pending.spans:
             return  # the last tokens are on their way, so there is nobody to ride along with
         if self.config.pad_batches:
-            self._ride_along(draft)
+            self._pad_finished_rows(pending)
 
-    def _ride_along(self, draft: Draft) -> None:
-        self._riders = [each for each in self.running if each.finish_reason or each in draft.ending]
-        for request in self._riders:
+    def _pad_finished_rows(self, pending: PendingPlan) -> None:
+        self._finished_rows = [
+            each for each in self.running if each.finish_reason or each in pending.ending
+        ]
+        for request in self._finished_rows:
             self._padding[request].due = 1
-        self._continue(draft, self._riders)
-        for request in self._riders:
+        self._continue(pending, self._finished_rows)
+        for request in self._finished_rows:
             self._padding[request].due = 0  # one that found no block sits this step out
 
-    def _load(self, draft: Draft) -> Load:
-        riding = sum(request.id in draft.spans for request in self._riders)
-        return super()._load(draft)._replace(finished_rows=riding)
+    def _load(self, pending: PendingPlan) -> Load:
+        riding = sum(request.id in pending.spans for request in self._finished_rows)
+        return super()._load(pending)._replace(finished_rows=riding)
 
     def _is_in_prompt(self, request: Request) -> bool:
         padding = self._padding[request]
         return padding.due > 0 or request.num_scheduled < padding.prompt_end
 
-    def _start_batch(self, draft: Draft) -> None:
+    def _start_batch(self, pending: PendingPlan) -> None:
         batch, sizes = self._take_batch()
         longest = max(request.num_tokens for request in batch)
         self._padding.clear()
         for request, tokens in zip(batch, sizes, strict=True):
-            self._seat(draft, request, tokens)
+            self._allocate(pending, request, tokens)
             due = longest - request.num_tokens if self.config.pad_batches else 0
             self._padding[request] = Padding(prompt_end=request.num_tokens, due=due)
 
     def _take_batch(self) -> tuple[list[Request], list[int]]:
-        """As many waiting requests as fit, and the number of tokens that each reserves."""
+        """Dequeue as many requests as fit, and return them with the tokens that each reserves."""
         batch: list[Request] = []
         sizes: list[int] = []
         tokens = 0
@@ -116,40 +113,40 @@ class WholeBatchScheduler(Scheduler):
                 wanted = [self.limits.reservation(tokens, tokens_left)] * (len(batch) + 1)
             else:
                 wanted = [*sizes, self.limits.reservation(request.num_tokens, request.tokens_left)]
-            if not self.memory.have_room(wanted):
+            if not self.memory.can_allocate(wanted):
                 break
             self.waiting.remove(request)
             batch.append(request)
             sizes = wanted
         return batch, sizes
 
-    def _schedule(self, draft: Draft, request: Request) -> None:
+    def _schedule(self, pending: PendingPlan, request: Request) -> None:
         padding = self._padding[request]
         prompt_left = max(0, padding.prompt_end - request.num_scheduled)
         if prompt_left or not padding.due:
             padding.done = 0  # its own tokens overwrite the filler
         if not padding.due:
-            super()._schedule(draft, request)
+            super()._schedule(pending, request)
             return
         # With filler due, it goes no further than its prompt, so as not to run ahead of the batch.
-        own = min(prompt_left, draft.budget)
-        filler = min(padding.due, draft.budget - own)
+        own = min(prompt_left, pending.budget)
+        filler = min(padding.due, pending.budget - own)
         end = request.num_scheduled + own + padding.done + filler
-        if own + filler and self._grow(draft, request, end):
-            draft.add(request, _with_filler(request.schedule(own), filler, end))
+        if own + filler and self._grow(pending, request, end):
+            pending.add(request, _with_filler(request.schedule(own), filler, end))
             padding.due -= filler
             padding.done += filler
 
     def _victim(self) -> Request:
-        """Padding gives way before real work does."""
-        riders = (request for request in reversed(self.running) if request.finish_reason)
-        return next(riders, None) or super()._victim()
+        """Choose a finished request that only decodes filler, before any that does real work."""
+        finished = (request for request in reversed(self.running) if request.finish_reason)
+        return next(finished, None) or super()._victim()
 
-    def _evict(self, draft: Draft, victim: Request) -> None:
+    def _preempt(self, pending: PendingPlan, victim: Request) -> None:
         if victim.finish_reason:
-            self._vacate(victim)
+            self._free(victim)
         else:
-            super()._evict(draft, victim)
+            super()._preempt(pending, victim)
 
     def _release(self, advanced: list[Request], now: float) -> list[Request]:
         for request in advanced:
@@ -158,14 +155,14 @@ class WholeBatchScheduler(Scheduler):
             elif request.finish_reason:
                 self._held[request] = None
             if request.finish_reason and not self.config.pad_batches:
-                self._vacate(request)
+                self._free(request)
         self._drain_if_done()
         return advanced if self.config.stream_early else self.collect(now)
 
     def _drain_if_done(self) -> None:
         if all(request.finish_reason for request in self.running):
             for request in list(self.running):
-                self._vacate(request)
+                self._free(request)
 
 
 def _with_filler(span: Span, count: int, end: int) -> Span:

@@ -1,1 +1,1 @@
-"""Checks of the scheduler that need no model: for our policies, and for a user's."""
+"""These checks of the scheduler need no model. They serve our policies and a user's."""

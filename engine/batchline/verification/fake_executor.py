@@ -45,7 +45,7 @@ class FakeExecutor:
     def __init__(
         self, block_size: int, clock: Clock, step_s: float, windows: Sequence[int | None] = (None,)
     ) -> None:
-        """`windows`: of each group of layers, and at least 2."""
+        """Each group of layers has an entry in `windows`, which is None or at least 2."""
         self.windows = windows
         self.block_size = block_size
         self.clock = clock
@@ -77,8 +77,8 @@ class FakeExecutor:
         own = span.useful + span.recomputed
         # By the index of their last token. The cached tokens end at -1.
         contexts = {-1: self.read_context(span) if own else NOT_ITS_OWN}
-        of_guesses = span.guesses.parents if span.guesses else ()
-        parents = [*range(-1, len(span.tokens) - len(of_guesses) - 1), *of_guesses]
+        draft_parents = span.guesses.parents if span.guesses else ()
+        parents = [*range(-1, len(span.tokens) - len(draft_parents) - 1), *draft_parents]
         positions = {-1: span.start - 1}
         sampled = []
         for index, (token, parent) in enumerate(zip(span.tokens, parents, strict=True)):
@@ -92,7 +92,7 @@ class FakeExecutor:
         return SpanResult() if span.sample_at is None else self.result_of(span, sampled)
 
     def result_of(self, span: Span, sampled: list[int]) -> SpanResult:
-        """`sampled` has the successor of each of the span's tokens."""
+        """Return a span's result, given the successor of each of its tokens."""
         return SpanResult(tokens=tuple(sampled[index] for index in span.sampled))
 
     def read_context(self, span: Span) -> Context:

@@ -23,7 +23,7 @@ from batchline.scheduling.config import SchedulerConfig
 from batchline.verification.fake_executor import FakeExecutor, expected_output
 
 CONTEXT = 24
-MOST_TURNS = 5000  # to finish what is left
+MAX_TURNS = 5000  # to finish what is left
 WINDOWS = [(None,), (None,), (2,), (5,), (None, 3), (None, 6, 2)]  # of a model's groups of layers
 
 Variant = Mapping[str, Any]  # scheduling settings
@@ -46,7 +46,7 @@ ARRIVAL = st.builds(
 def check_policy(
     policy: str | type, policy_args: Mapping[str, Any] | None = None, examples: int = 100
 ) -> None:
-    """Raises if a request is lost, stalls or gets other tokens than under `continuous`.
+    """Raise if a request is lost, stalls or gets other tokens than under `continuous`.
 
     The error's notes hold the shortest run that fails. The runs are the same every time.
     """
@@ -156,14 +156,14 @@ class Twins(RuleBasedStateMachine):
             assert len(endings) == len(limits), "the policy changed a request's output"
 
     def _finish(self, engine: Engine) -> None:
-        for _ in range(MOST_TURNS):
+        for _ in range(MAX_TURNS):
             if not engine.has_work():
                 return
             if step := engine.step():
                 self._check_step(engine, step)
             else:
                 engine.wait_for_work()
-        raise AssertionError(f"requests are still open after {MOST_TURNS} steps")
+        raise AssertionError(f"requests are still open after {MAX_TURNS} steps")
 
     def _check_step(self, engine: Engine, step: Step) -> None:
         config = engine.scheduler.config

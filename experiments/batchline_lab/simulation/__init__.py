@@ -1,1 +1,1 @@
-"""A GPU cost model that stands in for the real one, on a virtual clock. Loads no torch."""
+"""A cost model stands in for the GPU, on a virtual clock. Nothing here loads torch."""

@@ -1,4 +1,4 @@
-"""The time of a step, from its real composition, and the KV capacity that the weights leave."""
+"""Prices a step from its real composition, and sizes the KV pool that the weights leave."""
 
 import math
 from collections import Counter
@@ -16,39 +16,20 @@ from batchline.spec.memory import GIB, ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec
 from batchline.spec.sharding import shard
 from batchline_lab.simulation import operators
-from batchline_lab.simulation.attention_work import AttentionWork, attention_work
-from batchline_lab.simulation.cascade import CascadeCurves, CascadeWork
 from batchline_lab.simulation.hardware import Hardware, Overhead
 from batchline_lab.simulation.operators import Roofline
-from batchline_lab.simulation.token_costs import LayerCost, TokenCosts
-from batchline_lab.simulation.weights import weight_format
+from batchline_lab.simulation.step_work import AttentionWork, CascadeWork, StepWork, attention_work
+from batchline_lab.simulation.token_costs import LayerCost, TokenCosts, weight_format
 
 # Raise it with any change of code that prices a step differently: a comparison then warns of it.
 COST_MODEL_VERSION = 2
 RUNTIME_BYTES = GIB  # an allowance for the CUDA context, graphs and communication buffers
 BYTES_PER_LOGIT = 8  # two float32 copies. With it the pool is within 10% of a recorded vLLM's
-LEAST_STEP_S = 1e-9
-GRAPH_TOKENS = 512  # in vLLM's largest CUDA graph
+MIN_STEP_S = 1e-9
 FLASH_BLOCK = 16  # FlashAttention takes blocks of a multiple of this many tokens
 # Roughly: projections, each with its input's quantisation, norms, attention and all-reduces.
 DENSE_LAYER_KERNELS = 16
 EXPERT_LAYER_KERNELS = 24  # with routing, sorting and summing
-
-
-class StepWork(NamedTuple):
-    """All that a step's cost depends on."""
-
-    spans: int
-    samples: int  # spans that need logits
-    useful_tokens: int
-    attention: Sequence[AttentionWork]  # for each of the model's `windows`
-    cascade: CascadeWork | None = None  # of the layers with the widest window
-
-    @property
-    def is_eager(self) -> bool:
-        """No CUDA graph holds it, so the host launches its kernels one by one."""
-        tokens = self.attention[0]
-        return tokens.queries > 0 and tokens.queries + tokens.decodes > GRAPH_TOKENS
 
 
 class StepCost(NamedTuple):
@@ -59,7 +40,7 @@ class StepCost(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """What an engine's overheads multiply in each step of a model."""
+    """An engine's overheads are multiplied by these counts in each step of a model."""
 
     layers: int
     expert_layers: int
@@ -67,7 +48,7 @@ class Counts(NamedTuple):
     kernels: int
 
 
-class AlikeLayers(NamedTuple):
+class LayerGroup(NamedTuple):
     """Layers with one spec cost the same, so they are priced once."""
 
     number: int
@@ -110,24 +91,15 @@ class CostModel:
             cache=hardware.element_bytes if kv_dtype == "auto" else 1,
             logit=BYTES_PER_LOGIT,
         )
-        self._prefill = hardware.curve("prefill_attention", quantised=kv_dtype != "auto")
-        self._decode = hardware.curve("decode_attention", quantised=kv_dtype != "auto")
+        suffix = "" if kv_dtype == "auto" else "_fp8"
+        self._prefill = hardware.first_curve(f"prefill_attention{suffix}", "prefill_attention")
+        self._decode = hardware.first_curve(f"decode_attention{suffix}", "decode_attention")
         self._mixed_decode = hardware.operators.get("decode_attention_mixed", self._decode)
-        self._cascade = CascadeCurves(
-            prefill=self._prefill,
-            decode=self._decode,
-            elementwise=hardware.operators["elementwise"],
-            element_bytes=hardware.element_bytes,
-        )
         self._by_tokens = TokenCosts(
-            shard=self._shard,
-            hardware=hardware,
-            weights=self.weights,
-            gpus=self.gpus,
-            expert_spread=overhead.expert_spread,
+            self._shard, hardware, self.weights, self.gpus, overhead.expert_spread
         )
 
-        self._layers = [self._alike(*counted) for counted in Counter(self._shard.layers).items()]
+        self._layers = [self._group(*counted) for counted in Counter(self._shard.layers).items()]
         self.windows = [layers.window for layers in self._layers]
         self.is_uniform = self.windows == [None]  # its layers are alike, and have no window
         self._head_seconds = cache(partial(self._by_tokens.head_seconds, whole_vocab=spec.vocab))
@@ -139,7 +111,7 @@ class CostModel:
             overhead.per_expert_layer * self.counts.expert_layers
             + overhead.per_exchange * self.counts.exchanges
         )
-        if min(self.step([synthetic_span(0, tokens)]).seconds for tokens in (1, 2)) < LEAST_STEP_S:
+        if min(self.step([synthetic_span(0, tokens)]).seconds for tokens in (1, 2)) < MIN_STEP_S:
             raise SettingError(f"the {hardware.name} profile's costs give a step no time")
 
     def count_blocks(self, config: EngineConfig, draft: "CostModel | None" = None) -> int:
@@ -168,7 +140,7 @@ class CostModel:
     def decodes(self, rows: int, keys: int) -> Iterator[tuple[float, float, float, float]]:
         """Yield the `StepCost` fields of endless steps of decodes, with `keys` cached at first.
 
-        It is `price` to the last bit, and quicker, for `is_uniform` models.
+        For `is_uniform` models it equals `price` to the last bit. The fast-forward uses it.
         """
         (layers,) = self._layers
         rest = layers.beside_attention(rows)
@@ -201,18 +173,18 @@ class CostModel:
         bytes_read = 0.0
         for layers, attention in zip(self._layers, work.attention, strict=True):
             if (shared := work.cascade) and layers.window == widest_window(self.windows):
-                seconds += layers.number * self._cascade.time(layers.heads, shared)
+                seconds += layers.number * self._time_cascade(layers.heads, shared)
                 bytes_read += layers.number * layers.kv_bytes_per_token * shared.keys
                 attention = attention._replace(decode_keys=attention.decode_keys - shared.pairs)
             rest = layers.beside_attention(
-                attention.decodes + attention.guesses + attention.queries
+                attention.decodes + attention.draft_tokens + attention.queries
             )
             pair_flops = 4 * layers.heads.query * self.gpus * layers.heads.dim
             kv_bytes = layers.kv_bytes_per_token * (attention.keys + attention.decode_keys)
             seconds += layers.number * self._with_attention(rest.seconds, layers.heads, attention)
             flops += layers.number * pair_flops * attention.useful_pairs
             bytes_read += layers.number * (rest.weight_bytes + kv_bytes)
-        rows = work.samples + work.attention[0].guesses  # of logits
+        rows = work.samples + work.attention[0].draft_tokens  # of logits
         if work.samples:
             seconds += self._head_seconds(rows)
             flops += work.samples * self._head_flops
@@ -232,9 +204,9 @@ class CostModel:
             bytes_read=bytes_read,
         )
 
-    def _alike(self, layer: LayerSpec, number: int) -> AlikeLayers:
+    def _group(self, layer: LayerSpec, number: int) -> LayerGroup:
         attention = layer.attention
-        return AlikeLayers(
+        return LayerGroup(
             number=number,
             window=attention.window,
             heads=operators.Heads(
@@ -250,11 +222,7 @@ class CostModel:
     def _with_attention(self, seconds: float, heads: operators.Heads, work: AttentionWork) -> float:
         if work.queries:
             prefill = operators.prefill_attention(
-                heads,
-                queries=work.queries,
-                keys=work.keys,
-                pairs=work.pairs,
-                longest=work.longest,
+                heads, queries=work.queries, keys=work.keys, pairs=work.pairs, longest=work.longest
             )
             seconds += self._prefill.time(prefill)
         if work.decodes:
@@ -270,6 +238,22 @@ class CostModel:
         if (paging := self.hardware.paging) and self.block_size % FLASH_BLOCK:
             seconds += paging.per_reread_byte * decode.bytes * (heads.query / heads.kv - 1)
         return seconds
+
+    def _time_cascade(self, heads: operators.Heads, work: CascadeWork) -> float:
+        """Return one layer's seconds for the pass over shared prefixes, and the merge with tails.
+
+        A few members make a decode with more heads, and many a prefill. The faster is taken.
+        """
+        as_decode = operators.decode_attention(heads, seqs=work.prefixes, keys=work.keys)
+        as_prefill = operators.prefill_attention(
+            heads, queries=work.members, keys=work.keys, pairs=work.pairs, longest=as_decode.depth
+        )
+        as_decode = as_decode._replace(flops=as_prefill.flops)
+        attention = min(self._decode.time(as_decode), self._prefill.time(as_prefill))
+        rows = work.members * heads.query * heads.dim * self.hardware.element_bytes
+        gather = self.hardware.operators["elementwise"].time(operators.Work(bytes=2 * rows))
+        merge = self.hardware.operators["elementwise"].time(operators.Work(bytes=3 * rows))
+        return gather + attention + merge
 
     def _time_block_tables(self, decode_keys: float) -> float:
         paging = self.hardware.paging
@@ -289,7 +273,7 @@ def _count(spec: ModelSpec, gpus: int) -> Counts:
 
 
 def _parameters_used(layer: LayerSpec, hidden: int) -> int:
-    """By one token, which passes over the experts that it is not sent to."""
+    """Return the parameters that one token uses, without the experts that it is not sent to."""
     parameters = layer.attention.parameters(hidden) + layer.mlp.parameters(hidden)
     if isinstance(layer.mlp, ExpertMlpSpec):
         parameters -= (layer.mlp.experts - layer.mlp.active) * layer.mlp.expert.parameters(hidden)

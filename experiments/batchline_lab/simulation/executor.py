@@ -1,27 +1,32 @@
+"""The simulated executor and drafter compute nothing, and move a virtual clock by a step's cost.
+
+The target model's every token is 0, so a draft token is accepted if it is 0.
+"""
+
 import math
-from array import array
-from collections.abc import Sequence
+import random
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from batchline.clock import VirtualClock
 from batchline.config import EngineConfig
 from batchline.engine import Engine, Executed
 from batchline.scheduling import make_scheduler
-from batchline.scheduling.plan import Plan, SpanResult
+from batchline.scheduling.plan import Plan, Span, SpanResult
 from batchline.scheduling.shared_prefixes import CascadeRule
 from batchline.spec.cache_layout import cache_layout
-from batchline_lab.simulation.cascade import cascade_work
+from batchline.speculation.draft_model import ModelDrafter
 from batchline_lab.simulation.cost_model import CostModel
-from batchline_lab.simulation.speculation import Speculation, simulated_drafter
+from batchline_lab.simulation.step_work import cascade_work
 
 NO_TOKEN = SpanResult()
 TOKEN_ZERO = SpanResult(tokens=(0,))
+ACCEPTED = 0
+REJECTED = 1  # and upwards, for branches that must differ
 
 
 class Utilisation(NamedTuple):
-    """Shares of the data sheet's peaks."""
+    """Utilisation is a share of the data sheet's peaks."""
 
     flops: float
     bandwidth: float
@@ -29,26 +34,16 @@ class Utilisation(NamedTuple):
 
 @dataclass(slots=True)
 class SimulatedStep:
-    plan: Plan
+    results: list[SpanResult]
     end: float
     clock: VirtualClock
 
     def result(self) -> Executed:
         self.clock.wait_until(self.end)
-        return Executed(zero_tokens(self.plan))
-
-
-class Timeline(NamedTuple):
-    """Consecutive steps' times, as `Engine.step` would record them."""
-
-    starts: "array[float]"
-    model_s: "array[float]"
-    ends: "array[float]"
+        return Executed(self.results)
 
 
 class SimulatedExecutor:
-    """Computes nothing: a step takes the time that it would cost, and every token is 0."""
-
     def __init__(
         self,
         costs: CostModel,
@@ -59,79 +54,26 @@ class SimulatedExecutor:
         self.costs = costs
         self.clock = clock
         self._overlap = overlap
-        self._cascade = cascade
+        self.cascade = cascade
         self.busy_until = -math.inf
-        self._useful_flops = 0.0
-        self._bytes_read = 0.0
+        self.useful_flops = 0.0
+        self.bytes_read = 0.0
 
     def submit(self, plan: Plan) -> SimulatedStep:
-        shared = cascade_work(plan.spans, self._cascade) if self._cascade else None
+        shared = cascade_work(plan.spans, self.cascade) if self.cascade else None
         cost = self.costs.step(plan.spans, shared)
         # Under overlap the host does its share now, while the device is on the step before.
         ahead_s = cost.host_seconds if self._overlap else 0.0
         self.clock.wait_until(self.clock.now() + ahead_s)
         self.busy_until = max(self.busy_until, self.clock.now()) + (cost.seconds - ahead_s)
-        self._useful_flops += cost.useful_flops
-        self._bytes_read += cost.bytes_read
-        return SimulatedStep(plan, self.busy_until, self.clock)
-
-    @property
-    def prices_decodes_by_keys(self) -> bool:
-        """Their number and the sum of their contexts are then all that matters."""
-        return self._cascade is None and self.costs.is_uniform
-
-    def run_decodes(self, cached: Sequence[int], max_steps: int, until: float) -> Timeline:
-        """Run one step after another, and at least one, until that time."""
-        now = self.clock.now()
-        starts, model_s, ends = timeline = Timeline(array("d"), array("d"), array("d"))
-        costs = self.costs.decodes(rows=len(cached), keys=sum(cached))
-        for seconds, _, flops, bytes_read in islice(costs, max_steps):
-            self._useful_flops += flops
-            self._bytes_read += bytes_read
-            starts.append(now)
-            model_s.append((now + seconds) - now)
-            now += seconds
-            ends.append(now)
-            if now >= until:
-                break
-        self.busy_until = now
-        self.clock.wait_until(now)
-        return timeline
-
-    def overlap_decodes(
-        self, cached: Sequence[int], max_steps: int, until: float, start: float, submitted: float
-    ) -> Timeline:
-        """Follow the step in flight, which has that `start` and `submitted`, with more like it.
-
-        The last stays in flight, so it has no end yet, and its `model_s` lacks the wait for it.
-        """
-        now = self.clock.now()
-        busy_until = self.busy_until
-        starts = array("d", [start])
-        model_s = array("d", [submitted - start])
-        ends = array("d")
-        costs = self.costs.decodes(rows=len(cached), keys=sum(cached) + len(cached))
-        for seconds, host_s, flops, bytes_read in islice(costs, max_steps - 1):
-            self._useful_flops += flops
-            self._bytes_read += bytes_read
-            starts.append(now)
-            submitted = now + host_s
-            end = busy_until if busy_until > submitted else submitted  # of the step before
-            model_s[-1] += end - submitted
-            model_s.append(submitted - now)
-            ends.append(end)
-            busy_until = end + (seconds - host_s)
-            now = end
-            if now >= until:
-                break
-        self.busy_until = busy_until
-        self.clock.wait_until(now)
-        return Timeline(starts, model_s, ends)
+        self.useful_flops += cost.useful_flops
+        self.bytes_read += cost.bytes_read
+        return SimulatedStep(zero_tokens(plan), self.busy_until, self.clock)
 
     def utilisation(self, seconds: float) -> Utilisation:
         return Utilisation(
-            flops=self._useful_flops / (seconds * self.costs.peak_flops),
-            bandwidth=self._bytes_read / (seconds * self.costs.hardware.peak_bandwidth),
+            flops=self.useful_flops / (seconds * self.costs.peak_flops),
+            bandwidth=self.bytes_read / (seconds * self.costs.hardware.peak_bandwidth),
         )
 
 
@@ -139,6 +81,38 @@ def zero_tokens(plan: Plan) -> list[SpanResult]:
     if plan.room:
         return [SpanResult(tokens=(0,) * len(span.sampled)) for span in plan.spans]
     return [NO_TOKEN if span.sample_at is None else TOKEN_ZERO for span in plan.spans]
+
+
+class Speculation(NamedTuple):
+    acceptance_rate: float
+    draft_costs: CostModel | None  # None for n-grams, which take no time
+
+
+class SimulatedDraftExecutor:
+    """Stands in for a draft model's executor, and is right at the acceptance rate."""
+
+    def __init__(self, speculation: Speculation, clock: VirtualClock, seed: int) -> None:
+        self._speculation = speculation
+        self._clock = clock
+        self._random = random.Random(seed)
+
+    def submit(self, plan: Plan) -> SimulatedStep:
+        if costs := self._speculation.draft_costs:
+            self._clock.wait_until(self._clock.now() + costs.step(plan.spans).seconds)
+        results = [self._sample(span) for span in plan.spans]
+        return SimulatedStep(results, self._clock.now(), self._clock)
+
+    def _sample(self, span: Span) -> SpanResult:
+        tokens = [self._draw(REJECTED) for _ in span.sampled]
+        if not (tokens and span.params.logprobs):
+            return SpanResult(tokens)
+        choices = list(tokens)
+        for rejected in range(REJECTED + 1, REJECTED + span.params.logprobs):
+            choices.append(rejected if ACCEPTED in choices else self._draw(rejected))
+        return SpanResult(tokens, logprobs=[dict.fromkeys(choices, 0.0)])
+
+    def _draw(self, rejected: int) -> int:
+        return ACCEPTED if self._random.random() < self._speculation.acceptance_rate else rejected
 
 
 def simulated_engine(
@@ -157,5 +131,11 @@ def simulated_engine(
     if config.cascade:
         cascade = costs.cascade_rule(config.block_size)._replace(layer_groups=len(windows))
     executor = SimulatedExecutor(costs, clock, overlap, cascade)
-    drafter = simulated_drafter(config, speculation, clock) if speculation else None
+    drafter = None
+    if speculation:
+        drafter = ModelDrafter(
+            executor=SimulatedDraftExecutor(speculation, clock, config.seed),
+            branches=config.draft_branches,
+            has_cache=speculation.draft_costs is not None,
+        )
     return Engine(scheduler, executor, clock, overlap=overlap, drafter=drafter)

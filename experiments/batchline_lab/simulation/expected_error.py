@@ -1,6 +1,6 @@
-"""The error to expect of a simulated result, and what puts a result outside the validation.
+"""Says what error to expect of a simulated result, and what puts it outside the validation.
 
-bench/calibrate.py writes the figures, from fits that left out a whole model or card at a time.
+bench/calibrate.py writes the figures, from fits that left out a whole model or GPU at a time.
 """
 
 from collections.abc import Iterator
@@ -9,8 +9,16 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from batchline.config import EngineConfig
+from batchline.spec.model import ModelSpec
 from batchline_lab.simulation.cost_model import FLASH_BLOCK, CostModel
-from batchline_lab.simulation.hardware import CARDS, PROFILES, Basis, ProfileFile, load_hardware
+from batchline_lab.simulation.hardware import (
+    BUILT_IN_GPUS,
+    PROFILES,
+    Basis,
+    ProfileFile,
+    load_hardware,
+)
+from batchline_lab.simulation.token_costs import WeightFormat
 
 VALIDATION = PROFILES / "validation.json"
 # Settings that every validated run had at its default, and that change what a step costs.
@@ -26,7 +34,7 @@ ONLY_AT_DEFAULT = (
 
 
 class Errors(BaseModel):
-    """Absolute and relative, of a run's mean."""
+    """These are percentiles of the absolute relative error in a run's mean."""
 
     runs: int
     median: float
@@ -47,9 +55,9 @@ class Coverage(BaseModel):
     gpus: list[int]
     head_dims: list[int]
     chunk_sizes: list[int]
-    fewest_parameters: int  # in a model's layers
-    most_parameters: int
-    most_running: int
+    min_parameters: int  # in a model's layers
+    max_parameters: int
+    max_running: int
     longest_request: int
 
 
@@ -64,7 +72,7 @@ class RunSize(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """No errors are known for a profile of one's own timings."""
+    """An expectation has no errors for a profile of the user's own timings."""
 
     tpot: Errors | None
     ttft: Errors | None
@@ -76,7 +84,7 @@ def expect(
 ) -> Expectation:
     validation = Validation.model_validate_json(VALIDATION.read_bytes())
     hardware = costs.hardware
-    is_built_in = hardware.name in CARDS and hardware == load_hardware(hardware.name)
+    is_built_in = hardware.name in BUILT_IN_GPUS and hardware == load_hardware(hardware.name)
     is_scaled = hardware.basis in ("data sheet", "gpu suite")
     if not (is_built_in or is_scaled):
         return Expectation(tpot=None, ttft=None, outside=["this hardware profile"])
@@ -99,8 +107,8 @@ def expect(
     return Expectation(tpot=(alike or same_mode).tpot, ttft=same_mode.ttft, outside=outside)
 
 
-def on_block_size(costs: CostModel) -> str | None:
-    """For a block size that the curves were not timed with."""
+def block_size_note(costs: CostModel) -> str | None:
+    """Return a note for the user if the curves were not timed with this block size."""
     if costs.block_size == FLASH_BLOCK:
         return None
     if costs.hardware.paging is None:
@@ -114,12 +122,24 @@ def on_block_size(costs: CostModel) -> str | None:
     )
 
 
+def quantised_checkpoint_note(spec: ModelSpec, weights: WeightFormat) -> str | None:
+    """Return a note for the user where `weight_dtype` may not mean what its name says."""
+    if spec.quantisation is not None and weights.name == "bf16":
+        return (
+            f"The checkpoint's {spec.quantisation} weights are priced as unpacked to 16 bits. "
+            "weight_dtype=fp8 prices them as they are stored."
+        )
+    if weights.name == "mxfp4":
+        return "The checkpoint is priced as stored: experts in MXFP4, and the rest in 16 bits."
+    return None
+
+
 def _unseen_in_model(costs: CostModel, covers: Coverage) -> Iterator[str]:
     attentions = {layer.attention for layer in costs.spec.layers}
-    if costs.spec.layer_parameters < covers.fewest_parameters:
-        yield f"a model with under {covers.fewest_parameters / 1e9:.0f} B parameters in its layers"
-    if costs.spec.layer_parameters > covers.most_parameters:
-        yield f"a model with over {covers.most_parameters / 1e9:.0f} B parameters in its layers"
+    if costs.spec.layer_parameters < covers.min_parameters:
+        yield f"a model with under {covers.min_parameters / 1e9:.0f} B parameters in its layers"
+    if costs.spec.layer_parameters > covers.max_parameters:
+        yield f"a model with over {covers.max_parameters / 1e9:.0f} B parameters in its layers"
     if any(attention.window for attention in attentions):
         yield "sliding windows"
     for head_dim in sorted({attention.head_dim for attention in attentions} - {*covers.head_dims}):
@@ -139,7 +159,8 @@ def _unseen_in_settings(config: EngineConfig, size: RunSize, covers: Coverage) -
         yield f"a chunk_size other than {' or '.join(map(str, covers.chunk_sizes))}"
     if config.kv_dtype == "int8":
         yield "kv_dtype=int8"
-    if size.most_running > covers.most_running:
-        yield f"over {covers.most_running:,} requests at once"
+    if size.most_running > covers.max_running:
+        yield f"over {covers.max_running:,} requests at once"
     if size.longest_request > covers.longest_request:
         yield f"requests of over {covers.longest_request:,} tokens"
+on_block_size = block_size_note  # MOVED

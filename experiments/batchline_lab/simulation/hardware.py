@@ -1,10 +1,9 @@
-"""Hardware profiles and engine overheads: files of coefficients that bench/calibrate.py fits."""
+"""Reads and writes hardware profiles and engine overheads, which bench/calibrate.py fits."""
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -22,12 +21,11 @@ from batchline_lab.simulation.operators import Coefficient, Roofline, Seconds
 
 PROFILE_FORMAT_VERSION = 2
 PROFILES = Path(__file__).with_name("profiles")
-# By a profile's format. One of format 1 keeps the overheads, and so the results, that it had.
-ENGINE_OVERHEADS = {1: PROFILES / "engines_format_1.json", 2: PROFILES / "engines.json"}
-CARDS = ("h100", "h200", "b200", "a100", "rtx4090")
+ENGINE_OVERHEADS = PROFILES / "engines.json"
+BUILT_IN_GPUS = ("h100", "h200", "b200", "a100", "rtx4090")
 ENGINES = ("vllm", "trtllm", "sglang")
-MOST_PROFILE_BYTES = 2**20
-MOST_MEMORY_BYTES = 2**43
+MAX_MEMORY_BYTES = 2**43
+PEAK_DTYPES = ("bf16", "fp8")
 REQUIRED_OPERATORS = ("gemm", "prefill_attention", "decode_attention", "elementwise")
 OPTIONAL_OPERATORS = (
     "gemm_fp8",
@@ -42,6 +40,7 @@ OPTIONAL_OPERATORS = (
     "all_reduce_8",
 )
 
+Model = TypeVar("Model", bound=BaseModel)
 Basis = Literal["operator timings", "data sheet", "gpu suite", "engine steps"]
 
 
@@ -63,7 +62,7 @@ ByName = BeforeValidator(_not_a_list)
 
 
 class Overhead(NamedTuple):
-    """What no operator's timing shows, and only whole runs of an engine do. Times are seconds."""
+    """Overheads are the costs, in seconds, that only whole runs of an engine show."""
 
     # The host's time for a step, which overlap can hide.
     per_step: Seconds = 0.0
@@ -76,15 +75,11 @@ class Overhead(NamedTuple):
     # A step too large for a CUDA graph takes at least this long for each of its kernels.
     per_launch: Seconds = 0.0
     turnaround: Seconds = 0.0  # a client's, from an answer to its next request's arrival
-    expert_spread: Annotated[Coefficient, Field(le=10)] = 1.0  # see routing.py
-
-    def beyond_format_1(self) -> dict[str, float]:
-        plain = Overhead(self.per_step, self.per_sequence)._asdict()
-        return {name: value for name, value in self._asdict().items() if value != plain[name]}
+    expert_spread: Annotated[Coefficient, Field(le=10)] = 1.0  # see `experts_reached`
 
 
 class Paging(NamedTuple):
-    """What `block_size` costs a step's decodes, in seconds."""
+    """Paging is what `block_size` costs a step's decodes, in seconds."""
 
     per_block: Seconds = 0.0  # the host's, for an entry of a block table
     # Where FlashAttention cannot take the block size, each query head reads its keys for itself.
@@ -103,11 +98,14 @@ class ProfileFile(BaseModel):
             raise ValueError(f"{version} needs a newer Batchline")
         return version
 
-    @field_serializer("operators", "overheads", "engines", check_fields=False)
-    def _each_rounded(
-        self, named: Mapping[str, Roofline | Overhead]
-    ) -> dict[str, dict[str, float]]:
-        return {name: _rounded(numbers) for name, numbers in named.items()}
+    @field_serializer("operators", "overheads", "engines", "paging", check_fields=False)
+    def _rounded(self, value: object) -> object:
+        """Write each record of costs as an object, to four digits."""
+        if isinstance(value, Roofline | Overhead | Paging):
+            return {name: float(f"{cost:.4g}") for name, cost in value._asdict().items()}
+        if isinstance(value, dict):
+            return {name: self._rounded(costs) for name, costs in value.items()}
+        return value
 
     def save(self, path: Path) -> None:
         content = self.model_dump(exclude_none=True)
@@ -121,11 +119,11 @@ class EngineOverheads(ProfileFile):
 
 
 class Hardware(ProfileFile):
-    """docs/own-card.md describes the format."""
+    """A profile describes one GPU. docs/own-card.md gives the format."""
 
     name: str
     source: str  # whose kernels the coefficients describe
-    memory_bytes: Annotated[Count, Field(le=MOST_MEMORY_BYTES)]
+    memory_bytes: Annotated[Count, Field(le=MAX_MEMORY_BYTES)]
     peak_flops: dict[str, Rate]  # by weight dtype; for utilisation only, never for time
     peak_bandwidth: Rate
     element_bytes: Annotated[Count, Field(le=8)]
@@ -133,14 +131,9 @@ class Hardware(ProfileFile):
     operators: dict[str, Annotated[Roofline, ByName]]
     # By engine profile, where they differ from engines.json.
     overheads: dict[str, Annotated[Overhead, ByName]]
-    # Since format 2.
     basis: Basis | None = None  # what the curves were made from
-    link_bandwidth: Rate | None = None  # one way; only for scaling to another card
+    link_bandwidth: Rate | None = None  # one way; only for scaling to another GPU
     paging: Annotated[Paging, ByName] | None = None
-
-    @field_serializer("paging")
-    def _paging_rounded(self, paging: Paging | None) -> dict[str, float] | None:
-        return None if paging is None else _rounded(paging)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -151,39 +144,16 @@ class Hardware(ProfileFile):
             raise ValueError("peak_flops has no 'bf16'")
         return self
 
-    @model_validator(mode="after")
-    def _keeps_to_its_format(self) -> Self:
-        if self.format_version == 1:
-            newer = [name for own in self.overheads.values() for name in own.beyond_format_1()]
-            if self.paging is not None:
-                newer.append("paging")
-            if newer:
-                raise ValueError(f"{newer[0]} needs format_version 2")
-        elif unknown := self.operators.keys() - {*REQUIRED_OPERATORS, *OPTIONAL_OPERATORS}:
-            raise ValueError(f"operators has {min(unknown)!r}, which no step uses")
-        elif unknown := self.overheads.keys() - {*ENGINES}:
-            raise ValueError(f"overheads has {min(unknown)!r}, which is no engine_profile")
-        elif unknown := self.peak_flops.keys() - {"bf16", "fp8"}:
-            raise ValueError(f"peak_flops has {min(unknown)!r}, which is neither bf16 nor fp8")
-        return self
-
     @property
     def overlaps(self) -> bool:
-        """Whether a simulation overlaps steps by default, which is as the overheads were fitted.
-
-        Those of format 1, and those from our engine's steps, were fitted to steps run in turn.
-        """
-        return self.format_version > 1 and self.basis != "engine steps"
+        """Return whether steps overlap by default: not if the overheads were fitted without."""
+        return self.basis != "engine steps"
 
     def first_curve(self, *operators: str) -> Roofline:
         return next(self.operators[name] for name in operators if name in self.operators)
 
-    def curve(self, operator: str, quantised: bool) -> Roofline:
-        plain = self.operators[operator]
-        return self.operators.get(f"{operator}_fp8", plain) if quantised else plain
-
     def all_reduce(self, gpus: int) -> Roofline | None:
-        """That of the next power of two, since only those are measured."""
+        """Return the curve for the next power of two of GPUs, since only those are measured."""
         curve = self.operators.get(f"all_reduce_{1 << (gpus - 1).bit_length()}")
         if gpus > 1 and curve is None:
             raise SettingError(
@@ -192,8 +162,72 @@ class Hardware(ProfileFile):
         return curve
 
 
-def _rounded(numbers: Roofline | Overhead | Paging) -> dict[str, float]:
-    return {field: float(f"{value:.4g}") for field, value in numbers._asdict().items()}
+def load_hardware(gpu_or_path: str) -> Hardware:
+    path = Path(gpu_or_path).expanduser()
+    if gpu_or_path in BUILT_IN_GPUS:
+        path = PROFILES / f"{gpu_or_path}.json"
+    try:
+        profile = read_json(path, Hardware, max_mib=1)
+        if profile.format_version == 1:
+            profile = _migrate_format_1(profile)
+        if unknown := profile.operators.keys() - {*REQUIRED_OPERATORS, *OPTIONAL_OPERATORS}:
+            raise ValueError(f"operators has {min(unknown)!r}, which no step uses")
+        if unknown := profile.overheads.keys() - {*ENGINES}:
+            raise ValueError(f"overheads has {min(unknown)!r}, which is no engine_profile")
+        if unknown := profile.peak_flops.keys() - {*PEAK_DTYPES}:
+            raise ValueError(f"peak_flops has {min(unknown)!r}, which is neither bf16 nor fp8")
+    except ValueError as error:
+        message = f"hardware.path={gpu_or_path} is not a usable profile: {error}"
+        raise SettingError(message) from None
+    return profile
+
+
+def load_overhead(engine_profile: str, hardware: Hardware) -> Overhead:
+    engines = EngineOverheads.model_validate_json(ENGINE_OVERHEADS.read_bytes()).engines
+    require_choice("engine_profile", engine_profile, engines)
+    return hardware.overheads.get(engine_profile, engines[engine_profile])
+
+
+def _migrate_format_1(old: Hardware) -> Hardware:
+    """Return the format-2 profile that says outright what one of format 1 implied.
+
+    That format had its own default overheads, fitted without overlap, and ignored unknown names.
+    """
+    newer = ["paging"] if old.paging else []
+    for own in old.overheads.values():
+        plain = Overhead(own.per_step, own.per_sequence)
+        newer += [name for name in own._fields if getattr(own, name) != getattr(plain, name)]
+    if newer:
+        raise ValueError(f"{newer[0]} needs format_version 2")
+    implied = {
+        "vllm": Overhead(per_step=1.661e-3, per_sequence=8.456e-5),
+        "trtllm": Overhead(per_step=1.073e-3, per_sequence=1.631e-5),
+        "sglang": Overhead(per_step=2.981e-4, per_sequence=2.879e-5),
+    }
+    known = {*REQUIRED_OPERATORS, *OPTIONAL_OPERATORS}
+    changes = {
+        "format_version": 2,
+        "basis": "engine steps",
+        "overheads": {engine: old.overheads.get(engine, implied[engine]) for engine in ENGINES},
+        "operators": {name: curve for name, curve in old.operators.items() if name in known},
+        "peak_flops": {name: peak for name, peak in old.peak_flops.items() if name in PEAK_DTYPES},
+    }
+    return old.model_copy(update=changes)
+
+
+def read_json(path: Path, kind: type[Model], max_mib: int) -> Model:
+    """Read a user's file as `kind`, or raise a ValueError that names the first fault."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_mib * 2**20 + 1)
+        if len(content) > max_mib * 2**20:
+            raise ValueError(f"it is larger than {max_mib} MiB")
+        return kind.model_validate(json.loads(content, object_pairs_hook=_without_repeats))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()) from None
+    except (OSError, RecursionError) as error:
+        raise ValueError(str(error)) from None
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -201,33 +235,3 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if times > 1:
             raise ValueError(f"it gives {key!r} twice in one object")
     return dict(pairs)
-
-
-def load_hardware(card_or_path: str) -> Hardware:
-    path = Path(card_or_path).expanduser()
-    if card_or_path in CARDS:
-        path = PROFILES / f"{card_or_path}.json"
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_PROFILE_BYTES + 1)
-        if len(content) > MOST_PROFILE_BYTES:
-            raise ValueError("it is larger than 1 MiB")
-        return Hardware.model_validate(json.loads(content, object_pairs_hook=_without_repeats))
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = " ".join([".".join(map(str, first["loc"])), first["msg"]]).strip()
-    except (OSError, ValueError, RecursionError) as error:
-        cause = str(error)
-    raise SettingError(f"hardware.path={card_or_path} is not a usable profile: {cause}")
-
-
-def load_overhead(engine_profile: str, hardware: Hardware) -> Overhead:
-    path = ENGINE_OVERHEADS[hardware.format_version]
-    engines = EngineOverheads.model_validate_json(path.read_bytes()).engines
-    require_choice("engine_profile", engine_profile, engines)
-    return hardware.overheads.get(engine_profile, engines[engine_profile])
-
-
-def save_overheads(overheads: dict[str, Overhead], source: str) -> None:
-    file = EngineOverheads(format_version=PROFILE_FORMAT_VERSION, source=source, engines=overheads)
-    file.save(ENGINE_OVERHEADS[PROFILE_FORMAT_VERSION])

@@ -1,9 +1,11 @@
-"""The work in each operator of a step, and the curve that turns work into time."""
+"""Counts the work in each operator of a step, and turns work into time with a roofline."""
 
 import math
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
+
+from batchline.spec.layers import Matrix
 
 MAX_COST_S = 1000
 
@@ -19,7 +21,10 @@ class Work(NamedTuple):
 
 
 class Roofline(NamedTuple):
-    """Seconds. Memory and compute overlap: not at all at a `sharpness` of 1, wholly as it grows."""
+    """A curve gives an operator's time in seconds.
+
+    Memory and compute do not overlap at a `sharpness` of 1, and overlap wholly as it grows.
+    """
 
     fixed: Seconds = 0.0
     per_byte: Seconds = 0.0
@@ -43,7 +48,7 @@ class Roofline(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """One GPU's share of the attention heads."""
+    """These are the attention heads that one GPU holds."""
 
     query: int
     kv: int
@@ -51,18 +56,18 @@ class Heads(NamedTuple):
     kv_bytes: int
 
 
-def gemm(rows: int, outputs: int, inputs: int, weight_bytes: int, row_tile: int) -> Work:
+def gemm(rows: int, matrix: Matrix, weight_bytes: int, row_tile: int) -> Work:
     computed_rows = math.ceil(rows / row_tile) * row_tile
     return Work(
-        bytes=outputs * inputs * weight_bytes,
-        flops=2 * computed_rows * outputs * inputs,
-        items=rows * (inputs + outputs),
-        depth=inputs,
+        bytes=matrix.parameters * weight_bytes,
+        flops=2 * computed_rows * matrix.parameters,
+        items=rows * (matrix.inputs + matrix.outputs),
+        depth=matrix.inputs,
     )
 
 
 def experts(hidden: int, width: int, rows: int, reached: float, weight_bytes: float) -> Work:
-    """Both matrices of every expert that is `reached`. A token is a row for each of its experts."""
+    """Return the work of the `reached` experts. A token is a row for each of its experts."""
     parameters = 3 * hidden * width
     return Work(
         bytes=reached * parameters * weight_bytes,
@@ -73,13 +78,9 @@ def experts(hidden: int, width: int, rows: int, reached: float, weight_bytes: fl
 
 
 def prefill_attention(
-    heads: Heads,
-    queries: float,
-    keys: float,
-    pairs: float,
-    longest: float,
+    heads: Heads, queries: float, keys: float, pairs: float, longest: float
 ) -> Work:
-    """Totals over a step's prompt chunks. `pairs` are the (query, key) pairs that masks leave."""
+    """Return the work of a step's prompt chunks, whose masks leave `pairs` (query, key) pairs."""
     return Work(
         bytes=2 * keys * heads.kv * heads.dim * heads.kv_bytes,
         flops=4 * pairs * heads.query * heads.dim,
@@ -98,17 +99,34 @@ def decode_attention(heads: Heads, seqs: int, keys: float) -> Work:
 
 
 def all_reduce(message_bytes: float) -> Work:
-    """The root follows the measured bend between the latency-bound and bandwidth-bound ends."""
+    """Return an all-reduce's work. The root follows the bend from latency to bandwidth."""
     return Work(message_bytes, items=math.sqrt(message_bytes))
 
 
 def elementwise(
-    tokens: int,
-    hidden: int,
-    intermediate: int,
-    rotated: int,
-    element_bytes: int,
+    tokens: int, hidden: int, intermediate: int, rotated: int, element_bytes: int
 ) -> list[Work]:
-    """A layer's two norms with their residual adds, its rotary embedding and any activation."""
+    """Return the work of a layer's two norms and adds, its rotary embedding and activation."""
     widths = (4 * hidden, 4 * hidden, 2 * rotated, 3 * intermediate)
     return [Work(tokens * width * element_bytes) for width in widths if width]
+
+
+def experts_reached(tokens: int, experts: int, active: int, spread: float) -> float:
+    """Return the expected number of experts that get at least one of the step's tokens.
+
+    A token chooses an expert with a probability whose mean is `active / experts`. Over the experts
+    that probability has a beta distribution, of shape 1 / spread**2. So `spread` is about the
+    coefficient of variation of the experts' loads, and at 0 all are equally popular.
+    """
+    share = active / experts
+    if spread == 0 or share == 1:
+        return experts * (1 - (1 - share) ** tokens)
+    chosen = 1 / spread**2
+    passed = chosen * (1 - share) / share
+    log_missed = _log_rising(passed, tokens) - _log_rising(chosen + passed, tokens)
+    return experts * (1 - math.exp(log_missed))
+
+
+def _log_rising(base: float, factors: int) -> float:
+    """Return the logarithm of base * (base + 1) * ..., with that many factors."""
+    return math.lgamma(base + factors) - math.lgamma(base)

@@ -1,15 +1,15 @@
-"""The kernels whose time follows from a step's number of tokens: all of them but attention."""
+"""Prices the kernels whose time follows from a step's number of tokens: all but attention."""
 
 from typing import NamedTuple
 
+from batchline.checks import require_choice
 from batchline.spec.layers import DenseMlpSpec, ExpertMlpSpec, LayerSpec, Matrix
 from batchline.spec.model import ModelSpec
 from batchline_lab.simulation import operators
 from batchline_lab.simulation.hardware import Hardware
 from batchline_lab.simulation.operators import Roofline, Work
-from batchline_lab.simulation.routing import experts_reached
-from batchline_lab.simulation.weights import WeightFormat
 
+MXFP4_BYTES = 17 / 32  # 32 weights of four bits share a one-byte scale
 # By weight format, the curves that can price it. The first that the profile has is used.
 GEMM_CURVES = {
     "bf16": ("gemm",),
@@ -25,13 +25,46 @@ EXPERT_CURVES = {
 }
 
 
+class WeightFormat(NamedTuple):
+    name: str  # "bf16", "fp8", "fp8_block" or "mxfp4"
+    dense_bytes: int  # of a weight in attention's matrices, or in an MLP without experts
+    expert_bytes: float
+
+    @property
+    def computes_in(self) -> str:
+        return "fp8" if self.name.startswith("fp8") else "bf16"
+
+    def mean_bytes(self, spec: ModelSpec) -> float:
+        """Return the mean bytes of a weight, over all of the layers' weights."""
+        in_experts = sum(
+            layer.mlp.experts * layer.mlp.expert.parameters(spec.hidden)
+            for layer in spec.layers
+            if isinstance(layer.mlp, ExpertMlpSpec)
+        )
+        share = in_experts / spec.layer_parameters
+        return self.dense_bytes + share * (self.expert_bytes - self.dense_bytes)
+
+
+def weight_format(spec: ModelSpec, weight_dtype: str, element_bytes: int) -> WeightFormat:
+    """Return how `weight_dtype` stores a checkpoint.
+
+    `bf16` unpacks any checkpoint. `fp8` quantises a plain one, and leaves a quantised one as it is.
+    """
+    require_choice("weight_dtype", weight_dtype, ("bf16", "fp8"))
+    if weight_dtype == "bf16":
+        return WeightFormat("bf16", dense_bytes=element_bytes, expert_bytes=element_bytes)
+    if spec.quantisation == "mxfp4":
+        return WeightFormat("mxfp4", dense_bytes=element_bytes, expert_bytes=MXFP4_BYTES)
+    return WeightFormat("fp8_block" if spec.scale_block else "fp8", dense_bytes=1, expert_bytes=1)
+
+
 class LayerCost(NamedTuple):
     seconds: float
     weight_bytes: float  # that it reads
 
 
 class TokenCosts:
-    """Of one GPU's `shard` of a model."""
+    """Prices one GPU's `shard` of a model."""
 
     def __init__(
         self,
@@ -66,7 +99,7 @@ class TokenCosts:
         return LayerCost(seconds + 2 * self._time_exchange(tokens * hidden), weight_bytes)
 
     def head_seconds(self, rows: int, whole_vocab: int) -> float:
-        """The LM head's shards' logits are gathered, which is half an all-reduce's traffic."""
+        """Return the LM head's seconds. Gathering its logits is half an all-reduce's traffic."""
         head = Matrix(self._shard.vocab, self._shard.hidden)
         return self._time_unquantised(rows, head) + self._time_exchange(rows * whole_vocab / 2)
 
@@ -76,7 +109,7 @@ class TokenCosts:
             hidden=hidden,
             width=mlp.expert.intermediate,
             rows=tokens * mlp.active,
-            reached=experts_reached(tokens, mlp.experts, mlp.active, self._expert_spread),
+            reached=operators.experts_reached(tokens, mlp.experts, mlp.active, self._expert_spread),
             weight_bytes=self._weights.expert_bytes,
         )
         router_s = self._time_unquantised(tokens, Matrix(mlp.experts, hidden))
@@ -103,14 +136,7 @@ class TokenCosts:
         return self._time_gemm(curve, rows, matrix, self._hardware.element_bytes)
 
     def _time_gemm(self, curve: Roofline, rows: int, matrix: Matrix, weight_bytes: int) -> float:
-        work = operators.gemm(
-            rows=rows,
-            outputs=matrix.outputs,
-            inputs=matrix.inputs,
-            weight_bytes=weight_bytes,
-            row_tile=self._hardware.gemm_row_tile,
-        )
-        return curve.time(work)
+        return curve.time(operators.gemm(rows, matrix, weight_bytes, self._hardware.gemm_row_tile))
 
     def _time_exchange(self, elements: float) -> float:
         if self._all_reduce is None:

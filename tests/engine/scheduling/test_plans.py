@@ -7,7 +7,7 @@ import pytest
 from batchline.scheduling import Policy
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.hooks import Hooks
-from batchline.scheduling.memory import KvMemory
+from batchline.scheduling.kv_cache import KvCacheManager
 from batchline.scheduling.plan import UNKNOWN, SpanResult
 from batchline.scheduling.scheduler import Scheduler
 from support.fake_executor import (
@@ -33,7 +33,7 @@ def commit(engine, plan, submission):
 def engine_with(scheduler_type, executor_type=FakeExecutor, num_blocks=64, **settings):
     config = SchedulerConfig(block_size=4, **settings)
     scheduler = scheduler_type(
-        config, Hooks(Policy, config), KvMemory(config, num_blocks), max_model_len=1000
+        config, Hooks(Policy, config), KvCacheManager(config, num_blocks), max_model_len=1000
     )
     return FakeEngine(scheduler, executor_type=executor_type)
 
@@ -107,22 +107,22 @@ def test_an_eviction_withdraws_a_span_from_the_plan_being_made():
     assert victim.output == expected_output([1], 4)
 
 
-class Guesses(Scheduler):
-    """Follows each span that samples with two right guesses and a wrong one."""
+class Drafts(Scheduler):
+    """Follows each span that samples with two right draft tokens and a wrong one."""
 
-    def _continue_all(self, draft):
-        self._continue(draft, list(self.running))
+    def _continue_all(self, pending):
+        self._continue(pending, list(self.running))
 
-    def _schedule(self, draft, request):
-        if not self._grow(draft, request, request.num_tokens + 3):
+    def _schedule(self, pending, request):
+        if not self._grow(pending, request, request.num_tokens + 3):
             return
         span = request.schedule(request.num_tokens - request.num_scheduled)
         right = expected_output(request.tokens(0, request.num_tokens), 2)
         span = span._replace(tokens=(*span.tokens, *right, 99))
-        draft.add(request, span._replace(positions=range(span.start, span.end)))
+        pending.add(request, span._replace(positions=range(span.start, span.end)))
 
 
-class ChecksGuesses(FakeExecutor):
+class VerifiesDrafts(FakeExecutor):
     def result_of(self, span, sampled):
         last = span.sample_at
         while span.tokens[last + 1 : last + 2] == (sampled[last],):
@@ -131,8 +131,8 @@ class ChecksGuesses(FakeExecutor):
         return SpanResult(tokens, logprobs=[{token: 0.0} for token in tokens])
 
 
-def test_commit_keeps_the_right_guesses_and_rolls_back_the_rest():
-    engine = engine_with(Guesses, ChecksGuesses, prefix_caching=True)
+def test_commit_keeps_the_accepted_drafts_and_rolls_back_the_rest():
+    engine = engine_with(Drafts, VerifiesDrafts, prefix_caching=True)
     request = submit(engine, [1, 2, 3, 4, 5], 8)
     engine.step()
     assert len(request.output) == 3
@@ -142,7 +142,7 @@ def test_commit_keeps_the_right_guesses_and_rolls_back_the_rest():
     assert request.logprobs == [{token: 0.0} for token in request.output]
     assert list(request.token_times) == [1, 1, 1, 2, 2, 2, 3, 3]
 
-    # The wrong guess in the second block's last slot was never offered to others.
+    # The rejected token in the second block's last slot was never offered to others.
     again = submit(engine, [*request.prompt, *request.output], 1)
     assert drain(engine)[0].plan.load.prefix_hit_tokens == 12
     assert again.output == expected_output(again.prompt, 1)

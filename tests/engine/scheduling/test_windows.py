@@ -57,14 +57,14 @@ def test_with_half_the_layers_windowed_the_full_ones_get_what_is_freed():
 
 
 def test_more_requests_run_at_once():
-    def most_running(windows):
+    def max_running(windows):
         engine = fake_engine(num_blocks=40, windows=windows, chunk_size=16)
         for _ in range(16):
             submit(engine, 60, 60)
         return max(step.plan.load.running for step in drain(engine))
 
-    assert (most_running((None,)), most_running((None, 6))) == (2, 4)
-    assert most_running((6,)) >= 10
+    assert (max_running((None,)), max_running((None, 6))) == (2, 4)
+    assert max_running((6,)) >= 10
 
 
 def test_a_prefix_is_found_though_its_early_windowed_blocks_are_gone():

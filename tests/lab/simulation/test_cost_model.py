@@ -7,7 +7,7 @@ from batchline.config import EngineConfig
 from batchline.scheduling.plan import synthetic_span as span
 from batchline.spec.loading import load_spec
 from batchline_lab.simulation.cost_model import CostModel
-from batchline_lab.simulation.hardware import CARDS, Overhead, load_hardware
+from batchline_lab.simulation.hardware import BUILT_IN_GPUS, Overhead, load_hardware
 
 
 def costs(model="meta-llama/Llama-3.1-8B", card="h100", overhead=(0, 0), **options):
@@ -23,7 +23,7 @@ def pool_tokens(**options):
     return 16 * costs(**options).count_blocks(EngineConfig(chunk_size=2048, max_num_seqs=256))
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", BUILT_IN_GPUS)
 def test_a_lone_decode_is_near_the_bandwidth_limit_and_a_long_prompt_near_the_flop_limit(card):
     model = costs(card=card)
     decode = model.step([span(100, 1)])

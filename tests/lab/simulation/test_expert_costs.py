@@ -7,8 +7,8 @@ from batchline.config import EngineConfig
 from batchline.scheduling.plan import synthetic_span as span
 from batchline.spec.loading import load_spec
 from batchline_lab.simulation.cost_model import CostModel
-from batchline_lab.simulation.hardware import CARDS, Overhead, load_hardware
-from batchline_lab.simulation.routing import experts_reached
+from batchline_lab.simulation.hardware import BUILT_IN_GPUS, Overhead, load_hardware
+from batchline_lab.simulation.operators import experts_reached
 
 QWEN = load_spec("Qwen/Qwen3-30B-A3B", prefer_built_in=True)
 GPT_OSS = load_spec("openai/gpt-oss-20b", prefer_built_in=True)
@@ -34,7 +34,7 @@ def test_one_token_reaches_its_own_experts_and_a_dense_router_all():
     assert experts_reached(3, experts=4, active=4, spread=1.5) == 4
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", BUILT_IN_GPUS)
 def test_a_lone_token_reads_its_own_experts_and_a_long_prompt_all(card):
     model = costs(QWEN, card)
     decode = model.step([span(0, 1)])

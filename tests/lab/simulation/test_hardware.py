@@ -9,7 +9,7 @@ from batchline.checks import SettingError
 from batchline.spec.loading import load_spec
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.hardware import (
-    CARDS,
+    BUILT_IN_GPUS,
     PROFILES,
     REQUIRED_OPERATORS,
     Overhead,
@@ -19,7 +19,7 @@ from batchline_lab.simulation.hardware import (
 from batchline_lab.simulation.operators import Roofline, Work
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", BUILT_IN_GPUS)
 def test_a_profile_is_saved_as_it_was_read(card, tmp_path):
     load_hardware(card).save(tmp_path / "card.json")
     assert (tmp_path / "card.json").read_bytes() == (PROFILES / f"{card}.json").read_bytes()

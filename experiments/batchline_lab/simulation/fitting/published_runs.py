@@ -1,4 +1,4 @@
-"""Published end-to-end measurements, and the settings under which the simulator repeats each."""
+"""Reads published end-to-end runs, with the settings under which the simulator repeats each."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from batchline.config import EngineConfig
+from batchline_lab.simulation.public_data.sources import read_records
 from batchline_lab.workloads.settings import WorkloadSettings
-from helpers.public_data import read_records
 
 TABLES = ("gpu/e2e_points.csv", "gpu/e2e_points_2.csv")
 # The InferenceX harness states these. For the others they are assumed.
@@ -33,7 +33,7 @@ MODELS = {
 
 
 class PublishedRun(BaseModel):
-    """A row of either table."""
+    """A published run is a row of either table."""
 
     id: str
     gpu: str
@@ -54,7 +54,7 @@ class PublishedRun(BaseModel):
     moe_ep_size: int = 1
 
     @property
-    def card(self) -> str:
+    def hardware(self) -> str:
         return self.gpu.removesuffix("-SXM").lower()
 
     @property
@@ -72,17 +72,17 @@ class PublishedRun(BaseModel):
 
     @property
     def is_for_fitting(self) -> bool:
-        """All but the one-batch runs of vLLM, which are of the engine before its rewrite."""
+        """Return False for vLLM's one-batch runs, which are of the engine before its rewrite."""
         return self.is_closed_loop or self.engine != "vllm"
 
     @property
     def has_data_parallel_attention(self) -> bool:
-        """Its experts span more GPUs than its attention, which no setting here describes."""
+        """Return whether its experts span more GPUs than its attention, which no setting does."""
         return self.moe_tp_size * self.moe_ep_size > self.tp
 
     @property
     def latency_ms(self) -> float:
-        """Mean TPOT in a closed loop, and the batch's latency otherwise."""
+        """Return the mean TPOT in a closed loop, and the batch's latency otherwise."""
         if self.tpot_ms is not None:
             return self.tpot_ms
         assert self.batch_latency_s is not None
@@ -116,17 +116,17 @@ class PublishedRun(BaseModel):
         )
 
     def _has_fp8_cache(self) -> bool:
-        """InferenceX's runs begin to queue where a 16-bit cache fills, but for those on 0.19."""
+        """Guess the cache's dtype. InferenceX's runs before 0.19 queue as a 16-bit one would."""
         if self.has_known_protocol:
             return self.engine_version == "0.19.0"
         return self.dtype == "fp8"
 
     def _overlaps(self) -> bool:
-        """The one-batch runs' engines could not, and vLLM 0.12 did only when asked."""
+        """Guess the mode. One-batch engines could not overlap, and vLLM 0.12 only if asked."""
         return self.has_known_protocol or (self.is_closed_loop and self.engine != "vllm")
 
 
 def read_runs(data: Path) -> list[PublishedRun]:
-    """Those that the simulator has the settings for."""
+    """Return the published runs that the simulator has the settings for."""
     runs = [run for table in TABLES for run in read_records(data / table, PublishedRun)]
     return [run for run in runs if not run.has_data_parallel_attention]

@@ -1,20 +1,24 @@
-"""Fits a hardware profile to this machine, from steps of our own engine."""
+"""Fits a hardware profile to this machine from steps of our own engine, and checks the result."""
 
 import statistics
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
 
+from batchline.clock import WallClock
 from batchline.config import EngineConfig
+from batchline.engine import Engine
 from batchline.runtime.executor import ModelExecutor
 from batchline.runtime.kv_cache import read_memory
+from batchline.scheduling import make_scheduler
 from batchline.scheduling.plan import Plan, Span, synthetic_span
 from batchline_lab.results.provenance import processor_name
 from batchline_lab.simulation.cost_model import CostModel
+from batchline_lab.simulation.executor import simulated_engine
 from batchline_lab.simulation.hardware import (
     ENGINES,
     PROFILE_FORMAT_VERSION,
@@ -23,6 +27,9 @@ from batchline_lab.simulation.hardware import (
     Overhead,
 )
 from batchline_lab.simulation.operators import Roofline
+from batchline_lab.simulation.validation.replays import seconds_to_serve
+from batchline_lab.workloads.build import build_workload
+from batchline_lab.workloads.settings import WorkloadSettings
 from helpers.microbench import measure_ceilings
 
 # Each step is some spans: (tokens cached, tokens computed).
@@ -33,10 +40,12 @@ STEPS = [
     [(200, 1)] * 7 + [(100, 50)],
 ]
 ROW_TILES = (1, 3, 6, 64)  # our CPU matmul takes three or six rows at a time, and a GPU's more
+CHECK_BLOCKS = 256
+CHECK_ROUNDS = 8
 
 
 class Unknowns(NamedTuple):
-    """Scaled so that each is near 1. The costs are multiples of what the ceilings allow."""
+    """The unknowns are scaled to be near 1: costs are multiples of what the ceilings allow."""
 
     gemm_per_byte: float
     gemm_per_flop: float
@@ -51,7 +60,7 @@ UPPER_BOUNDS = Unknowns._make([np.inf] * 7)._replace(gemm_extra_sharpness=7)
 
 
 class Calibration:
-    """Timed in rounds, which a caller can spread over a period in which the machine drifts."""
+    """Times steps in rounds, which a caller can spread over a period of the machine's drift."""
 
     def __init__(self, model: str, random_weights: bool = False) -> None:
         config = EngineConfig(max_num_seqs=32, num_blocks=1024, random_weights=random_weights)
@@ -88,7 +97,7 @@ class Calibration:
         return _with_costs(machine, Unknowns._make(fits[best].x.tolist()), best)
 
     def _describe_machine(self) -> Hardware:
-        """A profile in which nothing costs anything yet."""
+        """Return a profile of this machine in which nothing costs anything yet."""
         backend = self.executor.backend
         ceilings = measure_ceilings(backend.device, backend.dtype)
         name = torch.cuda.get_device_name() if backend.on_gpu else processor_name()
@@ -105,6 +114,32 @@ class Calibration:
             overheads={},
             basis="engine steps",
         )
+
+
+def real_over_predicted(model: str, schedules: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    """Calibrate, and return a workload's real over its simulated time under each schedule."""
+    calibration = Calibration(model)
+    spec = calibration.executor.spec
+    workload = WorkloadSettings(name="heavy_tail", num_requests=16, input_len=64, output_len=16)
+    items = build_workload(settings=workload, seed=0, vocab=spec.vocab)
+    configs = {key: EngineConfig(num_blocks=CHECK_BLOCKS, **own) for key, own in schedules.items()}
+
+    real: dict[str, list[float]] = {key: [] for key in configs}
+    # Interleaved, because a shared machine's speed drifts by the minute.
+    for _ in range(CHECK_ROUNDS):
+        for key, config in configs.items():
+            calibration.time_round()
+            scheduler = make_scheduler(config, CHECK_BLOCKS, max_model_len=spec.context)
+            engine = Engine(scheduler, calibration.executor, WallClock())
+            real[key].append(seconds_to_serve(engine, items, spec.vocab))
+
+    profile = calibration.fit()
+    costs = CostModel(spec, profile, profile.overheads["vllm"])
+    ratios = {}
+    for key, config in configs.items():
+        predicted = seconds_to_serve(simulated_engine(config, costs), items, spec.vocab)
+        ratios[key] = statistics.fmean(real[key]) / predicted
+    return ratios
 
 
 def _plan(shapes: Sequence[tuple[int, int]], block_size: int) -> Plan:

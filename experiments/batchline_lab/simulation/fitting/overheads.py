@@ -8,9 +8,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from batchline_lab.simulation.cost_model import CostModel, Counts
+from batchline_lab.simulation.fitting.published_runs import PublishedRun
+from batchline_lab.simulation.fitting.scheduled_runs import Floats, ScheduledRun
 from batchline_lab.simulation.hardware import ENGINES, Overhead, load_hardware
-from helpers.published_runs import PublishedRun
-from helpers.scheduled_runs import Floats, ScheduledRun
 
 TURNAROUND = 1e-3  # assumed. Any time that is shorter than a step gives the same steps
 # The fit starts from these round figures, and one that no run bears on stays there.
@@ -55,10 +55,12 @@ class OverheadFit:
         overlaps = [run.engine_config().overlap for run in self._published]
         self._overlaps = np.array(overlaps)[self._run]
 
-    def solve(self, seen: Callable[[PublishedRun], bool]) -> dict[str, Overhead]:
-        """No measurement of a run that is not `seen` is read."""
+    def solve(self, seen: Sequence[bool]) -> dict[str, Overhead]:
+        """Return each engine's overheads. No measurement of a run that is not `seen` is read."""
         published = self._published
-        chosen = [index for index, run in enumerate(published) if run.is_for_fitting and seen(run)]
+        chosen = [
+            index for index, run in enumerate(published) if run.is_for_fitting and seen[index]
+        ]
         runs = [published[index] for index in chosen]
         weights = np.sqrt(_weights(runs))
         latencies_ms = np.array([run.latency_ms for run in runs])
@@ -78,11 +80,11 @@ class OverheadFit:
             )
             return np.concatenate(parts)
 
-        multiples = _least(residuals)
+        multiples = _minimise(residuals)
         return dict(zip(ENGINES, _overheads(multiples), strict=True))
 
     def predict(self, by_engine: Sequence[Overhead]) -> Floats:
-        """[latency and TTFT, runs] in ms. It adds overheads as `CostModel.price` does."""
+        """Return [latency and TTFT, runs] in ms, adding overheads as `CostModel.price` does."""
         overhead = Overhead._make(np.array(by_engine).T[:, self._engine])
         counts = Counts._make(self._counts)
         spread = by_engine[0].expert_spread
@@ -101,28 +103,28 @@ class OverheadFit:
         return 1000 * np.array([latency_s, ttft_s])
 
 
-def _least(residuals: Callable[[Floats], Floats]) -> Floats:
-    """A launch time too short to hold up any step has no gradient, so several are tried."""
+def _minimise(residuals: Callable[[Floats], Floats]) -> Floats:
+    """Solve from several launch times, since one too short to hold up a step has no gradient."""
     start = np.ones(len(SHARED) + len(ENGINES) * len(OF_EACH_ENGINE))
-    least = np.zeros_like(start)
-    most = np.full_like(start, np.inf)
-    least[SHARED.index("expert_spread")] = SPREADS[0]
-    most[SHARED.index("expert_spread")] = SPREADS[-1]
+    lower = np.zeros_like(start)
+    upper = np.full_like(start, np.inf)
+    lower[SHARED.index("expert_spread")] = SPREADS[0]
+    upper[SHARED.index("expert_spread")] = SPREADS[-1]
     solutions = []
     for multiple in (1, 2, 4):
         start[SHARED.index("per_launch")] = multiple
-        solutions.append(least_squares(residuals, start, bounds=(least, most), ftol=1e-4))
+        solutions.append(least_squares(residuals, start, bounds=(lower, upper), ftol=1e-4))
     best = min(solutions, key=lambda solution: solution.cost)
     return np.where(best.x < 0.05, 0.0, best.x)
 
 
 def _bare_costs(runs: Sequence[ScheduledRun]) -> list[list[CostModel]]:
-    """For each run, without overheads, at each of the SPREADS."""
-    card_of = cache(load_hardware)
+    """Return each run's cost models without overheads, one for each of the SPREADS."""
+    hardware_of = cache(load_hardware)
     examples = {run.deployment(): run for run in runs}
     shared = {
         deployment: [
-            run.costs(card_of(run.published.card), Overhead(expert_spread=spread))
+            run.costs(hardware_of(run.published.hardware), Overhead(expert_spread=spread))
             for spread in SPREADS
         ]
         for deployment, run in examples.items()
@@ -131,14 +133,14 @@ def _bare_costs(runs: Sequence[ScheduledRun]) -> list[list[CostModel]]:
 
 
 def _price_kernels(run: ScheduledRun, by_spread: Sequence[CostModel]) -> Floats:
-    """[SPREADS, kinds]"""
+    """Return the kernels' seconds as [SPREADS, kinds]."""
     distinct = by_spread if by_spread[0].counts.expert_layers else by_spread[:1]
     seconds = [[costs.price(work).seconds for work in run.kinds] for costs in distinct]
     return np.broadcast_to(seconds, (len(SPREADS), len(run.kinds)))
 
 
 def _overheads(multiples: Floats) -> list[Overhead]:
-    """From multiples of START: the shared ones, and then each engine's own."""
+    """Build overheads from multiples of START: the shared ones, and then each engine's own."""
     shared = multiples[: len(SHARED)].tolist()
     overheads = []
     for own in multiples[len(SHARED) :].reshape(len(ENGINES), -1).tolist():
@@ -149,13 +151,13 @@ def _overheads(multiples: Floats) -> list[Overhead]:
 
 
 def _weights(runs: Sequence[PublishedRun]) -> Floats:
-    """Runs of one card, model and engine err alike, so n of them count as the root of n."""
-    groups = [(run.card, run.known_model, run.engine, run.is_closed_loop) for run in runs]
+    """Weigh the runs. Those of one GPU, model and engine err alike, so n count as the root of n."""
+    groups = [(run.hardware, run.known_model, run.engine, run.is_closed_loop) for run in runs]
     sizes = Counter(groups)
     trust = np.array([KNOWN_PROTOCOL_WEIGHT if run.has_known_protocol else 1 for run in runs])
     return np.asarray(trust / np.sqrt([sizes[group] for group in groups]))
 
 
 def _damped(errors: Floats) -> Floats:
-    """Their squares are Cauchy's loss."""
+    """Return residuals whose squares are Cauchy's loss."""
     return np.asarray(np.sign(errors) * np.sqrt(np.log1p(errors**2)))

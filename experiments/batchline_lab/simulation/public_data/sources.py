@@ -1,4 +1,4 @@
-"""Files in publishers' repositories, and reading them from local clones."""
+"""Reads files from local clones of the publishers' repositories, and reads the prepared tables."""
 
 import csv
 import io
@@ -6,7 +6,9 @@ import os
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 # The command's flag for each, and its name on GitHub.
 REPOSITORIES = {
@@ -18,6 +20,9 @@ REPOSITORIES = {
     "argonne": "argonne-lcf/LLM-Inference-Bench",
     "llmservingsim": "casys-kaist/LLMServingSim",
 }
+Record = TypeVar("Record")
+RTX4090_FOLDER = "gpu/replay/RTX4090_llama31_8b"
+AIC_COMMIT = "095f58a51c4ca8e61b66ec108d86f223f8d559ce"
 
 
 class Source(NamedTuple):
@@ -26,7 +31,7 @@ class Source(NamedTuple):
     path: str
 
     def read_committed(self, clone: Path) -> bytes:
-        """Whichever commit is checked out, and whatever has been edited there."""
+        """Return the file at its commit, whatever is checked out or edited in the clone."""
         if self._git(clone, "cat-file", "-e", f"{self.commit}^{{commit}}").returncode:
             raise ValueError(
                 f"{clone} is not a git clone that holds commit {self.commit} of "
@@ -49,7 +54,7 @@ def _unchanged(content: bytes) -> bytes:
 
 
 class Recipe(NamedTuple):
-    """`convert` takes the bytes of each source, in order."""
+    """A recipe makes one file. `convert` takes the bytes of each source, in order."""
 
     target: str
     sources: tuple[Source, ...]
@@ -64,7 +69,7 @@ def require_columns(present: Iterable[str], needed: Iterable[str], source: Sourc
 def numbered_rows(
     content: bytes, columns: Iterable[str], source: Source
 ) -> dict[int, dict[str, str]]:
-    """A CSV file's rows by line number."""
+    """Return a CSV file's rows by line number."""
     reader = csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline=""), restval="")
     require_columns(reader.fieldnames or [], columns, source)
     return {reader.line_num: row for row in reader}  # noqa: B035 (it advances with each row)
@@ -78,3 +83,26 @@ def as_csv(columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> byte
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue().encode()
+
+
+def read_records(path: Path, kind: type[Record]) -> list[Record]:
+    """Read a CSV file as typed records. Empty cells count as absent; other columns are ignored."""
+    adapter = TypeAdapter(kind)
+    records = []
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        reader = csv.DictReader(file)
+        for cells in reader:
+            filled = {column: cell for column, cell in cells.items() if cell}
+            try:
+                records.append(adapter.validate_python(filled))
+            except ValidationError as error:
+                raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+    return records
+
+
+def aic_source(path: str) -> Source:
+    return Source("aiconfigurator", AIC_COMMIT, f"aic-core/src/aiconfigurator_core/{path}")
+
+
+def gpu_name(system: str) -> str:
+    return system.upper().replace("_", "-")

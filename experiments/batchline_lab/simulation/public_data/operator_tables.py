@@ -1,17 +1,22 @@
-"""Subsets of aiconfigurator's operator timings, from Parquet to CSV."""
+"""Recipes for subsets of aiconfigurator's operator timings, from Parquet to CSV."""
 
 import io
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
 
-from helpers.data_recipes.aiconfigurator import aic_source
-from helpers.data_recipes.sources import Recipe, Source, as_csv, require_columns
+from batchline_lab.simulation.public_data.sources import (
+    Recipe,
+    Source,
+    aic_source,
+    as_csv,
+    require_columns,
+)
 
 # The values to keep, by a column or by several taken together.
 Filter = Mapping[str | tuple[str, ...], Collection[object]]
 
-VLLM_VERSIONS = {"a100": "0.14.0", "h100": "0.24.0", "h200": "0.24.0", "b200": "0.24.0"}
+# The vLLM whose kernels were timed. The A100's tables have no windows, experts or FP8.
+VLLM_VERSIONS = {"h100": "0.24.0", "h200": "0.24.0", "b200": "0.24.0", "a100": "0.14.0"}
 DROPPED_COLUMNS = {"framework", "version", "device", "op_name", "beam_width"}
 
 WIDTHS = (1024, 2048, 3072, 4096, 6144, 8192, 10240, 12288, 16384)
@@ -46,24 +51,8 @@ EXPERTS: Filter = {
 }
 
 
-class Subset(NamedTuple):
-    name: str
-    family: str
-    table: str
-    keep: Filter
-
-
-def _subsets(card: str) -> Iterator[Subset]:
-    is_old = card == "a100"  # its tables have no windows and no FP8
-    attention = ATTENTION if is_old else {**ATTENTION, "window_size": (0,)}
-    for table in ("context_attention", "generation_attention"):
-        yield Subset(table, "attention", table, attention)
-    yield Subset("custom_allreduce", "comm", "custom_allreduce", {})
-    has_every_token_count = card in ("a100", "h100")
-    yield Subset("gemm", "gemm", "gemm", GEMM if has_every_token_count else {**GEMM, "m": TOKENS})
-    if not is_old:
-        yield Subset("gemm_fp8_block", "gemm", "gemm", BLOCK_SCALED_GEMM)
-        yield Subset("moe", "moe", "moe", EXPERTS)
+def table_path(gpu: str, name: str) -> str:
+    return f"gpu/ops/aic_{gpu}_vllm{VLLM_VERSIONS[gpu]}_{name}.csv"
 
 
 def _select(parquet: bytes, source: Source, keep: Filter) -> bytes:
@@ -84,15 +73,22 @@ def _select(parquet: bytes, source: Source, keep: Filter) -> bytes:
     return as_csv([name for name in table.column_names if name not in DROPPED_COLUMNS], rows)
 
 
-def _recipe(card: str, subset: Subset) -> Recipe:
-    version = VLLM_VERSIONS[card]
-    folder = f"systems/data/{card}_sxm/{subset.family}/vllm/{version}"
-    source = aic_source(f"{folder}/{subset.table}_perf.parquet")
-    return Recipe(
-        target=f"gpu/ops/aic_{card}_vllm{version}_{subset.name}.csv",
-        sources=(source,),
-        convert=partial(_select, source=source, keep=subset.keep),
-    )
+def _recipes(gpu: str) -> Iterator[Recipe]:
+    def subset(family: str, table: str, keep: Filter, suffix: str = "") -> Recipe:
+        folder = f"systems/data/{gpu}_sxm/{family}/vllm/{VLLM_VERSIONS[gpu]}"
+        source = aic_source(f"{folder}/{table}_perf.parquet")
+        convert = partial(_select, source=source, keep=keep)
+        return Recipe(table_path(gpu, table + suffix), (source,), convert)
+
+    attention = ATTENTION if gpu == "a100" else {**ATTENTION, "window_size": (0,)}
+    yield subset("attention", "context_attention", attention)
+    yield subset("attention", "generation_attention", attention)
+    yield subset("comm", "custom_allreduce", {})
+    has_every_token_count = gpu in ("a100", "h100")
+    yield subset("gemm", "gemm", GEMM if has_every_token_count else {**GEMM, "m": TOKENS})
+    if gpu != "a100":
+        yield subset("gemm", "gemm", BLOCK_SCALED_GEMM, suffix="_fp8_block")
+        yield subset("moe", "moe", EXPERTS)
 
 
-RECIPES = tuple(_recipe(card, subset) for card in VLLM_VERSIONS for subset in _subsets(card))
+RECIPES = tuple(recipe for gpu in VLLM_VERSIONS for recipe in _recipes(gpu))

@@ -1,14 +1,16 @@
-"""The fit of the engines' overheads, and the errors that are reported of it."""
+"""The fits of curves and overheads, and the errors that are reported of it."""
 
 import numpy as np
 import pytest
 
 from batchline_lab.simulation.expected_error import VALIDATION, Validation
+from batchline_lab.simulation.fitting.curves import fit, fit_paging
+from batchline_lab.simulation.fitting.overheads import OverheadFit
+from batchline_lab.simulation.fitting.published_runs import read_runs
+from batchline_lab.simulation.fitting.scheduled_runs import schedule_runs
 from batchline_lab.simulation.hardware import ENGINES, load_hardware, load_overhead
-from helpers import left_out, overhead_fit, sweep_check
-from helpers.block_size_sweep import fit_paging
-from helpers.published_runs import read_runs
-from helpers.scheduled_runs import schedule_runs
+from batchline_lab.simulation.operators import Roofline, Work
+from batchline_lab.simulation.validation import left_out, replays
 from support.sweeps import ROOT, table
 
 OVERHEADS = [load_overhead(engine, load_hardware("h100")) for engine in ENGINES]
@@ -16,30 +18,30 @@ OVERHEADS = [load_overhead(engine, load_hardware("h100")) for engine in ENGINES]
 
 @pytest.fixture(scope="module")
 def runs(public_data):
-    """The smallest of each card, model and engine."""
+    """The smallest of each GPU, model and engine."""
     published = sorted(read_runs(public_data), key=lambda run: -run.concurrency * run.output_len)
-    smallest = {(run.card, run.known_model, run.engine, run.load): run for run in published}
+    smallest = {(run.hardware, run.known_model, run.engine, run.load): run for run in published}
     return schedule_runs(public_data, list(smallest.values()))
 
 
 def predicted(run):
     overhead = OVERHEADS[ENGINES.index(run.published.engine)]
-    return run.predict(run.costs(load_hardware(run.published.card), overhead))
+    return run.predict(run.costs(load_hardware(run.published.hardware), overhead))
 
 
 def test_the_fit_adds_overheads_as_the_cost_model_does(runs):
-    by_fit = overhead_fit.OverheadFit(runs).predict(OVERHEADS).T
+    by_fit = OverheadFit(runs).predict(OVERHEADS).T
     np.testing.assert_allclose(by_fit, [predicted(run) for run in runs], rtol=0.005)
 
 
 def test_a_prediction_is_the_sweep_commands(runs, public_data):
-    (run,) = (run for run in runs if run.published.card == "b200")
-    assert predicted(run) == pytest.approx(sweep_check.swept(run.published, public_data), rel=0.01)
+    (run,) = (run for run in runs if run.published.hardware == "b200")
+    assert predicted(run) == pytest.approx(replays.swept(run.published, public_data), rel=0.01)
 
 
-def test_no_measurement_of_a_left_out_model_reaches_its_prediction(runs, monkeypatch):
+def test_no_measurement_of_a_left_out_model_reaches_its_prediction(runs):
     def predictions(runs):
-        errors = left_out.left_out_errors(runs, overhead_fit.OverheadFit(runs))
+        errors = left_out.left_out_errors(runs, OverheadFit(runs))
         by_model = [error for error in errors if error.left_out == "model"]
         return {error.model: error.predicted_ms for error in by_model}
 
@@ -69,3 +71,16 @@ def test_results_quote_the_errors_of_the_papers_table():
 
 def test_the_a100s_paging_is_the_sweeps(public_data):
     assert load_hardware("a100").paging == pytest.approx(fit_paging(public_data), rel=0.01, abs=0)
+
+
+def test_fitting_recovers_known_coefficients():
+    truth = Roofline(5e-6, 4e-13, 1e-15, sharpness=3)
+    works = [Work(10.0**b, 10.0**f) for b in range(4, 11) for f in range(6, 14)]
+    fitted = fit([(work, truth.time(work)) for work in works])
+    assert fitted.curve == pytest.approx(truth, rel=0.01, abs=0)
+
+
+def test_the_rtx4090_replay_is_within_the_targets(public_data):
+    means = replays.compare_rtx4090(public_data).means
+    assert means["tpot"][1] == pytest.approx(means["tpot"][0], rel=0.05)
+    assert means["ttft"][1] == pytest.approx(means["ttft"][0], rel=0.15)

@@ -1,4 +1,4 @@
-"""Which blocks each request holds, where some layers see only a window of the keys.
+"""The KV cache manager for models in which some layers see only a window of the keys.
 
 spec/cache_layout.py deals the layers into groups. A block of the pool holds one group's share of
 `block_size` tokens, so the pool has `groups` times `num_blocks` of them. `Request.blocks` has the
@@ -10,9 +10,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from batchline.scheduling.block_pool import BlockPool
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.memory import KvMemory, Usage
+from batchline.scheduling.kv_cache import BlockPool, KvCacheManager, Usage
 from batchline.scheduling.request import Request
 
 NEVER_HELD = 0  # any valid block serves for an entry that is stale from the start
@@ -27,7 +26,7 @@ class Reservation:
     spare: list[int] = field(default_factory=list)
 
 
-class WindowedMemory(KvMemory):
+class WindowedKvCacheManager(KvCacheManager):
     def __init__(
         self, config: SchedulerConfig, num_blocks: int, windows: Sequence[int | None]
     ) -> None:
@@ -47,19 +46,19 @@ class WindowedMemory(KvMemory):
         return self.pool.num_free // self.groups
 
     def capacity(self, context: int) -> int:
-        """In the smallest steps, which `most_at_once` falls back on."""
+        """Return the longest length that fits in the smallest steps; see `max_step_tokens`."""
         lengths = range(1, max(context, super().capacity(context)) + 1)
         peak = partial(self._peak, 0, to_compute=1)
         return bisect_right(lengths, self.pool.num_blocks, key=peak)
 
-    def have_room(self, lengths: Sequence[int]) -> bool:
+    def can_allocate(self, lengths: Sequence[int]) -> bool:
         peaks = [self._peak(0, tokens, to_compute=tokens) for tokens in lengths]
         return sum(peaks) <= self.pool.num_free
 
     def cached_tokens(self, request: Request) -> int:
         return len(self._cached_prefix(request)) // self.groups * self.block_size
 
-    def seat(self, request: Request, tokens: int) -> bool:
+    def allocate(self, request: Request, tokens: int) -> bool:
         table = self._cached_prefix(request)
         computed = len(table) // self.groups * self.block_size
         cached = self._kept(table, computed)
@@ -72,7 +71,7 @@ class WindowedMemory(KvMemory):
         request.num_computed = computed
         return True
 
-    def most_at_once(self, request: Request) -> int:
+    def max_step_tokens(self, request: Request) -> int:
         further_blocks = (self.pool.num_blocks - self._in_table(request)) // self.groups
         return request.num_slots + further_blocks * self.block_size - request.num_scheduled
 
@@ -111,12 +110,12 @@ class WindowedMemory(KvMemory):
     def held(self, request: Request) -> Sequence[int]:
         return self._kept(request.blocks, request.num_computed) + self._reservations[request].spare
 
-    def vacate(self, request: Request) -> None:
-        super().vacate(request)
+    def free(self, request: Request) -> None:
+        super().free(request)
         del self._reservations[request]
 
     def usage(self, running: Collection[Request]) -> Usage:
-        """In blocks of all the layers, as `num_blocks` is."""
+        """Return the usage in blocks of all the layers, which is the unit of `num_blocks`."""
         spare = sum([len(reservation.spare) for reservation in self._reservations.values()])
         empty = sum([request.num_slots - request.num_scheduled for request in running])
         filled = (self.pool.num_in_use - spare) * self.block_size
@@ -127,7 +126,7 @@ class WindowedMemory(KvMemory):
         request.num_slots = len(blocks) // self.groups * self.block_size
 
     def _first_kept(self, computed: int) -> list[int]:
-        """For each group, the first block with a key that the next token sees."""
+        """Return, for each group, the first block with a key that the next token sees."""
         return [
             max(0, computed - window + 1) // self.block_size if window else 0
             for window in self.windows
@@ -145,7 +144,7 @@ class WindowedMemory(KvMemory):
         ]
 
     def _peak(self, computed: int, tokens: int, to_compute: int) -> int:
-        """The most blocks that a request holds at once, on its way from `computed` to `tokens`."""
+        """Return the most blocks that a request holds on its way from `computed` to `tokens`."""
         step = min(max(to_compute, DECODES_IN_FLIGHT), self.config.chunk_size or tokens)
         peak = 0
         for window, first in zip(self.windows, self._first_kept(computed), strict=True):
@@ -155,7 +154,7 @@ class WindowedMemory(KvMemory):
         return peak
 
     def _refill_spare(self, request: Request) -> None:
-        """As far as it can be: a block that it has left behind may still be another's."""
+        """Top up the reservation as far as blocks are free: one left behind may be shared."""
         reservation = self._reservations[request]
         computed = request.num_computed
         wanted = 0
@@ -174,7 +173,7 @@ class WindowedMemory(KvMemory):
             self.pool.publish(request.blocks[entry], _of_group(hashes[index], group))
 
     def _cached_prefix(self, request: Request) -> list[int]:
-        """The longest table in which every block that the next token sees was found."""
+        """Return the longest table in which every block that the next token sees is cached."""
         table: list[int] = []
         last_missing = [-1] * self.groups
         longest = 0

@@ -7,16 +7,14 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from batchline.spec.layers import DenseMlpSpec
+from batchline.spec.layers import DenseMlpSpec, Matrix
 from batchline.spec.loading import load_spec
 from batchline.spec.model import ModelSpec
 from batchline_lab.simulation import operators
-from batchline_lab.simulation.operators import Heads, Work
-from batchline_lab.simulation.routing import experts_reached
-from helpers.public_data import RTX4090_FOLDER, read_records
+from batchline_lab.simulation.operators import Heads, Work, experts_reached
+from batchline_lab.simulation.public_data.operator_tables import VLLM_VERSIONS, table_path
+from batchline_lab.simulation.public_data.sources import RTX4090_FOLDER, read_records
 
-# Of the vLLM whose kernels were timed. The older one's tables have no experts and no FP8.
-AIC_VERSIONS = {"h100": "0.24.0", "h200": "0.24.0", "b200": "0.24.0", "a100": "0.14.0"}
 # Per-tensor FP8 is left out: on Hopper its table takes five times as long a byte as the others.
 EXPERT_OPERATORS = {"bfloat16": ("experts", 2), "fp8_block": ("experts_fp8", 1)}
 POWER_LAW = "power_law_1.01"
@@ -33,18 +31,15 @@ class Timing(NamedTuple):
 
 
 class GemmTiming(NamedTuple):
-    """Kept as sizes, because the work depends on a row tile that has to be fitted."""
+    """A GEMM is kept as sizes, because its work depends on a row tile that has to be fitted."""
 
     rows: int
-    outputs: int
-    inputs: int
+    matrix: Matrix
     seconds: float
 
 
-class CardTimings(NamedTuple):
-    gemms: list[GemmTiming]
-    fp8_gemms: list[GemmTiming]
-    fp8_block_gemms: list[GemmTiming]
+class GpuTimings(NamedTuple):
+    gemms: dict[str, list[GemmTiming]]  # by dtype: bfloat16, fp8 and fp8_block
     others: dict[str, list[Timing]]  # by operator
 
 
@@ -61,8 +56,8 @@ class AicGemm(AicTiming):
     n: int
     k: int
 
-    def is_on_every_card(self) -> bool:
-        """The H100's table has many more awkward sizes, which would make that card look slower."""
+    def is_on_every_gpu(self) -> bool:
+        """Return whether every table has this size. The H100's odd ones would make it look slow."""
         is_power_of_two = self.m.bit_count() == 1
         return self.m in (17, 33, 65, 129) or (is_power_of_two and self.m <= 16384)
 
@@ -112,7 +107,7 @@ class AicExperts(AicTiming):
     distribution: str
 
     def is_like_ours(self) -> bool:
-        """Every GPU holds a slice of every expert, as `shard` has it."""
+        """Return whether every GPU holds a slice of every expert, as in `shard`."""
         return (
             self.moe_ep_size == 1
             and self.moe_dtype in EXPERT_OPERATORS
@@ -144,7 +139,7 @@ class RtxPerSequence(RtxTiming):
 
 
 class RtxAttention(RtxTiming):
-    """A step with a prompt chunk, with decodes, or with both."""
+    """A row times a step with a prompt chunk, with decodes, or with both."""
 
     prefill_chunk: int
     kv_prefill: int
@@ -152,16 +147,16 @@ class RtxAttention(RtxTiming):
     kv_decode: int
 
 
-def aic_timings(data: Path, card: str) -> CardTimings:
+def aic_timings(data: Path, gpu: str) -> GpuTimings:
     def path(table: str) -> Path:
-        return data / f"gpu/ops/aic_{card}_vllm{AIC_VERSIONS[card]}_{table}.csv"
+        return data / table_path(gpu, table)
 
-    is_recent = AIC_VERSIONS[card] == "0.24.0"
+    is_recent = VLLM_VERSIONS[gpu] == "0.24.0"
     gemm_tables = ("gemm", "gemm_fp8_block") if is_recent else ("gemm",)
     gemms: dict[str, list[GemmTiming]] = defaultdict(list)
     for gemm in chain(*(read_records(path(table), AicGemm) for table in gemm_tables)):
-        if gemm.is_on_every_card():
-            timing = GemmTiming(rows=gemm.m, outputs=gemm.n, inputs=gemm.k, seconds=gemm.seconds())
+        if gemm.is_on_every_gpu():
+            timing = GemmTiming(gemm.m, Matrix(outputs=gemm.n, inputs=gemm.k), gemm.seconds())
             gemms[gemm.gemm_dtype].append(timing)
 
     others: dict[str, list[Timing]] = defaultdict(list)
@@ -177,11 +172,8 @@ def aic_timings(data: Path, card: str) -> CardTimings:
             )
             others[prefill.operator("prefill_attention")].append(Timing(work, prefill.seconds()))
     for decode in read_records(path("generation_attention"), AicDecode):
-        work = operators.decode_attention(
-            heads=decode.heads(),
-            seqs=decode.batch_size,
-            keys=decode.batch_size * (decode.step + 1),
-        )
+        keys = decode.batch_size * (decode.step + 1)
+        work = operators.decode_attention(decode.heads(), decode.batch_size, keys)
         others[decode.operator("decode_attention")].append(Timing(work, decode.seconds()))
     for exchange in read_records(path("custom_allreduce"), AicAllReduce):
         if exchange.backend == "vllm_graph":
@@ -189,12 +181,7 @@ def aic_timings(data: Path, card: str) -> CardTimings:
             others[f"all_reduce_{exchange.num_gpus}"].append(Timing(work, exchange.seconds()))
     if is_recent:
         others |= _aic_experts(path("moe"))
-    return CardTimings(
-        gemms=gemms["bfloat16"],
-        fp8_gemms=gemms["fp8"],
-        fp8_block_gemms=gemms["fp8_block"],
-        others=others,
-    )
+    return GpuTimings(gemms, others)
 
 
 def _aic_experts(table: Path) -> dict[str, list[Timing]]:
@@ -220,16 +207,17 @@ def _rtx4090_gemms(folder: Path, spec: ModelSpec) -> list[GemmTiming]:
     gemms = []
     for dense in read_records(folder / "dense.csv", RtxDense):
         if dense.layer in sizes:
-            outputs, inputs = sizes[dense.layer]
-            gemms.append(GemmTiming(dense.tokens, outputs, inputs, dense.seconds()))
+            gemms.append(GemmTiming(dense.tokens, sizes[dense.layer], dense.seconds()))
     for head in read_records(folder / "per_sequence.csv", RtxPerSequence):
         if head.layer == "lm_head":
-            gemms.append(GemmTiming(head.sequences, spec.vocab, spec.hidden, head.seconds()))
+            gemms.append(
+                GemmTiming(head.sequences, Matrix(spec.vocab, spec.hidden), head.seconds())
+            )
     return gemms
 
 
 def _rtx4090_elementwise(folder: Path, spec: ModelSpec) -> list[Timing]:
-    """The mean of a layer's four small kernels."""
+    """Return the mean timing of a layer's four small kernels, for each number of tokens."""
     seconds_by_layer: dict[int, dict[str, float]] = defaultdict(dict)
     for dense in read_records(folder / "dense.csv", RtxDense):
         seconds_by_layer[dense.tokens][dense.layer] = dense.seconds()
@@ -271,11 +259,8 @@ def _rtx4090_attention(folder: Path, spec: ModelSpec) -> dict[str, list[Timing]]
             )
             timings["prefill_attention"].append(Timing(work, seconds))
             continue
-        work = operators.decode_attention(
-            heads=heads,
-            seqs=step.n_decode,
-            keys=step.n_decode * (step.kv_decode + 1),
-        )
+        keys = step.n_decode * (step.kv_decode + 1)
+        work = operators.decode_attention(heads, step.n_decode, keys)
         chunk_alone = without_decodes.get((chunk, cached))
         if not chunk:
             timings["decode_attention"].append(Timing(work, seconds))
@@ -284,10 +269,9 @@ def _rtx4090_attention(folder: Path, spec: ModelSpec) -> dict[str, list[Timing]]
     return timings
 
 
-def rtx4090_timings(data: Path) -> CardTimings:
+def rtx4090_timings(data: Path) -> GpuTimings:
     folder = data / RTX4090_FOLDER
     spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
     others = {"elementwise": _rtx4090_elementwise(folder, spec)}
     others |= _rtx4090_attention(folder, spec)
-    gemms = _rtx4090_gemms(folder, spec)
-    return CardTimings(gemms=gemms, fp8_gemms=[], fp8_block_gemms=[], others=others)
+    return GpuTimings({"bfloat16": _rtx4090_gemms(folder, spec)}, others)

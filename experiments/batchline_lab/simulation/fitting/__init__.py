@@ -1,0 +1,1 @@
+"""Fits profiles and overheads to measurements. No sweep imports this package."""

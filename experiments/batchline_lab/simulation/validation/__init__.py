@@ -1,0 +1,1 @@
+"""Measures the simulator's errors. No sweep imports this package."""
