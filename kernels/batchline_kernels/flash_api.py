@@ -9,8 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 import batchline_kernels as kernels
-from batchline_kernels.flash_cache import PagedCache, as_paged, without_left_pad
-from batchline_kernels.flash_rotary import check_rotary
+from batchline_kernels.flash_cache import PagedCache, as_paged, check_rotary, without_left_pad
 from batchline_kernels.options import Options, Result
 from batchline_kernels.validation import FLOATS, INDICES, expect
 
@@ -24,7 +23,7 @@ class Window(NamedTuple):
     right: int | None
 
     def within(self, keys: int) -> "Window":
-        """flash-attn forgets a limit of `keys` or more before it chooses its kernel."""
+        """Drop limits of `keys` or more, as flash-attn does before it chooses its kernel."""
         return Window(
             left=None if self.left is None or self.left >= keys else self.left,
             right=None if self.right is None or self.right >= keys else self.right,
@@ -53,7 +52,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Packed attention; with `block_table`, k and v are paged caches.
+    """Attend over packed sequences. With `block_table`, k and v are paged caches.
 
     The grid follows the total token count, not the two maximum lengths, and the result is always
     deterministic. `return_attn_probs` gives (out, LSE, an empty tensor), as flash-attn does
@@ -207,7 +206,7 @@ def _refuse_gradients(**tensors: Tensor) -> None:
 
 
 def _flash_lse(lse: Tensor) -> Tensor:
-    """flash-attn reports +inf for a row that sees no key."""
+    """Return the LSE as flash-attn reports it, with +inf for a row that sees no key."""
     return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
@@ -217,7 +216,7 @@ def _causal_alibi_offset(
     cu_seqlens_q: Tensor,
     kv_lens: Tensor,
 ) -> Tensor:
-    """What flash-attn's causal kernel has in its LSE on top of ours, (heads, tokens).
+    """Return how far the LSE of flash-attn's causal kernel exceeds ours, as (heads, tokens).
 
     Its bias is slope * key, and ours is slope * (key - the query's position).
     """
@@ -236,7 +235,7 @@ def _lengths(
     capacity: int,
     new_tokens: int,
 ) -> Tensor:
-    """Each sequence's length before the new tokens. None stands for a full cache."""
+    """Return each sequence's length before the new tokens. None stands for a full cache."""
     if isinstance(cache_seqlens, Tensor):
         return expect("cache_seqlens", cache_seqlens, (len(q),), INDICES, q)
     length = capacity if cache_seqlens is None else cache_seqlens
@@ -248,7 +247,7 @@ def _lengths(
 
 
 def _positions(first: Tensor, count: int) -> Tensor:
-    """`count` positions from each sequence's `first`: int64 (batch, count)."""
+    """Return `count` positions from each sequence's `first`, as int64 (batch, count)."""
     return first[:, None] + torch.arange(count, device=first.device)
 
 
@@ -264,56 +263,32 @@ def _attend(
     num_splits: int,
     options: Options,
 ) -> Result:
-    """q is (batch, queries, heads, dim), and the result is packed."""
-    if q.shape[1] == 1:
-        return kernels.paged_decode(
-            q[:, 0],
-            k_cache=cache.k,
-            v_cache=cache.v,
-            block_table=cache.table,
-            kv_lens=lengths,
-            num_splits=num_splits or None,
-            **options,
-        )
-    if num_splits > 1:
-        return _decode_each_query(q, cache, lengths, num_splits, options)
-    return kernels.chunked_prefill(
-        q.flatten(0, 1),
-        k_cache=cache.k,
-        v_cache=cache.v,
-        block_table=cache.table,
-        kv_lens=lengths,
-        cu_seqlens_q=_query_offsets(q),
-        **options,
-    )
-
-
-def _decode_each_query(
-    q: Tensor,
-    cache: PagedCache,
-    lengths: Tensor,
-    num_splits: int,
-    options: Options,
-) -> Result:
-    """Only decode takes `num_splits`, so each query becomes a sequence ending at its last key."""
+    """Choose a kernel for q, which is (batch, queries, heads, dim). The result is packed."""
     batch, queries = q.shape[:2]
-    slopes = options["alibi_slopes"]
-    lengths = lengths.repeat_interleave(queries)
-    if options["causal"]:
-        later_queries = torch.arange(queries - 1, -1, -1, device=q.device).repeat(batch)
-        lengths = (lengths - later_queries).clamp(min=0)
-    elif slopes is not None or options["window"] is not None or options["lookahead"] is not None:
-        raise ValueError(
-            "num_splits above 1 with several queries needs causal=True to use a window or ALiBi"
-        )
-    if slopes is not None and slopes.ndim == 2:
-        options = options | {"alibi_slopes": slopes.repeat_interleave(queries, 0)}
+    table = cache.table
+    if queries != 1:
+        if num_splits <= 1:
+            paged = (cache.k, cache.v, table, lengths)
+            return kernels.chunked_prefill(q.flatten(0, 1), *paged, _query_offsets(q), **options)
+        # Only decode takes `num_splits`, so each query becomes a sequence ending at its last key.
+        table = table.repeat_interleave(queries, 0)
+        lengths = lengths.repeat_interleave(queries)
+        slopes = options["alibi_slopes"]
+        if options["causal"]:
+            later_queries = torch.arange(queries - 1, -1, -1, device=q.device).repeat(batch)
+            lengths = (lengths - later_queries).clamp(min=0)
+        elif slopes is not None or options["window"] or options["lookahead"]:
+            raise ValueError(
+                "num_splits above 1 with several queries needs causal=True to use a window or ALiBi"
+            )
+        if slopes is not None and slopes.ndim == 2:
+            options = options | {"alibi_slopes": slopes.repeat_interleave(queries, 0)}
     return kernels.paged_decode(
         q.flatten(0, 1),
         k_cache=cache.k,
         v_cache=cache.v,
-        block_table=cache.table.repeat_interleave(queries, 0),
+        block_table=table,
         kv_lens=lengths,
-        num_splits=num_splits,
+        num_splits=num_splits or None,
         **options,
     )

@@ -1,14 +1,18 @@
-"""The cache layouts of `flash_attn_with_kvcache`, each as a paged cache over the same memory."""
+"""What `flash_attn_with_kvcache` does to its cache before attention.
+
+Each of its layouts becomes a paged cache over the same memory, and appended keys may be rotated.
+"""
 
 import math
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from batchline_kernels.validation import INDICES, expect
 
-MOST_BLOCKS = 2**31  # block ids are int32
+MAX_BLOCKS = 2**31  # block ids are int32
 
 
 class PagedCache(NamedTuple):
@@ -18,11 +22,11 @@ class PagedCache(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The slots of one sequence."""
+        """Return how many slots one sequence has."""
         return self.table.shape[1] * self.k.shape[1]
 
     def slots(self, positions: Tensor) -> Tensor:
-        """`write_kv`'s slots for `positions`, which is int64 (batch, tokens)."""
+        """Return `write_kv`'s slots for `positions`, which is int64 (batch, tokens)."""
         block_size = self.k.shape[1]
         block = self.table.gather(1, positions // block_size).long()
         return (block * block_size + positions % block_size).flatten()
@@ -43,7 +47,7 @@ def as_paged(
     block_table: Tensor | None,
     cache_batch_idx: Tensor | None,
 ) -> PagedCache:
-    """A contiguous cache is a paged one with a single long block per sequence."""
+    """Check a cache and view it as paged. A contiguous one has one long block per sequence."""
     batch = len(q)
     expect("k_cache", k_cache, ("blocks", "block size", "KV heads", q.shape[3]), (q.dtype,), q)
     expect("v_cache", v_cache, k_cache.shape, (q.dtype,), q)
@@ -61,7 +65,7 @@ def as_paged(
 
 
 def without_left_pad(cache: PagedCache, leftpad: Tensor) -> PagedCache:
-    """A contiguous cache as blocks of one slot, with a table that starts after each pad."""
+    """View a contiguous cache as blocks of one slot, with a table that starts after each pad."""
     if cache.k.numel() == 0:
         return cache
     k_grid = _slot_grid(cache.k)
@@ -73,7 +77,7 @@ def without_left_pad(cache: PagedCache, leftpad: Tensor) -> PagedCache:
         )
     last_position = cache.capacity - 1
     last_block = (len(cache.k) - 1) * k_grid.sequence_step + last_position * k_grid.token_step
-    if last_block >= MOST_BLOCKS:
+    if last_block >= MAX_BLOCKS:
         raise ValueError(
             f"cache_leftpad cannot address a k_cache this large with strides {cache.k.stride()}"
         )
@@ -100,8 +104,56 @@ def _slot_grid(cache: Tensor) -> SlotGrid:
 
 
 def _single_slots(cache: Tensor, blocks: int, stride: int) -> Tensor:
-    """Unlike `view`, this also takes a cache that is a slice, or that is stored head by head."""
+    """View a cache as one-slot blocks, even if it is a slice or is stored head by head."""
     return cache.as_strided(
         size=(blocks, 1, *cache.shape[2:]),
         stride=(stride, stride, *cache.stride()[2:]),
     )
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # (positions, pairs)
+    sin: Tensor
+    interleaved: bool  # a pair is two neighbours, rather than one element of each half
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Rotate x, (batch, tokens, heads, dim), to `positions`, (batch, tokens) or (batch, 1).
+
+        Elements past the last pair stay as they are. The result is rounded once, from float32.
+        """
+        pairs = self.cos.shape[1]
+        cos = self.cos[positions][:, :, None].float()  # (batch, tokens, 1, pairs)
+        sin = self.sin[positions][:, :, None].float()
+        layout = "... (pair part)" if self.interleaved else "... (part pair)"
+        head_start = x[..., : 2 * pairs].float()
+        real, imaginary = rearrange(head_start, f"{layout} -> part ... pair", part=2)
+        parts = [real * cos - imaginary * sin, real * sin + imaginary * cos]
+        rotated = rearrange(parts, f"part ... pair -> {layout}")
+        return torch.cat([rotated.to(x.dtype), x[..., 2 * pairs :]], dim=-1)
+
+
+def check_rotary(
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    q: Tensor,
+    capacity: int,
+) -> Rotary | None:
+    """Check the rotary tables against flash-attn's limits. Return None if there are none."""
+    if cos is None and sin is None:
+        return None
+    cos = expect("rotary_cos", cos, ("positions", "rotary size / 2"), (q.dtype,), q)
+    sin = expect("rotary_sin", sin, cos.shape, (q.dtype,), q)
+    positions, pairs = cos.shape
+    rotary_size = 2 * pairs
+    head_size = q.shape[-1]
+    if rotary_size % 16 or rotary_size > head_size:
+        raise ValueError(
+            f"rotary_cos rotates {rotary_size} elements, "
+            f"which must be a multiple of 16 and at most the head size, {head_size}"
+        )
+    if positions < capacity:
+        raise ValueError(
+            f"rotary_cos has {positions} positions, but a sequence's cache has {capacity} slots"
+        )
+    return Rotary(cos, sin, interleaved)

@@ -27,6 +27,9 @@ def _end_openmp_threads() -> None:
 
 
 def _restart_numba() -> None:
-    """Numba kills any child of the process that last called this. A count of 0 starts nothing."""
+    """Make Numba take this child for its own process, since it would kill a forked one.
+
+    Launching 0 threads records the process id and starts nothing.
+    """
     if module := sys.modules.get(NUMBA_OPENMP):
         ctypes.CFUNCTYPE(None, ctypes.c_int)(module.launch_threads)(0)

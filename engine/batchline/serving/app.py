@@ -4,7 +4,10 @@ import asyncio
 import hmac
 import json
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -13,11 +16,37 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from batchline.serving.async_engine import AsyncEngine, Ticket
-from batchline.serving.errors import ApiError, JsonObject
-from batchline.serving.intake import Intake
-from batchline.serving.jobs import Job, make_jobs
-from batchline.serving.requests import Chat, Completion, parse_body
+from batchline.serving.inputs import EngineInput, make_inputs
+from batchline.serving.protocol import ApiError, Chat, Completion, JsonObject, parse_body
 from batchline.serving.responses import Reply
+
+LARGE_BYTES = 2**16
+
+T = TypeVar("T")
+
+
+class Intake:
+    """Parses and tokenises off the event loop.
+
+    Large bodies take turns on one thread, which bounds their memory. Small ones pass them.
+    """
+
+    def __init__(self, max_waiting: int) -> None:
+        self._thread = ThreadPoolExecutor(1, "batchline-intake")
+        self._max_waiting = max_waiting
+        self._waiting = 0
+
+    async def run(self, work: Callable[[], T], body_bytes: int) -> T:
+        if body_bytes <= LARGE_BYTES:
+            return await asyncio.to_thread(work)
+        if self._waiting >= self._max_waiting:
+            message = f"the queue is full: {self._waiting} large bodies wait to be read"
+            raise ApiError(429, message, code="queue_full")
+        self._waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        finally:
+            self._waiting -= 1
 
 
 def _json(content: JsonObject, status: int = 200) -> Response:
@@ -38,7 +67,7 @@ async def _error_response(_: Request, error: Exception) -> Response:
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    """`connections.py` bounds how long this takes, and what all such bodies hold together."""
+    """Read a body of up to `limit` bytes. `connections.py` bounds its time and the total size."""
     too_large = f"the body may hold at most {limit:,} bytes"
     if int(request.headers.get("content-length", 0)) > limit:
         raise ApiError(413, too_large)
@@ -69,7 +98,7 @@ def create_app(
         "owned_by": "batchline",
         "max_model_len": engine.llm.executor.max_model_len,
     }
-    intake = Intake(most_waiting=engine.most_open)
+    intake = Intake(max_waiting=engine.max_open)
     watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
     app = FastAPI(openapi_url=None)
@@ -85,7 +114,7 @@ def create_app(
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def abort_on_disconnect(request: Request, tickets: list[Ticket]) -> None:
-        """A request that is queued, or not streamed, sends nothing that would reveal one."""
+        """Watch for a disconnect, since a queued or unstreamed request has no write to fail."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         engine.abort(tickets)
@@ -95,18 +124,20 @@ def create_app(
             message = f"model {name!r} is not served here; {model!r} is"
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def prepare(kind: type[Completion | Chat], raw: bytes) -> tuple[Completion | Chat, list[Job]]:
+    def prepare(
+        kind: type[Completion | Chat], raw: bytes
+    ) -> tuple[Completion | Chat, list[EngineInput]]:
         body = parse_body(kind, raw, defaults)
         require_served(body.model)
-        return body, make_jobs(body, engine.llm, most_prompts=engine.most_open)
+        return body, make_inputs(body, engine.llm, max_prompts=engine.max_open)
 
     async def generate(request: Request, kind: type[Completion | Chat]) -> Response:
         authorise(request)
         raw = await _read_body(request, max_body_bytes)
-        engine.check_room()  # before the work of parsing and tokenising
-        body, jobs = await intake.run(partial(prepare, kind, raw), len(raw))
+        engine.check_capacity()  # before the work of parsing and tokenising
+        body, inputs = await intake.run(partial(prepare, kind, raw), len(raw))
         reply = Reply(body, engine.llm)
-        tickets = engine.submit(jobs)
+        tickets = engine.submit(inputs)
         watcher = asyncio.create_task(abort_on_disconnect(request, tickets))
         watchers.add(watcher)
         watcher.add_done_callback(watchers.discard)

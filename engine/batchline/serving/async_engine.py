@@ -10,21 +10,58 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
 from batchline.llm import LLM, RequestOutput
 from batchline.runtime.drafts import warm_up
-from batchline.serving.errors import ApiError
-from batchline.serving.jobs import Job
-from batchline.serving.metrics import Metrics
+from batchline.scheduling.scheduler import Scheduler
+from batchline.serving.inputs import EngineInput
+from batchline.serving.protocol import ApiError
+
+BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 # The longest wait beside a queue that is not being admitted: a drain may begin meanwhile.
 POLL_S = 0.005
 
 
+class Metrics:
+    """The server's Prometheus metrics, in a registry of their own."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = CollectorRegistry()
+        memory = scheduler.memory
+        self._gauge("requests_waiting", "Requests in the queue", lambda: len(scheduler.waiting))
+        self._gauge("requests_running", "Requests that hold a slot", lambda: len(scheduler.running))
+        self._gauge(
+            "kv_blocks_in_use",
+            "KV blocks held by requests",
+            lambda: memory.num_blocks - memory.free_blocks,
+        )
+        self._gauge("kv_blocks", "KV blocks in the pool", lambda: memory.num_blocks)
+        self.ttft = self._histogram("ttft_seconds", "Time to first token")
+        self.itl = self._histogram("itl_seconds", "Time between tokens")
+        self.finished = Counter(
+            name="batchline_requests_finished",
+            documentation="Requests ended",
+            labelnames=["reason"],
+            registry=self.registry,
+        )
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(f"batchline_{name}", meaning, registry=self.registry).set_function(read)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"batchline_{name}", meaning, buckets=BUCKETS_S, registry=self.registry)
+
+
 @dataclass(eq=False)
 class Ticket:
-    """Outputs are cumulative, so only the latest is kept: a slow reader holds up nobody."""
+    """One prompt on its way through the engine.
 
-    job: Job
+    Outputs are cumulative, so only the latest is kept, and a slow reader holds up nobody.
+    """
+
+    input: EngineInput
     changed: asyncio.Event  # shared by the tickets of one HTTP request
     last_event: float = field(default_factory=time.perf_counter)
     request_id: int | None = None
@@ -32,7 +69,7 @@ class Ticket:
 
 
 class AsyncEngine:
-    """Only the engine's thread changes the LLM. The event loop sends it commands."""
+    """An LLM that only its own thread changes, on commands from the event loop."""
 
     def __init__(self, load: Callable[[], LLM], max_queue: int) -> None:
         # Each thread that uses torch gets OpenMP workers of its own, and with more workers than
@@ -42,10 +79,10 @@ class AsyncEngine:
         self.metrics = Metrics(self.llm.engine.scheduler)
         self.failure: ApiError | None = None
         self.draining = False
-        self.most_open = self.llm.config.slots + max_queue
+        self.max_open = self.llm.config.slots + max_queue
         self._ended_by: ApiError | None = None
-        self._open: set[Ticket] = set()  # the event loop's
-        self._tickets: dict[int, Ticket] = {}  # the engine thread's
+        self._open: set[Ticket] = set()  # only the event loop uses it
+        self._tickets: dict[int, Ticket] = {}  # only the engine's thread uses it
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     def warm_up(self) -> None:
@@ -56,35 +93,36 @@ class AsyncEngine:
         self._thread.submit(self._work)
 
     def stop(self) -> None:
-        """Returns when the step in progress has ended."""
+        """Stop the engine's thread, and wait for the step in progress to end."""
         self._commands.put(None)
         self._thread.shutdown()
 
     def end_requests(self, error: ApiError) -> None:
-        """Every unfinished request ends with this error, and no other is taken."""
+        """End every unfinished request with this error, and refuse new ones."""
         self._ended_by = error
         for ticket in self._open:
             ticket.changed.set()
 
-    def check_room(self, prompts: int = 1) -> None:
+    def check_capacity(self, prompts: int = 1) -> None:
+        """Raise an `ApiError` unless this many more prompts can be queued."""
         if self._ended_by:
             raise ApiError(503, str(self._ended_by), code=self._ended_by.code)
-        if len(self._open) + prompts > self.most_open:
-            message = f"the queue is full: {len(self._open)} of {self.most_open} requests are open"
+        if len(self._open) + prompts > self.max_open:
+            message = f"the queue is full: {len(self._open)} of {self.max_open} requests are open"
             raise ApiError(429, message, code="queue_full")
 
-    def submit(self, jobs: Sequence[Job]) -> list[Ticket]:
-        """All of them, or none."""
-        self.check_room(len(jobs))
+    def submit(self, inputs: Sequence[EngineInput]) -> list[Ticket]:
+        """Queue all of these prompts, or none if they do not all fit."""
+        self.check_capacity(len(inputs))
         changed = asyncio.Event()
-        tickets = [Ticket(job, changed) for job in jobs]
+        tickets = [Ticket(each, changed) for each in inputs]
         self._open.update(tickets)
         for ticket in tickets:
             self._commands.put(partial(self._add, ticket))
         return tickets
 
     async def outputs(self, tickets: Sequence[Ticket]) -> AsyncIterator[tuple[int, RequestOutput]]:
-        """Each with its ticket's index, until all have finished. Leaving early aborts the rest."""
+        """Yield each new output with its ticket's index. Leaving early aborts the unfinished."""
         changed = tickets[0].changed
         unfinished: dict[int, RequestOutput | None] = dict.fromkeys(range(len(tickets)))
         try:
@@ -109,8 +147,8 @@ class AsyncEngine:
         for ticket in self._open.intersection(tickets):
             self._commands.put(partial(self._abort, ticket))
 
-    def _deliver(self, news: list[tuple[Ticket, RequestOutput]], now: float) -> None:
-        for ticket, output in news:
+    def _deliver(self, updates: list[tuple[Ticket, RequestOutput]], now: float) -> None:
+        for ticket, output in updates:
             seen = len(ticket.latest.token_ids) if ticket.latest else 0
             for index in range(seen, len(output.token_ids)):
                 histogram = self.metrics.itl if index else self.metrics.ttft
@@ -131,21 +169,21 @@ class AsyncEngine:
 
     def _work(self) -> None:
         try:
-            while self._obey_commands():
+            while self._run_commands():
                 self._publish(self.llm.step(more_arrivals=not self.draining))
             self.llm.engine.discard_step_in_flight()
         except BaseException as error:
             logging.getLogger("batchline").exception("the engine failed")
             self._loop.call_soon_threadsafe(self._fail, error)
 
-    def _obey_commands(self) -> bool:
-        """Waits for one only if there is nothing to run. False when told to stop."""
-        patience = None
+    def _run_commands(self) -> bool:
+        """Run the queued commands, waiting for one if the engine is idle. Return False on stop."""
+        timeout_s = None
         if self.llm.has_unfinished_requests():
             idle_s = self.llm.engine.seconds_until_work(more_arrivals=not self.draining)
-            patience = min(idle_s, POLL_S)
+            timeout_s = min(idle_s, POLL_S)
         with suppress(queue.Empty):
-            command = self._commands.get(timeout=patience)
+            command = self._commands.get(timeout=timeout_s)
             while command is not None:
                 command()
                 command = self._commands.get_nowait()
@@ -153,8 +191,8 @@ class AsyncEngine:
         return True
 
     def _add(self, ticket: Ticket) -> None:
-        job = ticket.job
-        ticket.request_id = self.llm.add_request(job.prompt, job.params, chat=job.chat)
+        prompt, params, chat = ticket.input
+        ticket.request_id = self.llm.add_request(prompt, params, chat=chat)
         self._tickets[ticket.request_id] = ticket
 
     def _abort(self, ticket: Ticket) -> None:
@@ -162,9 +200,9 @@ class AsyncEngine:
             self._publish([output])
 
     def _publish(self, outputs: list[RequestOutput]) -> None:
-        news = [(self._tickets[output.request_id], output) for output in outputs]
+        updates = [(self._tickets[output.request_id], output) for output in outputs]
         for output in outputs:
             if output.finish_reason:
                 del self._tickets[output.request_id]
-        if news:
-            self._loop.call_soon_threadsafe(self._deliver, news, time.perf_counter())
+        if updates:
+            self._loop.call_soon_threadsafe(self._deliver, updates, time.perf_counter())

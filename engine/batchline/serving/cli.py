@@ -121,9 +121,6 @@ def _serve(options: argparse.Namespace) -> int:
 def main() -> int:
     try:
         return _serve(_parser().parse_args())
-    except SettingError as error:
+    except (SettingError, RankError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
-    except RankError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, SettingError) else 1

@@ -1,13 +1,14 @@
 """Bounds on what clients can hold outside the queue: connections, half-sent and unread bytes.
 
 While the server waits for a client to send or to read, that client's time runs down, and each byte
-that it moves earns some back. When room is short, the client with the least time left is dropped.
-So those that stall make way for those that do not.
+that it moves earns some back. At a limit, the client with the least time left is dropped. So
+those that stall make way for those that do not.
 """
 
 import asyncio
 import json
 import time
+from collections.abc import Iterable
 from http import HTTPStatus
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from batchline.serving.errors import ApiError
+from batchline.serving.protocol import ApiError
 
 MIN_BYTES_PER_S = 4096
 SWEEP_S = 0.25
@@ -29,10 +30,12 @@ class ClientLimits(NamedTuple):
 
 
 class Connection(H11Protocol):
+    """uvicorn's HTTP connection, with a deadline that its client extends by making progress."""
+
     def __init__(self, pool: "Connections", **options: Any) -> None:
         super().__init__(**options)
         self._pool = pool
-        self.due = time.monotonic() + pool.limits.timeout_s
+        self.deadline = time.monotonic() + pool.limits.timeout_s
         self.unread_bytes = 0  # as of the last sweep
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -46,7 +49,7 @@ class Connection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.conn.our_state is not h11.DONE:  # else this is the rest of a refused body
-            self._earn(len(data) / MIN_BYTES_PER_S)
+            self._extend_deadline(len(data) / MIN_BYTES_PER_S)
         super().data_received(data)
         uploading = self.conn.their_state is h11.SEND_BODY and self._is_unanswered()
         self._pool.count_upload(self, len(data) if uploading else None)
@@ -54,11 +57,11 @@ class Connection(H11Protocol):
     def on_response_complete(self) -> None:
         self._pool.count_upload(self, None)
         self._discard_body()
-        self._earn(self._pool.limits.timeout_s)
+        self._extend_deadline(self._pool.limits.timeout_s)
         super().on_response_complete()
 
     def resume_writing(self) -> None:
-        self._earn(self._pool.limits.timeout_s)
+        self._extend_deadline(self._pool.limits.timeout_s)
         super().resume_writing()
 
     def keeps_us_waiting(self) -> bool:
@@ -68,9 +71,9 @@ class Connection(H11Protocol):
     def settle_time(self) -> None:
         """Credit what the client has read, and the time in which the server was the slow one."""
         before, self.unread_bytes = self.unread_bytes, self.transport.get_write_buffer_size()
-        self._earn(max(0, before - self.unread_bytes) / MIN_BYTES_PER_S)
+        self._extend_deadline(max(0, before - self.unread_bytes) / MIN_BYTES_PER_S)
         if not self.keeps_us_waiting():
-            self._earn(self._pool.limits.timeout_s)
+            self._extend_deadline(self._pool.limits.timeout_s)
 
     def drop(self, error: ApiError) -> None:
         """Close at once, with the error if a request waits for its answer."""
@@ -88,8 +91,8 @@ class Connection(H11Protocol):
     def _is_unanswered(self) -> bool:
         return self.conn.our_state is h11.SEND_RESPONSE
 
-    def _earn(self, seconds: float) -> None:
-        self.due = min(self.due + seconds, time.monotonic() + self._pool.limits.timeout_s)
+    def _extend_deadline(self, seconds: float) -> None:
+        self.deadline = min(self.deadline + seconds, time.monotonic() + self._pool.limits.timeout_s)
 
     def _discard_body(self) -> None:
         if self.cycle is not None:
@@ -97,6 +100,8 @@ class Connection(H11Protocol):
 
 
 class Connections:
+    """The open connections, of which the one nearest its deadline is dropped at a limit."""
+
     def __init__(self, limits: ClientLimits, max_open: int) -> None:
         self.limits = limits
         self._max_open = max_open
@@ -107,16 +112,16 @@ class Connections:
     def admit(self, connection: Connection) -> None:
         self._open.add(connection)
         if len(self._open) > self._max_open:
-            waited_for = filter(Connection.keeps_us_waiting, self._open)  # the new one is
+            waited_for = filter(Connection.keeps_us_waiting, self._open)  # the new one, at least
             message = f"the server holds at most {self._max_open:,} connections"
-            min(waited_for, key=attrgetter("due")).drop(ApiError(429, message, code="queue_full"))
+            _drop_slowest(waited_for, message)
 
     def forget(self, connection: Connection) -> None:
         self._open.discard(connection)
         self.count_upload(connection, None)
 
     def count_upload(self, connection: Connection, more_bytes: int | None) -> None:
-        """None says that the upload is over."""
+        """Count more bytes of an unfinished upload, or with None forget it."""
         if more_bytes is None:
             self._upload_bytes -= self._uploads.pop(connection, 0)
             return
@@ -124,9 +129,7 @@ class Connections:
         self._upload_bytes += more_bytes
         while self._upload_bytes > self.limits.buffered_bytes:
             message = f"unfinished uploads may hold {self.limits.buffered_bytes:,} bytes in all"
-            min(self._uploads, key=attrgetter("due")).drop(
-                ApiError(429, message, code="queue_full")
-            )
+            _drop_slowest(self._uploads, message)
 
     async def keep_sweeping(self) -> None:
         while True:
@@ -137,10 +140,14 @@ class Connections:
         for connection in self._open:
             connection.settle_time()
         unread_bytes = sum(connection.unread_bytes for connection in self._open)
-        for connection in sorted(self._open, key=attrgetter("due")):
+        for connection in sorted(self._open, key=attrgetter("deadline")):
             crowding = connection.unread_bytes and unread_bytes > self.limits.buffered_bytes
             allowed_s = CROWDED_TIMEOUT_S if crowding else self.limits.timeout_s
-            behind_s = now + self.limits.timeout_s - connection.due
+            behind_s = now + self.limits.timeout_s - connection.deadline
             if behind_s > min(allowed_s, self.limits.timeout_s):
                 unread_bytes -= connection.unread_bytes
                 connection.drop(ApiError(408, "the request arrived too slowly", code="timeout"))
+
+
+def _drop_slowest(connections: Iterable[Connection], message: str) -> None:
+    min(connections, key=attrgetter("deadline")).drop(ApiError(429, message, code="queue_full"))

@@ -15,15 +15,15 @@ from batchline.checks import SettingError
 from batchline.serving.app import create_app
 from batchline.serving.async_engine import AsyncEngine
 from batchline.serving.connections import ClientLimits, Connection, Connections
-from batchline.serving.errors import ApiError, JsonObject
+from batchline.serving.protocol import ApiError, JsonObject
 
 POLL_S = 0.05
-LAST_WORDS_S = 1  # for clients to take their error, once the drain is over
+CLOSE_GRACE_S = 1  # for clients to take their error, once the drain is over
 SOCKET_BUFFER_BYTES = 2**16  # bounds what the system holds for a connection, and each read from it
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Not yet listening. A taken port is reported before the model loads."""
+    """Bind without listening, so that a taken port is reported before the model loads."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = addresses[0]
@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
         limits = limits or ClientLimits()
         self._connections = Connections(
             limits._replace(buffered_bytes=max(limits.buffered_bytes, 2 * max_body_bytes)),
-            max_open=_allow_connections(engine.most_open + limits.spare_connections),
+            max_open=_allow_connections(engine.max_open + limits.spare_connections),
         )
         config = uvicorn.Config(
             create_app(engine, api_key, max_body_bytes, defaults),
@@ -89,7 +89,7 @@ class Server(uvicorn.Server):
             self.engine.stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn's own timeout would cancel the handlers, and so cut streams without a word."""
+        """Drain by our own deadline, since uvicorn's would cut streams with no error event."""
         deadline = asyncio.create_task(self._end_the_drain())
         await super().shutdown(sockets)
         deadline.cancel()
@@ -104,7 +104,7 @@ class Server(uvicorn.Server):
             )
         message = "the server shut down before this request had finished"
         self.engine.end_requests(ApiError(503, message, code="server_shutdown"))
-        await asyncio.sleep(LAST_WORDS_S)
+        await asyncio.sleep(CLOSE_GRACE_S)
         for connection in list(self.server_state.connections):  # they neither read nor send
             connection.transport.abort()
 

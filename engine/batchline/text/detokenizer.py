@@ -1,4 +1,4 @@
-"""Tokens to characters, one token at a time, by way of the bytes that each token stands for."""
+"""Turns tokens into characters one at a time, by way of the bytes that each stands for."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Vocabulary:
-    """The bytes of each token. Safe on any thread."""
+    """Looks up the bytes of each token, and is thread-safe."""
 
     def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
         self._pipeline = pipeline
@@ -52,9 +52,9 @@ class Placed(NamedTuple):
     """A token in a text. Tokens that share a character share its offset."""
 
     token: int
-    piece: bytes  # as it reads there
+    piece: bytes  # its bytes, as they read at that place
     offset: int
-    completed: str = ""  # the characters that it lets out
+    completed: str = ""  # the characters that are complete once it is added
 
 
 class Detokenizer:
@@ -75,7 +75,7 @@ class Detokenizer:
         _, self._unfinished = _characters(tail)
         self._begun_in_prompt = bool(self._unfinished)
         self._held = 0  # invalid characters, which wait for a valid one
-        self.length = 0  # of the text, with those
+        self.length = 0  # of the text so far, including the held characters
 
     def add(self, token: int, spell_special: bool = False) -> Placed:
         piece = self._vocabulary.piece(token, self._opens_text)

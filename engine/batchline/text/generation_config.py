@@ -38,7 +38,7 @@ DEFAULT_TOP_K = 50  # transformers' own, where the file names none
 
 
 def read_eos_ids(files: ModelFiles, tokenizer_eos_id: int | None) -> frozenset[int]:
-    """Every end token that any file names: a fine-tune often updates only one of them."""
+    """Return every end token that any file names, as a fine-tune often updates only one file."""
     ids: set[int] = set()
     for name in ("config.json", FILE):
         value = files.read_json(name).get("eos_token_id")

@@ -4,20 +4,46 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
+import tokenizers
 
 from batchline.checks import SettingError
 from batchline.spec.files import ModelFiles
 from batchline.text.detokenizer import Placed, Vocabulary
-from batchline.text.encoding import TextEncoder
 from batchline.text.stream import TextStream
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
-class Tokenizer(TextEncoder):
-    """Safe on any thread.
+class TextEncoder:
+    """Encodes with only the tokenizers library. It is thread-safe, as `pipeline` never changes."""
 
-    transformers' own calls set truncation and padding on the shared pipeline, which is not. So
+    def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        self._pipeline = pipeline
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SettingError(f"the prompt is not valid Unicode: {error.reason}") from None
+        # Unlike `encode`, this releases the GIL, so a long prompt does not hold up the engine.
+        (encoding,) = self._pipeline.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
+
+
+def read_tokenizer_json(files: ModelFiles) -> TextEncoder:
+    """Load tokenizer.json as it stands, for callers that must avoid transformers and its torch."""
+    with files.blaming("tokenizer.json"):
+        return TextEncoder(tokenizers.Tokenizer.from_str(files.read_text("tokenizer.json")))
+
+
+class Tokenizer(TextEncoder):
+    """A thread-safe tokenizer with a chat template.
+
+    transformers' own calls set truncation and padding on the shared pipeline, which is not safe. So
     transformers builds the pipeline and renders chats, and we encode and decode with it directly.
     """
 
@@ -57,7 +83,7 @@ class Tokenizer(TextEncoder):
         return self.encode(self.render_chat(messages), add_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """The template writes the special tokens, so encoding this must add none."""
+        """Return a chat's prompt. It has its special tokens already, so encoding must add none."""
         if not self._pretrained.chat_template:
             raise self._files.error("it has no chat template")
         try:

@@ -11,9 +11,8 @@ from openai.types.chat import ChatCompletionMessage, ChatCompletionStreamOptions
 from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from batchline.serving import app
-from batchline.serving.errors import ApiError
-from batchline.serving.jobs import make_jobs
-from batchline.serving.requests import Chat, Completion, StreamOptions, parse_body
+from batchline.serving.inputs import make_inputs
+from batchline.serving.protocol import ApiError, Chat, Completion, StreamOptions, parse_body
 from support.servers import ENDLESS, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -190,7 +189,7 @@ def test_costly_input_is_refused_before_the_work(server, monkeypatch, case):
     tracemalloc.start()
     try:
         with pytest.raises(ApiError, match=cause):
-            make_jobs(parse_body(kind, raw), server.llm, most_prompts=8)
+            make_inputs(parse_body(kind, raw), server.llm, max_prompts=8)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from batchline.llm import RequestOutput
-from batchline.serving.choices import CompletionChoice
-from batchline.serving.logprobs import Scored, logprobs_table
-from batchline.serving.requests import Completion
+from batchline.serving.protocol import Completion
+from batchline.serving.responses import CompletionChoice, Scored, logprobs_table
 from batchline.spec.files import ModelFiles
 from batchline.text.tokenizer import Tokenizer
 

@@ -1,16 +1,101 @@
-"""OpenAI's request bodies."""
+"""OpenAI's request bodies and error shape.
+
+Bodies are strict JSON objects: an option that we lack is refused, unless it asks for nothing.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from batchline.sampling_params import MAX_LOGPROBS
-from batchline.serving.errors import ApiError, JsonObject
-from batchline.serving.fields import Items, Neutral, Strict, first_problem
 
-MAX_CONTAINERS = 2**15  # building many more holds the interpreter, and so every stream
+JsonObject = dict[str, JsonValue]
+Neutral = Mapping[str, tuple[JsonValue, ...]]  # for each option, the values that ask for nothing
+
+Item = TypeVar("Item")
+# An error for each of 200,000 bad items would take seconds and a gigabyte.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+
+MAX_CONTAINERS = 2**15  # parsing many more would hold the GIL, and so stall every stream
+
+
+class ApiError(Exception):
+    """An error that becomes an HTTP response, or the last event of a stream."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> JsonObject:
+        """Return the error as OpenAI's clients expect it."""
+        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        error: JsonObject = {
+            "message": str(self),
+            "type": "server_error" if self.status >= 500 else kind,
+            "param": self.param,
+            "code": self.code,
+        }
+        return {"error": error}
+
+
+class Strict(BaseModel):
+    """A JSON object that converts no types, and refuses unknown fields that are not neutral."""
+
+    model_config = ConfigDict(strict=True)
+    NEUTRAL: ClassVar[Neutral] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        supported = {}
+        for name, value in given.items():
+            neutral = cls.NEUTRAL.get(name, ())
+            if any(_same(value, each) for each in neutral):
+                continue
+            if name not in known:
+                raise _unsupported(name, neutral)
+            supported[name] = value
+        return supported
+
+
+def _api_error(error: ValidationError) -> ApiError:
+    """Report the deepest problem, which in a union is that of the member that matched furthest."""
+    problem = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+    # pydantic also names the members of a union, such as `str` and `list[int]`.
+    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "str"]
+    if problem["type"] == "unsupported":
+        parts.append(problem["ctx"]["name"])
+    path = ".".join(parts)
+    return ApiError(400, f"{path}: {problem['msg']}", param=path)
+
+
+def _same(value: JsonValue, neutral: JsonValue) -> bool:
+    """Compare JSON values. 0 is not false, because `logprobs: 0` asks for log-probabilities."""
+    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+
+
+def _unsupported(name: str, neutral: tuple[JsonValue, ...]) -> PydanticCustomError:
+    exception = f", other than as {' or '.join(map(json.dumps, neutral))}" if neutral else ""
+    return PydanticCustomError(
+        "unsupported",
+        "this option is not supported{exception}",
+        {"name": name.encode(errors="replace").decode(), "exception": exception},
+    )
 
 
 class StreamOptions(Strict):
@@ -20,6 +105,8 @@ class StreamOptions(Strict):
 
 
 class Generation(Strict):
+    """The fields that completions and chats share."""
+
     NEUTRAL: ClassVar[Neutral] = {
         "n": (1,),
         "best_of": (1,),
@@ -72,7 +159,7 @@ class Generation(Strict):
     metadata: dict[str, Any] | None = None
 
     @property
-    def tokens_asked(self) -> int | None:
+    def requested_max_tokens(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
@@ -83,7 +170,7 @@ class Completion(Generation):
 
     @property
     def only_echoes(self) -> bool:
-        return self.echo and self.tokens_asked == 0
+        return self.echo and self.requested_max_tokens == 0
 
     @property
     def prompts(self) -> Sequence[str | list[int]]:
@@ -137,7 +224,7 @@ Body = TypeVar("Body", bound=Generation)
 
 
 def parse_body(kind: type[Body], raw: bytes, defaults: JsonObject | None = None) -> Body:
-    if _containers(raw) > MAX_CONTAINERS:
+    if _count_containers(raw) > MAX_CONTAINERS:
         raise ApiError(400, f"the body may hold at most {MAX_CONTAINERS:,} JSON objects and arrays")
     try:
         fields = json.loads(raw, object_hook=_without_nulls)
@@ -148,11 +235,11 @@ def parse_body(kind: type[Body], raw: bytes, defaults: JsonObject | None = None)
     try:
         return kind.model_validate((defaults or {}) | fields)
     except ValidationError as error:
-        raise first_problem(error) from None
+        raise _api_error(error) from None
 
 
-def _containers(raw: bytes) -> int:
-    """The brackets that open outside strings."""
+def _count_containers(raw: bytes) -> int:
+    """Count the brackets that open outside strings, without parsing the JSON."""
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     others = bytes(set(range(256)) - set(b'"[{'))
     # Dropping two adjacent quotes moves no bracket into or out of a string.

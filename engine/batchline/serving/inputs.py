@@ -1,4 +1,4 @@
-"""From a request's body to the engine's inputs. Cheap checks come before costly work."""
+"""Turns a request's body into the engine's inputs. Cheap checks come before costly work."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,31 +7,32 @@ from typing import NamedTuple
 from batchline.checks import SettingError
 from batchline.llm import LLM
 from batchline.sampling_params import SamplingParams
-from batchline.serving.errors import ApiError
-from batchline.serving.requests import Chat, Completion, Generation
+from batchline.serving.protocol import ApiError, Chat, Completion, Generation
 
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_IDS = 1024
 MAX_PROMPT_LOGPROBS = 2**19  # in one reply, alternatives included
 COMPLETION_TOKENS = 16  # OpenAI's default
-PIECE_CHARACTERS = 8192
+CHUNK_CHARACTERS = 8192
 TOKENS_PER_CUT = 64  # far more than cutting a word or a special token in two can add
 
 
-class Job(NamedTuple):
+class EngineInput(NamedTuple):
+    """The arguments of `LLM.add_request` for one prompt."""
+
     prompt: list[int]
     params: SamplingParams
     chat: bool = False
 
 
-def make_jobs(body: Completion | Chat, llm: LLM, most_prompts: int) -> list[Job]:
-    """One for each prompt."""
+def make_inputs(body: Completion | Chat, llm: LLM, max_prompts: int) -> list[EngineInput]:
+    """Return an input for each of the body's prompts, or raise an `ApiError` with status 400."""
     try:
         params = _shared_params(body)
         if isinstance(body, Chat):
-            return [_chat_job(body, params, llm)]
-        return _completion_jobs(body, params, llm, most_prompts)
+            return [_chat_input(body, params, llm)]
+        return _completion_inputs(body, params, llm, max_prompts)
     except SettingError as error:
         raise ApiError(400, str(error)) from None
 
@@ -55,38 +56,40 @@ def _shared_params(body: Generation) -> SamplingParams:
     )
 
 
-def _chat_job(body: Chat, params: SamplingParams, llm: LLM) -> Job:
+def _chat_input(body: Chat, params: SamplingParams, llm: LLM) -> EngineInput:
     tokenizer = llm.require_tokenizer()
     text = tokenizer.render_chat([message.for_template() for message in body.messages])
     _refuse_long_text(text, llm)
-    prompt = _check(tokenizer.encode(text, add_special_tokens=False), llm)
+    prompt = _prompt_ids(tokenizer.encode(text, add_special_tokens=False), llm)
     context = llm.executor.max_model_len
-    max_tokens = _max_tokens(body.tokens_asked, len(prompt), context, default=context)
-    return Job(prompt, replace(params, max_tokens=max_tokens), chat=True)
+    max_tokens = _max_tokens(body.requested_max_tokens, len(prompt), context, default=context)
+    return EngineInput(prompt, replace(params, max_tokens=max_tokens), chat=True)
 
 
-def _completion_jobs(
-    body: Completion, params: SamplingParams, llm: LLM, most_prompts: int
-) -> list[Job]:
-    if len(body.prompts) > most_prompts:
-        message = f"prompt holds {len(body.prompts)} prompts; at most {most_prompts} can be open"
+def _completion_inputs(
+    body: Completion, params: SamplingParams, llm: LLM, max_prompts: int
+) -> list[EngineInput]:
+    if len(body.prompts) > max_prompts:
+        message = f"prompt holds {len(body.prompts)} prompts; at most {max_prompts} can be open"
         raise ApiError(400, message, param="prompt")
-    prompts = [_check(prompt, llm) for prompt in body.prompts]
+    prompts = [_prompt_ids(prompt, llm) for prompt in body.prompts]
     params = replace(params, logprobs=body.logprobs)
     if body.echo and body.logprobs is not None:
         _refuse_too_many_logprobs(prompts, body.logprobs)
         params = replace(params, prompt_logprobs=body.logprobs)
     # The engine always samples. The reply leaves that token out.
-    asked = 1 if body.only_echoes else body.tokens_asked
+    requested = 1 if body.only_echoes else body.requested_max_tokens
     context = llm.executor.max_model_len
-    limits = [_max_tokens(asked, len(each), context, default=COMPLETION_TOKENS) for each in prompts]
+    limits = [
+        _max_tokens(requested, len(each), context, default=COMPLETION_TOKENS) for each in prompts
+    ]
     return [
-        Job(prompt, replace(params, max_tokens=limit))
+        EngineInput(prompt, replace(params, max_tokens=limit))
         for prompt, limit in zip(prompts, limits, strict=True)
     ]
 
 
-def _check(prompt: str | list[int], llm: LLM) -> list[int]:
+def _prompt_ids(prompt: str | list[int], llm: LLM) -> list[int]:
     if isinstance(prompt, str):
         _refuse_long_text(prompt, llm)
     elif cause := llm.engine.scheduler.limits.rejection(len(prompt)):
@@ -95,16 +98,19 @@ def _check(prompt: str | list[int], llm: LLM) -> list[int]:
 
 
 def _refuse_long_text(text: str, llm: LLM) -> None:
-    """Tokenising takes over 100 bytes a character. So count in pieces, and stop at the context."""
+    """Refuse a text that cannot fit the context, without tokenising all of it.
+
+    Tokenising takes over 100 bytes a character, so the text is counted a chunk at a time.
+    """
     context = llm.executor.max_model_len
-    if len(text) <= max(context, PIECE_CHARACTERS):
+    if len(text) <= max(context, CHUNK_CHARACTERS):
         return
     tokenizer = llm.require_tokenizer()
-    at_least = 0
-    for start in range(0, len(text), PIECE_CHARACTERS):
-        piece = tokenizer.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
-        at_least += len(piece) - TOKENS_PER_CUT
-        if at_least >= context:
+    min_tokens = 0
+    for start in range(0, len(text), CHUNK_CHARACTERS):
+        tokens = tokenizer.encode(text[start : start + CHUNK_CHARACTERS], add_special_tokens=False)
+        min_tokens += len(tokens) - TOKENS_PER_CUT
+        if min_tokens >= context:
             message = f"the prompt's {len(text):,} characters exceed the {context}-token context"
             raise ApiError(400, message, code="context_length_exceeded")
 
@@ -119,15 +125,15 @@ def _refuse_too_many_logprobs(prompts: Sequence[list[int]], alternatives: int) -
         raise ApiError(400, message, param="logprobs")
 
 
-def _max_tokens(asked: int | None, prompt_length: int, context: int, default: int) -> int:
-    room = context - prompt_length
-    if asked is None:
-        return min(default, room)
-    if asked > room:
+def _max_tokens(requested: int | None, prompt_length: int, context: int, default: int) -> int:
+    available = context - prompt_length
+    if requested is None:
+        return min(default, available)
+    if requested > available:
         raise ApiError(
             400,
-            f"{prompt_length} prompt tokens and {asked} more exceed the context of {context}",
+            f"{prompt_length} prompt tokens and {requested} more exceed the context of {context}",
             param="max_tokens",
             code="context_length_exceeded",
         )
-    return asked
+    return requested
