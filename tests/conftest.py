@@ -30,14 +30,6 @@ providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
-    from batchline_kernels.verification.quick_interpreter import quick_launches
-
-    with quick_launches():
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
 def own_temporary_folder(tmp_path_factory):
     """Real sweeps take turns through a lock file there, and no test is timed."""
     os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("t"))

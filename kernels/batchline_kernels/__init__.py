@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from batchline_kernels.gpu.emulation import emulated_arch, use_emulator
 
 if TYPE_CHECKING:
-    from batchline_kernels.gpu.cache_write import write_kv
-    from batchline_kernels.gpu.chunked_prefill import chunked_prefill
-    from batchline_kernels.gpu.paged_decode import paged_decode
-    from batchline_kernels.gpu.ragged_prefill import ragged_prefill
+    from batchline_kernels.gpu.attention.cache_write import write_kv
+    from batchline_kernels.gpu.attention.chunked_prefill import chunked_prefill
+    from batchline_kernels.gpu.attention.paged_decode import paged_decode
+    from batchline_kernels.gpu.attention.ragged_prefill import ragged_prefill
 
 __all__ = ["chunked_prefill", "paged_decode", "ragged_prefill", "write_kv"]
 
@@ -21,4 +21,4 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "cache_write" if name == "write_kv" else name
-    return getattr(importlib.import_module(f"{__name__}.gpu.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.gpu.attention.{module}"), name)

@@ -14,7 +14,7 @@ from batchline_kernels.options import ChunkOptions, DecodeOptions, Result
 
 
 class Cascade(NamedTuple):
-    """Under a CUDA graph, members past the last offset are spare, and so are empty prefixes."""
+    """Under a CUDA graph, members past the last offset are padding, and so are empty prefixes."""
 
     members: Tensor  # rows of q, prefix by prefix
     offsets: Tensor  # (prefixes + 1,), into `members`
@@ -59,7 +59,7 @@ def cascade_decode(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """With any backend's two functions, and PyTorch between them. No member may be spare."""
+    """Run both passes on any backend, and merge them in PyTorch. No member may be padding."""
     members = cascade.members.long()
     on_prefixes = kernels.chunked_prefill(
         q=q.index_select(0, members),

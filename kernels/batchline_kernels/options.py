@@ -49,7 +49,7 @@ class ChunkOptions(PagedOptions, total=False):
 
 
 class DecodeOptions(PagedOptions, total=False):
-    num_splits: int | None  # most pieces that a sequence's keys are cut into
+    num_splits: int | None  # the most KV splits of a sequence
     batch_invariant: bool
     host_kv_lens: Sequence[int] | None  # a host copy of kv_lens, for a better split plan
 
@@ -77,9 +77,9 @@ class Features:
     def __post_init__(self) -> None:
         _check_positive("scale", self.scale)
         _check_positive("softcap", self.softcap)
-        _check_count("window", self.window, least=1)
-        _check_count("lookahead", self.lookahead, least=0)
-        _check_count("num_splits", self.num_splits, least=1)
+        _check_count("window", self.window, minimum=1)
+        _check_count("lookahead", self.lookahead, minimum=0)
+        _check_count("num_splits", self.num_splits, minimum=1)
         if self.batch_invariant and self.num_splits is not None:
             raise ValueError(
                 "num_splits cannot be set with batch_invariant, which fixes the splits"
@@ -108,6 +108,6 @@ def _check_positive(name: str, value: float | None) -> None:
         raise ValueError(f"{name} must be positive and finite, got {value}")
 
 
-def _check_count(name: str, value: int | None, least: int) -> None:
-    if value is not None and (not isinstance(value, int) or value < least):
-        raise ValueError(f"{name} must be an integer from {least}, or None; got {value!r}")
+def _check_count(name: str, value: int | None, minimum: int) -> None:
+    if value is not None and (not isinstance(value, int) or value < minimum):
+        raise ValueError(f"{name} must be an integer from {minimum}, or None; got {value!r}")

@@ -19,7 +19,7 @@ from batchline_kernels.validation import (
 
 
 class Tree(NamedTuple):
-    """Of one chunk's tokens."""
+    """The tree of one chunk's tokens."""
 
     depths: Tensor  # (tokens,): zero for a root
     sees: Tensor  # (tokens, tokens): whether the second is the first, or an ancestor of it
@@ -133,7 +133,7 @@ def write_kv(
 
 
 def quantise(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes and scales. Each head's vector is scaled so that its largest element fills `dtype`."""
+    """Return codes and scales. Each head's largest element is scaled to fill `dtype`."""
     rows = rows.float()
     largest = rows.abs().amax(-1)
     scales = (largest * (1 / QUANTISED_LIMIT[dtype])).clamp(min=1e-30)
@@ -160,7 +160,7 @@ def _paged_contexts(
     features: Features,
     dtype: torch.dtype,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each sequence's keys and values, (keys, KV heads, dim), gathered and dequantised."""
+    """Gather and dequantise each sequence's keys and values, as (keys, KV heads, dim)."""
     block_size = k_cache.shape[1]
     for blocks, length in zip(block_table, kv_lens.tolist(), strict=True):
         position = torch.arange(length, device=blocks.device)
@@ -191,7 +191,7 @@ def _attend_each(
 
 
 def _tree(parents: Tensor) -> Tree | None:
-    """None for a chain, which is an ordinary causal chunk."""
+    """Return the chunk's tree, or None for a chain, which is an ordinary causal chunk."""
     listed = parents.tolist()
     if listed == list(range(-1, len(listed) - 1)):
         return None
@@ -206,7 +206,7 @@ def _tree(parents: Tensor) -> Tree | None:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, seq: int, tree: Tree | None, features: Features
 ) -> tuple[Tensor, Tensor]:
-    """One sequence: its output, (queries, heads, dim), and its LSE, (heads, queries)."""
+    """Return one sequence's output, (queries, heads, dim), and its LSE, (heads, queries)."""
     if features.window is not None:  # keys that no query sees may hold anything, and 0 * NaN is NaN
         unseen = max(0, len(k) - len(q) - features.window + 1)
         k = k[unseen:]
@@ -229,7 +229,7 @@ def _attend(
 
 
 def _scores(q: Tensor, k: Tensor, seq: int, tree: Tree | None, features: Features) -> Tensor:
-    """(heads, queries, keys), in float32 or wider, with -inf where a query does not see a key."""
+    """Return (heads, queries, keys) scores in float32 or wider, with -inf for unseen keys."""
     scores = einsum(q, k, "query head dim, key head dim -> head query key")
     scores = scores.to(torch.promote_types(q.dtype, torch.float32)) * features.scale
     if features.softcap is not None:

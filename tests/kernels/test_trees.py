@@ -8,7 +8,7 @@ import torch
 
 import batchline_kernels
 from batchline_kernels import cpu, reference
-from batchline_kernels.gpu.prepared import prepare_paged
+from batchline_kernels.gpu.attention.chunked_prefill import prepare_chunked_prefill
 from batchline_kernels.options import Tile
 from batchline_kernels.verification.cases import make_case
 from batchline_kernels.verification.tolerance import assert_matches
@@ -142,8 +142,7 @@ def prepared(case, first_row=0, spare_rows=0, spare_seqs=0):
     q = pad(case.q, (0, 0, 0, 0, first_row, spare_rows))
     offsets = case.cu_seqlens_q
     out = torch.zeros_like(q)
-    call = prepare_paged(
-        "chunked_prefill",
+    call = prepare_chunked_prefill(
         q=q[first_row:],
         k_cache=case.k,
         v_cache=case.v,

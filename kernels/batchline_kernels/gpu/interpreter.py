@@ -1,11 +1,15 @@
-"""Switches this process to Triton's interpreter, for machines without a GPU, and mends it."""
+"""Switches this process to Triton's interpreter, for machines without a GPU."""
 
 import os
 import sys
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from batchline_kernels.gpu.emulation import emulated_arch
+
+FALSE_HINT = "a false hint"  # how the fault begins when a tl.multiple_of does not hold
 
 
 def use_interpreter() -> None:
@@ -18,7 +22,9 @@ def use_interpreter() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     import triton
 
-    mend_interpreter()
+    from batchline_kernels.gpu.interpreter_fixes import fix_interpreter
+
+    fix_interpreter()
     # If another library imported Triton first, functions such as tl.max were built for compiling.
     for name, module in list(sys.modules.items()):
         if name.startswith(("triton.language", "batchline_kernels.")):
@@ -27,27 +33,23 @@ def use_interpreter() -> None:
                     setattr(module, attribute, triton.jit(value.fn))
 
 
-@cache
-def mend_interpreter() -> None:
-    """Correct, once for the process, two faults that make the interpreter refuse valid kernels."""
-    import triton.language as tl
-    from triton.runtime import interpreter
+@contextmanager
+def launched_kernels() -> Iterator[set[str]]:
+    """Yield the names of the kernels that the block launches, whether interpreted or compiled."""
+    from triton.runtime import JITFunction
+    from triton.runtime.interpreter import InterpretedFunction
 
-    binary_op = interpreter.InterpreterBuilder.binary_op
-    patch_tensor = interpreter._patch_lang_tensor
+    launched = set()
 
-    # Triton gives a comparison the type of its operands. A scalar one then broadcasts to numbers,
-    # which 3.9 refuses as a mask.
-    def with_boolean_comparisons(*args: object) -> object:
-        result = binary_op(*args)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
-        return result
+    def noting(run: Callable[..., object]) -> Callable[..., object]:
+        def noted(kernel: Any, /, *args: object, **kwargs: object) -> object:
+            launched.add(kernel.fn.__name__)
+            return run(kernel, *args, **kwargs)
 
-    # A scalar is an array of one element. Triton 3.6 calls int() on it, which NumPy 2.4 refuses.
-    def with_scalar_indices(tensor: type, scope: Any) -> None:
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+        return noted
 
-    interpreter.InterpreterBuilder.binary_op = with_boolean_comparisons
-    interpreter._patch_lang_tensor = with_scalar_indices
+    with (
+        patch.object(JITFunction, "run", noting(JITFunction.run)),
+        patch.object(InterpretedFunction, "run", noting(InterpretedFunction.run)),
+    ):
+        yield launched

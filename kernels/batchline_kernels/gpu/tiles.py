@@ -1,7 +1,15 @@
-"""Tile shapes per GPU and head size."""
+"""The GPU that a launch is for, the inputs that it cannot take, and the tiles that suit it."""
 
 import os
+from functools import cache
+from typing import NamedTuple
 
+import torch
+import triton
+from torch import Tensor
+from triton.backends.driver import DriverBase
+
+from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, load_tuning_table
 from batchline_kernels.options import HEAD_SIZES, Tile
 
@@ -43,22 +51,71 @@ FLOAT32_PREFILL_TILES = (Tile(64, 32, 8, 1), Tile(32, 32, 8, 1), Tile(16, 16, 8,
 FLOAT32_DECODE_TILES = (Tile(16, 64, 8, 1), Tile(16, 32, 8, 1), Tile(16, 16, 8, 1))
 # A chunk of a few tokens takes fewer rows than its kernel's tile has, with the same keys and warps.
 SHORT_ROWS = 32
-LEAST_ROWS = 16  # that tl.dot takes
-EDGE_KEYS = 32  # much of a chunk's masked tile is hidden, and a narrow one wastes less
+MIN_ROWS = 16  # that tl.dot takes
+EDGE_N = 32  # much of a chunk's masked tile is hidden, and a narrow one wastes less
 # Of the kernels around attention: 16 bytes a thread, twice, at 16 bits and four warps.
 ROW_TILE_ELEMENTS = 2048
+FIRST_SM_WITH_FP8 = 89
+
+
+class Target(NamedTuple):
+    arch: str
+    sms: int
+
+    def lacks_fp8(self) -> bool:
+        return self.arch.startswith("sm_") and int(self.arch[3:]) < FIRST_SM_WITH_FP8
+
+
+def current_target(tensor: Tensor) -> Target:
+    if triton.knobs.runtime.interpret:
+        return Target("sm_90", sms=132)  # interpret what an H100 would run
+    if tensor.device.type == "cpu" and not emulated_arch():
+        raise ValueError(
+            "q and the cache are on the CPU: set TRITON_INTERPRET=1 before importing triton to "
+            "interpret the kernels or BATCHLINE_EMULATE=sm_90 to emulate them, or use "
+            "batchline_kernels.reference"
+        )
+    with torch.cuda.device_of(tensor):
+        return _describe_device(triton.runtime.driver.active, tensor.device.index)
+
+
+@cache
+def _describe_device(driver: DriverBase, index: int) -> Target:
+    target = driver.get_current_target()
+    arch = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    properties = driver.utils.get_device_properties(index)
+    return Target(arch, sms=properties["multiprocessor_count"])
+
+
+def check_supported(name: str, rows: Tensor, cache: Tensor, target: Target) -> None:
+    if rows.dtype == torch.float64:
+        raise ValueError(
+            f"{name} must be float32, float16 or bfloat16; only the reference takes float64"
+        )
+    dim = rows.shape[-1]
+    if dim > HEAD_SIZES[-1]:
+        raise ValueError(f"{name}'s head size must be at most {HEAD_SIZES[-1]}, got {dim}")
+    if cache.dtype == torch.float8_e4m3fn and target.lacks_fp8():
+        raise ValueError(
+            f"k_cache is FP8, which needs sm_89 or later; on this {target.arch} GPU use INT8"
+        )
+
+
+def padded_dim(dim: int) -> int:
+    """Round up to a power of two, and to at least the 16 that tl.dot needs."""
+    return max(16, 1 << (dim - 1).bit_length())
 
 
 def short_rows(tile: Tile, head_dim: int) -> tuple[int, int]:
-    """The larger first. They are equal where there is no size between, or no registers for one."""
+    """Return the rows of a short tile and of the shortest, which are equal if one has no room."""
     has_room = tile.rows > SHORT_ROWS and head_dim <= 128
-    return SHORT_ROWS if has_room else LEAST_ROWS, LEAST_ROWS
+    return SHORT_ROWS if has_room else MIN_ROWS, MIN_ROWS
 
 
 def choose_tile(
     kernel: str, arch: str, head_dim: int, element_bytes: int, lean: bool = True
 ) -> Tile:
-    """The tile for the smallest of HEAD_SIZES that holds `head_dim`. A tuning table comes first."""
+    """Return the tile for the next of HEAD_SIZES, from a tuning table if there is one."""
     column = next(index for index, size in enumerate(HEAD_SIZES) if head_dim <= size)
     is_decode = kernel == "paged_decode"
     if element_bytes == 4:

@@ -65,9 +65,9 @@ def _read_tile(entry: object) -> Tile:
         warps=_field(sizes, "warps", int),
         stages=_field(sizes, "stages", int),
     )
-    if not (_is_power_of_two(tile.rows, least=16) and _is_power_of_two(tile.keys, least=16)):
+    if not (_is_power_of_two(tile.rows, minimum=16) and _is_power_of_two(tile.keys, minimum=16)):
         raise ValueError(f"{tile}: rows and keys must be powers of two from 16")
-    if not _is_power_of_two(tile.warps, least=1):
+    if not _is_power_of_two(tile.warps, minimum=1):
         raise ValueError(f"{tile}: warps must be a power of two")
     if tile.stages < 1:
         raise ValueError(f"{tile}: stages must be at least 1")
@@ -85,5 +85,5 @@ def _field(record: object, name: str, kind: type[Value]) -> Value:
     return value
 
 
-def _is_power_of_two(size: int, least: int) -> bool:
-    return size >= least and size.bit_count() == 1
+def _is_power_of_two(size: int, minimum: int) -> bool:
+    return size >= minimum and size.bit_count() == 1

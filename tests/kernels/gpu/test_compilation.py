@@ -33,7 +33,7 @@ ONLY_COMPILE = """
 import sys
 sys.path.append("bench")
 from compile_report import *
-from batchline_kernels.gpu.tree_plan import plan_trees
+from batchline_kernels.gpu.attention.trees import plan_trees
 
 with compiling_for(sys.argv[1]) as binaries:
     for kernel in ATTENTION_KERNELS:
@@ -63,10 +63,10 @@ def run_script(*arguments):
 
 
 def every_kernel_in_the_source():
-    files = (ROOT / "kernels/batchline_kernels/gpu").glob("*.py")
+    files = (ROOT / "kernels/batchline_kernels/gpu").rglob("*.py")
     source = "".join(path.read_text() for path in files)
     names = set(re.findall(r"^def (\w+)_kernel\(", source, re.MULTILINE))
-    assert names > {*KERNELS, "mixed_attention", "plan_splits", "merge_splits", "write_kv"}
+    assert names > {*KERNELS, "plan_splits", "merge_splits", "write_kv"}
     return names
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from batchline_kernels import layer_reference, reference
-from batchline_kernels.gpu.add_and_norm import add_and_norm
-from batchline_kernels.gpu.rotate_and_store import RotateAndStore
-from batchline_kernels.gpu.silu_and_multiply import silu_and_multiply
+from batchline_kernels.gpu.layers.add_and_norm import add_and_norm
+from batchline_kernels.gpu.layers.rotate_and_store import RotateAndStore
+from batchline_kernels.gpu.layers.silu_and_multiply import silu_and_multiply
 from batchline_kernels.layer_reference import Rotation
 from batchline_kernels.verification.caches import poisoned_cache
 from batchline_kernels.verification.tolerance import assert_within_rule

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from batchline_kernels import expert_reference
-from batchline_kernels.expert_reference import group_by_expert
-from batchline_kernels.gpu.grouped_matmul import grouped_matmul
+from batchline_kernels import layer_reference
+from batchline_kernels.gpu.layers.grouped_matmul import grouped_matmul
+from batchline_kernels.layer_reference import group_by_expert
 from batchline_kernels.verification.tolerance import assert_within_rule
 from batchline_kernels.verification.tracer import trace_launches
 from support.kernel_checks import DEVICE, every_dtype
@@ -21,7 +21,7 @@ def problem(tokens, experts, active, inputs, outputs, row_a_pair=False, skew=0.0
 @pytest.mark.parametrize("row_a_pair", [False, True])
 def test_the_reference_gives_each_pair_its_own_experts_product(row_a_pair):
     chosen, x, weights, biases = problem(9, 5, 2, 7, 6, row_a_pair)
-    out = expert_reference.grouped_matmul(x, group_by_expert(chosen, 5), weights, biases)
+    out = layer_reference.grouped_matmul(x, group_by_expert(chosen, 5), weights, biases)
     for pair, expert in enumerate(chosen.flatten().tolist()):
         row = x[pair if row_a_pair else pair // 2]
         torch.testing.assert_close(out[pair], weights[expert] @ row + biases[expert])
@@ -50,6 +50,6 @@ def test_the_kernel_equals_the_reference(shape, has_bias, dtype):
 
     with trace_launches():
         out = run(grouped_matmul, dtype)
-    plain = run(expert_reference.grouped_matmul, dtype)
-    exact = run(expert_reference.grouped_matmul, torch.float64)
+    plain = run(layer_reference.grouped_matmul, dtype)
+    exact = run(layer_reference.grouped_matmul, torch.float64)
     assert_within_rule("output", out, plain=plain, exact=exact)

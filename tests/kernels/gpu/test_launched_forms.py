@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from batchline_kernels.gpu.splits import PagedWork
+from batchline_kernels.gpu.attention.launch import Prepared
 from batchline_kernels.verification.tolerance import assert_matches
 from helpers.problems import HEADS
 from helpers.shared_prefix_cases import Sharers, shared_case
@@ -35,13 +35,13 @@ LAUNCHES = {
 
 def check(backend, kernel, lengths, is_split, **options):
     case = case_for(backend, kernel, *lengths, **HEADS, **options)
-    with patch.object(PagedWork, "merge", autospec=True, side_effect=PagedWork.merge) as merge:
+    with patch.object(Prepared, "run_once", autospec=True, side_effect=Prepared.run_once) as once:
         assert_matches(case, run(case, backend))
-    plans = [call.args[0].splits for call in merge.call_args_list]
+    plan = once.call_args.args[0].attend.keywords.get("plan")
     if is_split:
-        assert plans[0].first_pieces.diff().max() > 1
+        assert plan.cu_splits.diff().max() > 1
     else:  # another compiled form, and not merely a plan of one split for each tile
-        assert not any(plans)
+        assert plan is None
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

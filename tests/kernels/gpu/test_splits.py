@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from batchline_kernels.gpu.launch import Launch
-from batchline_kernels.gpu.splits import PagedWork
+from batchline_kernels.gpu.attention.launch import Launch
+from batchline_kernels.gpu.attention.split_kv import plan_splits
 from batchline_kernels.options import Features
 from batchline_kernels.verification.tracer import trace_launches
 from support.kernel_checks import DEVICE, case_for, module_of, verify
@@ -12,45 +12,44 @@ from support.kernel_checks import DEVICE, case_for, module_of, verify
 in_the_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="counts an H100's programs")
 
 
-def pieces_of(kv_lens, q_lens=None, **features):
-    """How many pieces each query tile gets, at 32:8 heads and with a table as wide as 32k keys."""
+def splits_of(kv_lens, q_lens=None, **features):
+    """Count the splits of each query tile, at 32:8 heads and with a table as wide as 32k keys."""
     seqs = len(kv_lens)
     kernel = "chunked_prefill" if q_lens else "paged_decode"
     q = torch.empty(sum(q_lens) if q_lens else seqs, 32, 128, dtype=torch.float16)
     cache = torch.empty(1, 16, 8, 128, dtype=torch.float16)
-    table = torch.empty(seqs, 2048, dtype=torch.int32)
-    launch = Launch(kernel, q, cache, cache, Features(scale=1.0, lookahead=0, **features), 2048)
-    offsets = torch.tensor([0, *q_lens]).cumsum(0) if q_lens else None
-    splits = PagedWork(launch, table, torch.tensor(kv_lens), offsets).splits
-    pieces = splits.first_pieces.diff()
-    owners = torch.repeat_interleave(pieces)
-    assert splits.owners[: len(owners)].tolist() == owners.tolist()
-    return pieces.tolist()
+    launch = Launch(kernel, q, cache, cache, Features(scale=1.0, lookahead=0, **features))
+    offsets = torch.tensor([0, *q_lens]).cumsum(0).int() if q_lens else None
+    plan = plan_splits(launch, torch.tensor(kv_lens).int(), offsets, table_width=2048).plan
+    splits = plan.cu_splits.diff()
+    tiles = torch.repeat_interleave(splits)
+    assert plan.split_tiles[: len(tiles)].tolist() == tiles.tolist()
+    return splits.tolist()
 
 
 @in_the_interpreter
 def test_a_long_sequence_among_short_ones_is_split_and_they_are_not():
-    long, *short = pieces_of([32768] + [100] * 31)
+    long, *short = splits_of([32768] + [100] * 31)
     assert long * 8 >= 132
     assert set(short) == {1}
 
 
 @in_the_interpreter
 def test_a_full_batch_is_not_split():
-    assert set(pieces_of([2048] * 256)) == {1}
-    assert max(pieces_of([4096], q_lens=[4096])) == 1
+    assert set(splits_of([2048] * 256)) == {1}
+    assert max(splits_of([4096], q_lens=[4096])) == 1
 
 
 @in_the_interpreter
 def test_a_short_chunk_on_a_long_context_gets_a_program_for_most_sms():
-    assert sum(pieces_of([16384], q_lens=[64])) * 8 >= 0.85 * 132
+    assert sum(splits_of([16384], q_lens=[64])) * 8 >= 0.85 * 132
 
 
 @in_the_interpreter
 def test_an_invariant_split_follows_the_sequence_alone():
-    alone = pieces_of([5000], batch_invariant=True)
+    alone = splits_of([5000], batch_invariant=True)
     assert alone == [10]
-    assert pieces_of([30000, 5000, 7] * 40, batch_invariant=True)[1::3] == alone * 40
+    assert splits_of([30000, 5000, 7] * 40, batch_invariant=True)[1::3] == alone * 40
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def test_wrong_host_lengths_cost_speed_and_not_correctness(host_kv_lens):
 
 
 @in_the_interpreter
-def test_more_sequences_and_pieces_than_the_planner_takes_at_once():
-    pieces = pieces_of([3] * 570 + [32768] + [2] * 60)
-    assert pieces.pop(570) > 16
-    assert set(pieces) == {1}
+def test_more_sequences_and_splits_than_the_planner_takes_at_once():
+    splits = splits_of([3] * 570 + [32768] + [2] * 60)
+    assert splits.pop(570) > 16
+    assert set(splits) == {1}

@@ -3,14 +3,13 @@ import torch
 import triton
 import triton.language as tl
 
-from batchline_kernels.gpu.casts import narrow
 from support.kernel_checks import DEVICE, QUANTISED, fp8_values
 
 
 @triton.jit
 def round_trip(source, narrowed, widened, N: tl.constexpr):
     index = tl.arange(0, N)
-    value = narrow(tl.load(source + index), narrowed.dtype.element_ty)
+    value = tl.load(source + index).to(narrowed.dtype.element_ty)
     tl.store(narrowed + index, value)
     tl.store(widened + index, value.to(tl.float32))
 

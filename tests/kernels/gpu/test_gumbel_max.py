@@ -6,14 +6,14 @@ import sys
 import pytest
 import torch
 
-from batchline_kernels import noise_race as reference
-from batchline_kernels.gpu.noise_race import noise_race
-from batchline_kernels.noise_race import Draws, random_bits, waiting_times
+from batchline_kernels import layer_reference as reference
+from batchline_kernels.gpu.layers.gumbel_max import gumbel_max
+from batchline_kernels.layer_reference import Draws, exponential_noise, random_bits
 from support.kernel_checks import DEVICE, every_dtype
 
 COMPILE = """
 import torch
-from batchline_kernels.gpu.noise_race import Draws, noise_race
+from batchline_kernels.gpu.layers.gumbel_max import Draws, gumbel_max
 from batchline_kernels.verification.offline import compiling_for
 
 for arch in ("sm_90", "gfx942"):
@@ -22,7 +22,7 @@ for arch in ("sm_90", "gfx942"):
             integers = torch.empty(2 * rows, dtype=torch.int32, device="meta")
             floats = torch.empty(rows, device="meta")
             draws = Draws(integers[:rows], integers, floats, floats, floats, integers)
-            noise_race(torch.empty(rows, 128_256, dtype=torch.bfloat16, device="meta"), draws)
+            gumbel_max(torch.empty(rows, 128_256, dtype=torch.bfloat16, device="meta"), draws)
     assert len(kernels) == 3 and len({kernel.hash for kernel in kernels}) == 1
 """
 
@@ -48,8 +48,8 @@ def test_the_kernel_picks_the_references_tokens(dtype, vocab):
         floors=best - torch.tensor([torch.inf, 1, 3]).repeat(8),
         last_ties=torch.randint(vocab, (24,), dtype=torch.int32),
     )
-    winners = noise_race(logits.to(DEVICE), Draws(*(field.to(DEVICE) for field in draws)))
-    assert torch.equal(winners.cpu(), reference.noise_race(logits, draws))
+    tokens = gumbel_max(logits.to(DEVICE), Draws(*(field.to(DEVICE) for field in draws)))
+    assert torch.equal(tokens.cpu(), reference.gumbel_max(logits, draws))
 
 
 def test_the_kernel_compiles_once_for_every_batch_size():
@@ -57,10 +57,10 @@ def test_the_kernel_compiles_once_for_every_batch_size():
     subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
 
 
-def test_the_extreme_waits_are_finite_and_above_zero():
+def test_the_extreme_noise_is_finite_and_above_zero():
     bits = torch.tensor([0, -(2**31), -1, 2**31 - 1], dtype=torch.int32)
     expected = [2**-31] * 2 + [24 * math.log(2)] * 2
-    assert waiting_times(bits).tolist() == pytest.approx(expected, rel=1e-5, abs=0)
+    assert exponential_noise(bits).tolist() == pytest.approx(expected, rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("distance", [1, 2, 3, 256, 2**15, 2**16])
@@ -69,7 +69,7 @@ def test_the_noise_of_two_tokens_is_uniform_and_independent(distance):
     first = first // distance * 2 * distance + first % distance  # no token is in two pairs
     keys = random_keys(2000)
     left, right = (
-        (torch.exp(-waiting_times(random_bits(keys, tokens)).double()) * 32).long()
+        (torch.exp(-exponential_noise(random_bits(keys, tokens)).double()) * 32).long()
         for tokens in (first, first + distance)
     )
     counts = torch.bincount((left * 32 + right).flatten(), minlength=1024)

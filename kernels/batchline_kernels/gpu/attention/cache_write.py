@@ -1,7 +1,7 @@
 """The KV cache write: scatter keys and values to their slots, quantising if the cache has scales.
 
 Grid: one flat axis of tiles.
-Tile: ROWS (token, KV head) pairs by the head size.
+Tile: BLOCK_M (token, KV head) pairs by the head size.
 """
 
 import math
@@ -11,11 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchline_kernels.gpu.addressing import load_vectors, locate, locate_scale, store_vectors
-from batchline_kernels.gpu.casts import narrow
-from batchline_kernels.gpu.launch import as_heads, padded_dim
-from batchline_kernels.gpu.records import Shape
-from batchline_kernels.gpu.target import check_supported, current_target
+from batchline_kernels.gpu.attention.launch import (
+    Shape,
+    as_strided,
+    load_vectors,
+    locate,
+    store_vectors,
+)
+from batchline_kernels.gpu.tiles import check_supported, current_target, padded_dim
 from batchline_kernels.validation import QUANTISED_LIMIT, check_write
 
 WRITE_ROWS = 16
@@ -23,31 +26,34 @@ WRITE_ROWS = 16
 
 @triton.jit
 def store_in_cache(tile, cache, head, slot, LIMIT: tl.constexpr, S: tl.constexpr):
-    """tile: [ROWS, PADDED_DIM]. A row with a negative slot is skipped."""
+    """Store [BLOCK_M, PADDED_DIM] in the rows' slots. A row with a negative slot is skipped."""
     live = slot >= 0
     block = slot // S.BLOCK_SIZE
-    place = slot % S.BLOCK_SIZE
+    offset = slot % S.BLOCK_SIZE
     if cache.scales is not None:
         tile = tile.to(tl.float32)
-        largest = tl.max(tl.abs(tile), axis=1)  # [ROWS]
-        scale = tl.maximum(largest * (1 / LIMIT), 1e-30)
-        tl.store(locate_scale(cache, block, place, head, S), scale, mask=live)
-        tile = narrow(tl.div_rn(tile, scale[:, None]), cache.data.dtype.element_ty)
-    store_vectors(locate(cache, block, place, head), tile, live, S)
+        absmax = tl.max(tl.abs(tile), axis=1)  # [BLOCK_M]
+        scale = tl.maximum(absmax * (1 / LIMIT), 1e-30)
+        tl.store(cache.scales + slot.to(tl.int64) * S.KV_HEADS + head, scale, mask=live)
+        tile = tl.div_rn(tile, scale[:, None])
+        if cache.data.dtype.element_ty == tl.int8:
+            # A cast would truncate. Adding 1.5 * 2^23 pushes out the fraction, ties to even.
+            tile = (tile + 12582912.0) - 12582912.0
+    store_vectors(locate(cache, block, offset, head), tile, live, S)
 
 
 @triton.jit(do_not_specialize=["slots", "num_tokens"])
 def write_kv_kernel(
-    k,  # Heads: (num_tokens, KV_HEADS, DIM)
+    k,  # (num_tokens, KV_HEADS, HEAD_DIM)
     v,  # as k
-    k_cache,  # Heads: (blocks, BLOCK_SIZE, KV_HEADS, DIM)
+    k_cache,  # (blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM)
     v_cache,  # as k_cache
     slots,  # (num_tokens,)
     num_tokens,
     LIMIT: tl.constexpr,  # the largest magnitude that a quantised cache holds
     S: tl.constexpr,
 ):
-    row = tl.program_id(0) * S.ROWS + tl.arange(0, S.ROWS)  # [ROWS]
+    row = tl.program_id(0) * S.BLOCK_M + tl.arange(0, S.BLOCK_M)  # [BLOCK_M]
     token = row // S.KV_HEADS
     head = row % S.KV_HEADS
     slot = tl.load(slots + token, mask=token < num_tokens, other=-1)
@@ -84,25 +90,21 @@ def write_kv(
     )
     tokens, kv_heads, dim = k.shape
     shape = Shape(
-        ROWS=WRITE_ROWS,
-        KEYS=0,
-        EDGE_KEYS=0,
-        DIM=dim,
+        BLOCK_M=WRITE_ROWS,
+        HEAD_DIM=dim,
         PADDED_DIM=padded_dim(dim),
-        GROUP=1,
         KV_HEADS=kv_heads,
         BLOCK_SIZE=k_cache.shape[1],
     )
+    check_supported("k", k, k_cache, current_target(k))
+    if tokens == 0:
+        return
     with torch.cuda.device_of(k):
-        check_supported("k", k, k_cache, current_target(k))
-        if tokens == 0:
-            return
-        programs = math.ceil(tokens * kv_heads / WRITE_ROWS)
-        write_kv_kernel[(programs,)](
-            k=as_heads(k),
-            v=as_heads(v),
-            k_cache=as_heads(k_cache, k_scale),
-            v_cache=as_heads(v_cache, v_scale),
+        write_kv_kernel[(math.ceil(tokens * kv_heads / WRITE_ROWS),)](
+            k=as_strided(k),
+            v=as_strided(v),
+            k_cache=as_strided(k_cache, k_scale),
+            v_cache=as_strided(v_cache, v_scale),
             slots=slots.contiguous(),
             num_tokens=tokens,
             LIMIT=QUANTISED_LIMIT.get(k_cache.dtype),
