@@ -21,29 +21,26 @@ class Cache(NamedTuple):
         backend.write_kv(k, v, self.k, self.v, slots, k_scale=self.k_scale, v_scale=self.v_scale)
 
     def has_the_bits_of(self, other: "Cache") -> bool:
-        for mine, theirs in zip(self, other, strict=True):
-            if mine is None or theirs is None:
-                if mine is not theirs:
-                    return False
-            elif not same_bits(mine, theirs):
-                return False
-        return True
+        return all(
+            mine is theirs if mine is None or theirs is None else same_bits(mine, theirs)
+            for mine, theirs in zip(self, other, strict=True)
+        )
 
 
 class Placement(NamedTuple):
     block_table: Tensor  # (seqs, blocks per sequence)
-    slots: Tensor  # every token's, one sequence after another
+    slots: Tensor  # the slot of every token, one sequence after another
     num_blocks: int  # in the pool
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Compares bytes, so that NaN equals NaN."""
+    """Compare two tensors by their bits, so that NaN equals NaN."""
     integers = getattr(torch, f"int{8 * first.element_size()}")
     return torch.equal(first.view(integers), second.view(integers))
 
 
 def shuffled_blocks(kv_lens: Sequence[int], block_size: int, seed: int = 0) -> Placement:
-    """Block 0 stays unused, and so does one other."""
+    """Give each sequence its blocks in a random order. Block 0 and one other stay unused."""
     counts = [math.ceil(length / block_size) for length in kv_lens]
     generator = torch.Generator().manual_seed(seed)
     ids = 1 + torch.randperm(sum(counts) + 1, generator=generator)
@@ -63,7 +60,7 @@ def poisoned_cache(
     device: str,
     interleaved: bool = False,
 ) -> Cache:
-    """If `interleaved`, blocks of K and V alternate in memory, so neither is contiguous."""
+    """Return a cache full of NaN. If `interleaved`, blocks of K and V alternate in memory."""
     axis = 1 if interleaved else 0
     fill = torch.nan if dtype.is_floating_point else -128
     both = torch.full((*shape[:axis], 2, *shape[axis:]), fill, dtype=dtype, device=device)

@@ -1,8 +1,9 @@
-"""Attention problems with shuffled blocks and NaN in every slot that a kernel must not read."""
+"""Attention cases with shuffled blocks and NaN in every slot that a kernel must not read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from random import Random
 from types import ModuleType
 from typing import NamedTuple, Unpack
 
@@ -10,24 +11,14 @@ import torch
 from torch import Tensor
 
 from batchline_kernels import reference
-from batchline_kernels.options import KERNELS, ChunkOptions, DecodeOptions, Result
+from batchline_kernels.options import ChunkOptions, DecodeOptions, Result
 from batchline_kernels.verification.caches import poisoned_cache, shuffled_blocks
 
-__all__ = [
-    "KERNELS",
-    "AnyOptions",
-    "Case",
-    "CaseOptions",
-    "Pages",
-    "heavy_tailed_lengths",
-    "make_case",
-    "on_device",
-    "shape_only_case",
-]
+DRAFT_TOKENS = 6  # at the end of a "drafted" chunk
 
 
 class AnyOptions(ChunkOptions, DecodeOptions, total=False):
-    """Those of any of the three functions."""
+    """The options of any of the three attention functions."""
 
 
 class CaseOptions(AnyOptions, total=False):
@@ -66,14 +57,14 @@ class Case:
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:
-        """The kernel's positional arguments."""
+        """Return the kernel's positional arguments."""
         if self.pages is None:
             return self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k
         paged = (self.q, self.k, self.v, self.pages.block_table, self.pages.kv_lens)
         return paged if self.kernel == "paged_decode" else (*paged, self.cu_seqlens_q)
 
     def run(self, backend: ModuleType, **options: Unpack[AnyOptions]) -> Tensor:
-        """The output. `backend` is a module with the three functions, such as `reference`."""
+        """Return the output of `backend`, a module with the three functions such as `reference`."""
         result = self.call(backend, **options)
         return result if isinstance(result, Tensor) else result[0]
 
@@ -94,7 +85,7 @@ class Case:
         return replace(self, q=self.q.double(), k=self.k.double(), v=self.v.double())
 
     def visible_pairs(self) -> int:
-        """(query token, key) pairs under a causal mask or the trees, and the window."""
+        """Count the (query token, key) pairs that the causal or tree mask and the window allow."""
         pairs = 0
         for seq, (q_len, kv_len) in enumerate(zip(self.q_lens, self.kv_lens, strict=True)):
             keys_so_far = kv_len - q_len + self._depths(seq) + 1
@@ -106,7 +97,7 @@ class Case:
         return 4 * self.visible_pairs() * heads * dim
 
     def minimum_bytes(self) -> int:
-        """Q and every visible key and value, each read once."""
+        """Return the bytes of Q and of every visible key and value, each read once."""
         keys = 0
         for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
             keys += min(kv_len, self._window() + q_len - 1)
@@ -142,7 +133,7 @@ def make_case(
     seed: int = 0,
     **options: Unpack[AnyOptions],
 ) -> Case:
-    """The values depend on the seed and the lengths, not on the block size or the layout."""
+    """Make a case whose values depend on the seed and lengths, not on the block size or layout."""
     if kernel == "paged_decode":
         q_lens = [1] * len(kv_lens)
     elif q_lens is None:
@@ -199,7 +190,7 @@ def shape_only_case(
     q_lens: Sequence[int] | None = None,
     **keywords: Unpack[CaseOptions],
 ) -> Case:
-    """A case on the "meta" device, for offline compilation. Reading any of its tensors raises."""
+    """Make a case on the "meta" device, for offline compilation. Reading its tensors raises."""
     return on_device(make_case(kernel, kv_lens, q_lens, **keywords), "meta")
 
 
@@ -226,7 +217,7 @@ def on_device(case: Case, device: str) -> Case:
 
 
 def heavy_tailed_lengths(count: int, mean: int, seed: int = 0) -> list[int]:
-    """Pareto(1.5) lengths with about this mean, clipped at 32 times it."""
+    """Return Pareto(1.5) lengths with about this mean, clipped at 32 times it."""
     uniform = torch.rand(count, generator=torch.Generator().manual_seed(seed))
     lengths = uniform ** (-1 / 1.5) * mean / 2.8
     return [int(length) for length in lengths.clamp(1, 32 * mean)]
@@ -234,3 +225,30 @@ def heavy_tailed_lengths(count: int, mean: int, seed: int = 0) -> list[int]:
 
 def _offsets(lengths: Sequence[int], device: str) -> Tensor:
     return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
+
+
+def _drafted(token: int, tokens: int, draw: Random) -> int:
+    """Return a token's parent in a chain whose last few tokens are a random tree."""
+    root = max(0, tokens - DRAFT_TOKENS - 1)
+    return token - 1 if token <= root else draw.randrange(root, token)
+
+
+# The shapes of tree. Each gives the parent of a token, in a chunk of so many tokens.
+SHAPES: dict[str, Callable[[int, int, Random], int]] = {
+    "chain": lambda token, tokens, draw: token - 1,
+    "roots": lambda token, tokens, draw: -1,
+    "binary": lambda token, tokens, draw: (token - 1) // 2,
+    "random": lambda token, tokens, draw: draw.randrange(-1, token),
+    "deep": lambda token, tokens, draw: draw.randrange(max(-1, token - 3), token),
+    "drafted": _drafted,
+}
+
+
+def make_parents(shape: str, q_lens: Sequence[int], seed: int = 0) -> Tensor:
+    """Return `parents` for a batch in which each chunk is a tree of that shape."""
+    if shape not in SHAPES:
+        raise ValueError(f"parents must be one of {', '.join(SHAPES)}, got {shape!r}")
+    draw = Random(seed)
+    parents = [SHAPES[shape](token, tokens, draw) for tokens in q_lens for token in range(tokens)]
+    return torch.tensor(parents, dtype=torch.int32)
+from batchline_kernels.options import KERNELS as KERNELS  # MOVED

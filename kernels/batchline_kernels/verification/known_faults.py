@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from batchline_kernels.options import KERNELS
-from batchline_kernels.verification.problem import WRITE, Problem
+from batchline_kernels.verification.problems import WRITE, Problem
 
 PREFILLS = ("ragged_prefill", "chunked_prefill")
 CHUNKED = ("chunked_prefill",)
@@ -52,7 +52,10 @@ def _trees() -> Iterator[Fault]:
 
 
 def freed_block_faults() -> Iterator[Fault]:
-    """For our own kernels. The first window begins on a block, and most others inside one."""
+    """Yield the faults of reading freed blocks, which only our own kernels are held to.
+
+    The first window begins on a block, and most others inside one.
+    """
     for name, cached, window, settings in (
         ("freed blocks behind the window", 160, 81, {}),
         ("freed blocks behind a split window", 800, 600, {"heads": 1, "kv_heads": 1}),

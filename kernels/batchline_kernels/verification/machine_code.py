@@ -1,8 +1,10 @@
-"""Reads a compiled kernel's resources and instructions from its machine code."""
+"""Reads a compiled kernel's resources, instructions and hot loops from its machine code."""
 
 import re
 import subprocess
 import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -13,8 +15,38 @@ IR_LOOP = re.compile(
     r"^( *)(?=\S).*\bscf\.(?:for|while)\b.*\n(?:\1 .*\n|\1\} do \{\n)*", re.MULTILINE
 )
 
+# Kinds of instruction, by the opcode's first letters. The first match counts, or else `other`.
+KINDS = {
+    "matrix": ("HGMMA", "HMMA", "UTCHMMA"),
+    "spill": ("LDL", "STL"),
+    "memory": ("LD", "ST", "UTMA"),
+    "convert": ("F2F", "I2F", "F2I", "PRMT"),
+    "float": ("FADD", "FFMA", "FM", "FSE", "HADD", "HFMA", "HMUL", "MUFU"),
+    "integer": (
+        "I",
+        "UI",
+        "VI",
+        "LEA",
+        "ULEA",
+        "LOP",
+        "ULOP",
+        "SHF.",
+        "USHF",
+        "SEL",
+        "USEL",
+        "SGXT",
+    ),
+}
+LINE = re.compile(
+    r"^(?P<label>\.L_x_\d+):"
+    r"|^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);",
+    re.MULTILINE,
+)
+
 
 class Evidence(NamedTuple):
+    """The resources and kinds of instruction that a compiled kernel uses."""
+
     registers: int
     spill_bytes: int
     shared_bytes: int
@@ -29,13 +61,13 @@ def read_evidence(kernel: CompiledKernel) -> Evidence:
     return _read_amd(kernel) if "amdgcn" in kernel.asm else _read_nvidia(kernel)
 
 
-def disassemble(kernel: CompiledKernel) -> str:
+def _disassemble(kernel: CompiledKernel) -> str:
     return _inspect(kernel, triton.knobs.nvidia.nvdisasm.path, "-c")
 
 
 def _read_nvidia(kernel: CompiledKernel) -> Evidence:
     usage = _inspect(kernel, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
-    code = disassemble(kernel)
+    code = _disassemble(kernel)
 
     # Q is read before the loops. A synchronous load of a 16-bit tile inside one is K or V.
     gpu_ir = kernel.asm["ttgir"]
@@ -85,9 +117,79 @@ def _first_found(names: tuple[str, ...], code: str) -> str:
 
 
 def _widest(instruction: str, code: str) -> int:
-    """In bits. A suffix names the width, as in LDG.E.128, and without one it is 32."""
+    """Return the bits of an instruction's widest use: 128 for LDG.E.128, and 32 with no suffix."""
     widest = 0
     for use in re.findall(rf"\b{instruction}\.\S*", code):
         suffix = re.search(r"\.U?(128|64|16)\b", use)
         widest = max(widest, int(suffix[1]) if suffix else 32)
     return widest
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    operands: str
+
+
+class Loop(NamedTuple):
+    """The instructions that one warp issues in one pass of a loop, by kind."""
+
+    instructions: int
+    matrix: int
+    spill: int
+    memory: int
+    convert: int
+    float: int
+    integer: int
+    other: int  # barriers, branches, moves and shuffles
+
+
+class HotLoop(NamedTuple):
+    counts: Loop
+    opcode: str  # of its matrix instructions
+    masked: bool  # it selects -inf for some scores
+    pipelined: bool  # it waits only for copies that an earlier pass issued
+
+
+def hot_loops(kernel: CompiledKernel) -> list[HotLoop]:
+    """Return the innermost loops that hold matrix instructions, in the order of the code."""
+    return [_describe(body) for body in _matrix_loops(_disassemble(kernel))]
+
+
+def _matrix_loops(code: str) -> list[Sequence[Instruction]]:
+    instructions: list[Instruction] = []
+    labels: dict[str, int] = {}
+    loops: list[Sequence[Instruction]] = []
+    last_end = 0
+    for line in LINE.finditer(code):
+        if line["label"]:
+            labels[line["label"]] = len(instructions)
+            continue
+        instructions.append(Instruction(line["opcode"], line["operands"]))
+        target = re.search(r"\.L_x_\d+", line["operands"])
+        if line["opcode"].startswith("BRA") and target and target[0] in labels:  # so it goes back
+            body = instructions[labels[target[0]] :]
+            is_innermost = labels[target[0]] >= last_end
+            if is_innermost and any(_kind(each) == "matrix" for each in body):
+                loops.append(body)
+                last_end = len(instructions)
+    return loops
+
+
+def _kind(instruction: Instruction) -> str:
+    matching = (kind for kind, starts in KINDS.items() if instruction.opcode.startswith(starts))
+    return next(matching, "other")
+
+
+def _describe(body: Sequence[Instruction]) -> HotLoop:
+    kinds = Counter(_kind(instruction) for instruction in body)
+    first_matrix = next(each for each in body if _kind(each) == "matrix")
+    # A wait for asynchronous copies names how many groups of them may stay in flight.
+    waits = [
+        each.operands for each in body if each.opcode == "DEPBAR.LE" and "SB0" in each.operands
+    ]
+    return HotLoop(
+        counts=Loop(len(body), *(kinds[kind] for kind in Loop._fields[1:])),
+        opcode=first_matrix.opcode.partition(".")[0],
+        masked=any(each.opcode == "FSEL" and "-INF" in each.operands for each in body),
+        pipelined=bool(waits) and not any(wait.strip().endswith("0x0") for wait in waits),
+    )

@@ -55,12 +55,12 @@ class AbsentDriver:
         return name, name, 0, 0, MAX_THREADS
 
     def unload_module(self, module: str) -> None:
-        """Nothing was loaded onto a device."""
+        """Do nothing, since nothing was loaded onto a device."""
 
 
 @contextmanager
 def compiling_for(arch: str, device: str | None = None) -> Iterator[list[CompiledKernel]]:
-    """Within the block a launch compiles and does not run. Yields each launch's compiled kernel."""
+    """Make the block's launches compile and not run, and yield a list of the compiled kernels."""
     compiled: list[CompiledKernel] = []
     run = triton.JITFunction.run
 
@@ -77,7 +77,7 @@ def compiling_for(arch: str, device: str | None = None) -> Iterator[list[Compile
 
 @contextmanager
 def compiled_forms(arch: str) -> Iterator[set[tuple[str, str]]]:
-    """Yields each kernel's name and cache key, for what launches would compile. Compiles none."""
+    """Yield the name and cache key of each form that the block would compile, compiling none."""
     forms = set()
 
     def note(function: triton.JITFunction, key: str, *_: object) -> None:

@@ -1,17 +1,26 @@
 """Takes one function of a user's file through the options, the known faults and random cases."""
 
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from random import Random
+from typing import Literal, NamedTuple
 
-from batchline_kernels.verification.file_subject import Outcome
+import torch
+from torch import Tensor
+
+from batchline_kernels import reference
+from batchline_kernels.kernel_file import Declined, KernelFile
+from batchline_kernels.verification.caches import Cache, same_bits
+from batchline_kernels.verification.cases import Case
 from batchline_kernels.verification.known_faults import known_faults
-from batchline_kernels.verification.problem import WRITE, Problem, Settings
-from batchline_kernels.verification.random_problems import QUANTISED, any_problem
-
-Attempt = Callable[[Problem], Outcome]
+from batchline_kernels.verification.problems import QUANTISED, WRITE, Problem, Settings, any_problem
+from batchline_kernels.verification.scenarios import check_problem
+from batchline_kernels.verification.tolerance import assert_matches
 
 # A function that declines make_case's defaults is checked on the first of these that it takes.
 BASES: tuple[list[Settings], ...] = (
@@ -40,7 +49,101 @@ LONG = {"ragged_prefill": 520, "chunked_prefill": 2100, "paged_decode": 4200, WR
 SHOWN_WITH_VALUES = ("dtype", "kv_dtype", "dim", "block_size")
 
 
+class Outcome(NamedTuple):
+    verdict: Literal["right", "wrong", "declined"]
+    reason: str = ""
+
+
+Attempt = Callable[[Problem], Outcome]
+
+
+class FileSubject:
+    """Runs one problem at a time on a user's kernel file."""
+
+    def __init__(self, file: KernelFile, device: str) -> None:
+        self.file = file
+        self.device = device
+        self.backend = file.over(reference)
+
+    def attempt(self, problem: Problem) -> Outcome:
+        case = problem.build(self.device)
+        try:
+            check_problem(self, problem, case)
+        except Declined as declined:
+            return Outcome("declined", declined.reason)
+        except NotImplementedError as error:  # a scenario's own
+            return Outcome("declined", str(error))
+        except (Exception, SystemExit) as error:
+            return Outcome("wrong", describe_error(error, self.file.path))
+        return Outcome("right")
+
+    def run(self, case: Case) -> Tensor:
+        with self._watched():
+            return _expect_tensor(case.call(self.backend))
+
+    def verify(self, case: Case) -> Tensor:
+        before = [argument.clone() for argument in case.arguments]
+        lse = None
+        if case.options.get("return_lse"):
+            with self._watched():
+                out, lse = map(_expect_tensor, case.run_with_lse(self.backend))
+        else:
+            out = self.run(case)
+        if not all(map(same_bits, case.arguments, before)):
+            raise AssertionError("it changed one of its inputs")
+        assert_matches(case, out, lse)
+        return out
+
+    def verify_variant(self, case: Case, variant: Case) -> None:
+        assert_matches(case, self.run(variant))
+
+    def write(self, cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        with self._watched():
+            cache.write(self.backend, k, v, slots)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Fill new tensors with NaN, and trace Triton's interpreter if the file may run in it."""
+        with _new_tensors_hold_nan(), ExitStack() as stack:
+            if self.file.can_interpret:  # any call may be the file's first to reach Triton
+                from batchline_kernels.verification.tracer import trace_launches
+
+                stack.enter_context(trace_launches())
+            yield
+
+
+def describe_error(error: BaseException, path: Path) -> str:
+    """Describe an error, with the innermost line of the user's file in its traceback."""
+    text = str(error).strip()
+    if not isinstance(error, AssertionError) or not text:
+        text = f"{type(error).__name__}: {text}"
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
+    return f"{text} ({path.name}, line {lines[-1]})" if lines else text
+
+
+def _expect_tensor(result: object) -> Tensor:
+    if not isinstance(result, Tensor):
+        raise AssertionError(f"it returned {type(result).__name__}, where a tensor is due")
+    return result
+
+
+@contextmanager
+def _new_tensors_hold_nan() -> Iterator[None]:
+    """Make torch.empty give NaN, as deterministic mode does, so that unwritten outputs show."""
+    was_on = torch._C._get_deterministic_algorithms()
+    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public setter also imports torch.compile's settings, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=warned_only)
+
+
 class Wrong(Exception):
+    """A function gave a wrong result, or raised, on a problem."""
+
     def __init__(self, stage: str, problem: Problem, reason: str) -> None:
         super().__init__(stage, problem, reason)
         self.stage = stage
@@ -49,7 +152,7 @@ class Wrong(Exception):
 
 
 class Survey:
-    """`run` raises `Wrong` at the first failure. Small cases come first."""
+    """Checks one function, small cases first. `run` raises `Wrong` at the first failure."""
 
     def __init__(self, kernel: str, attempt: Attempt, quantised: tuple[str, ...] = QUANTISED):
         self.kernel = kernel
@@ -87,7 +190,7 @@ class Survey:
         return None
 
     def _probe(self, settings: Settings) -> Problem:
-        """Two sequences, the first of several blocks."""
+        """Return a small problem with two sequences, the first of which has several blocks."""
         length = max(40, settings.get("block_size", 0) + 5)
         q_lens = [9, 5] if self.kernel == "chunked_prefill" else None
         return Problem(self.kernel, [length, 5], q_lens, settings)
@@ -116,7 +219,7 @@ class Survey:
             yield "batch_invariant", replace(invariant, scenario="alone_and_together")
 
     def _fitted(self, base: Settings, problem: Problem) -> Problem:
-        """Without the settings that the function declines, so that the rest are still combined."""
+        """Drop the settings that the function declines, so that the rest are still combined."""
         settings = dict(problem.settings)
         kept = {**base, "seed": settings.pop("seed")}
         heads = {name: settings.pop(name) for name in ("heads", "kv_heads")}
@@ -129,7 +232,7 @@ class Survey:
         return self._check("reference", self._probe({**base, **settings}), _label(settings))
 
     def _check(self, stage: str, problem: Problem, name: str | None = None) -> bool:
-        """False if it was declined, and then `name` is listed as not covered."""
+        """Return False if the problem is declined, and then list `name` as not covered."""
         if self._whole_prompts_only and problem.scenario == "reference":
             problem = replace(problem, q_lens=None)
         key = problem.to_json()

@@ -22,13 +22,13 @@ class Errors(NamedTuple):
 
 
 def assert_matches(case: Case, out: Tensor, lse: Tensor | None = None) -> Errors:
-    """Returns the largest errors of the output."""
+    """Raise an AssertionError outside the rule, or return the output's largest errors."""
     exact_out, exact_lse = case.in_float64().run_with_lse(reference)
     plain_out, plain_lse = case.run_with_lse(reference)
     factor = 3 if case.options.get("softcap") else 2
     if lse is not None:
         assert_within_rule(
-            "LSE", lse, plain=plain_lse, exact=exact_lse, factor=factor, least_size=1.0
+            "LSE", lse, plain=plain_lse, exact=exact_lse, factor=factor, min_size=1.0
         )
     return assert_within_rule("output", out, plain=plain_out, exact=exact_out, factor=factor)
 
@@ -39,7 +39,7 @@ def assert_within_rule(
     plain: Tensor,
     exact: Tensor,
     factor: int = 2,
-    least_size: float = 0.0,
+    min_size: float = 0.0,
 ) -> Errors:
     if actual.shape != plain.shape or actual.dtype != plain.dtype:
         raise AssertionError(
@@ -54,10 +54,10 @@ def assert_within_rule(
         return Errors(kernel=0.0, pytorch=0.0)
 
     errors = Errors(
-        kernel=_largest(actual[finite].double() - exact[finite]),
-        pytorch=_largest(plain[finite].double() - exact[finite]),
+        kernel=_max_abs(actual[finite].double() - exact[finite]),
+        pytorch=_max_abs(plain[finite].double() - exact[finite]),
     )
-    size = max(least_size, _largest(exact[finite]))
+    size = max(min_size, _max_abs(exact[finite]))
     floor = FLOOR_EPSILONS[actual.dtype] * torch.finfo(actual.dtype).eps * size
     if not errors.kernel <= factor * errors.pytorch + floor:  # written so that NaN fails
         raise AssertionError(
@@ -66,5 +66,5 @@ def assert_within_rule(
     return errors
 
 
-def _largest(values: Tensor) -> float:
+def _max_abs(values: Tensor) -> float:
     return values.abs().max().item()

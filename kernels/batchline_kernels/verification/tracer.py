@@ -1,10 +1,12 @@
 """Watches Triton's interpreter: counts bytes and FLOPs per program, and checks every address."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -17,15 +19,32 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from batchline_kernels.verification.quick_interpreter import quick_launches
 
 Addresses = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 ProgramId = tuple[int, ...]
 Operation = Callable[..., TensorHandle]  # a method of the interpreter's builder
 
 OPERATIONS_ON_POINTERS = ("create_addptr", "create_splat", "create_broadcast", "create_expand_dims")
 
+H100_SMS = 132
+
+
+class Access(NamedTuple):
+    """What one of the builder's methods does to memory, and which of its arguments say where."""
+
+    verb: str
+    pointer: int
+    mask: int | None
+
+
+ACCESSES = {
+    "create_masked_load": Access("loads", pointer=0, mask=1),
+    "create_masked_store": Access("stores", pointer=0, mask=2),
+    "create_atomic_rmw": Access("updates", pointer=1, mask=3),
+    "create_atomic_cas": Access("updates", pointer=0, mask=None),
+}
+
 
 class MemoryFault(AssertionError):
-    pass
+    """A kernel strays outside a tensor, races with another program, or leaves output unwritten."""
 
 
 @dataclass
@@ -48,14 +67,14 @@ class Trace:
     written: list[Addresses] = field(default_factory=list)
 
     def total(self, counter: str) -> int:
-        """The sum over all programs of a field of `Work`."""
+        """Return the sum over all programs of a field of `Work`."""
         total = 0
         for launch in self.launches:
             total += sum(getattr(work, counter) for work in launch.programs.values())
         return total
 
     def assert_written(self, output: Tensor) -> None:
-        """Every element of a contiguous output was stored by some program."""
+        """Fail unless every element of a contiguous output was stored by some program."""
         wanted = output.data_ptr() + np.arange(output.numel()) * output.element_size()
         missing = np.setdiff1d(wanted, _joined(self.written))
         if len(missing):
@@ -95,21 +114,17 @@ class _Watcher:
         self.launch = TracedLaunch(kernel)
         self.builder = interpreter.interpreter_builder
         self.tensors = list(_tensors(arguments))
-        self.stores: defaultdict[ProgramId, list[Addresses]] = defaultdict(list)
-        self.loads: defaultdict[ProgramId, list[Addresses]] = defaultdict(list)
-        self.synchronises = False  # by atomics, after which a program may read another's stores
+        # The addresses that each program loads, stores and updates by atomics, by that verb.
+        self.addresses: dict[str, defaultdict[ProgramId, list[Addresses]]] = {
+            access.verb: defaultdict(list) for access in ACCESSES.values()
+        }
         self.fault: MemoryFault | None = None
         trace.launches.append(self.launch)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        hooks: dict[str, Operation] = {
-            "create_masked_load": self._load,
-            "create_masked_store": self._store,
-            "create_atomic_rmw": self._atomic_update,
-            "create_atomic_cas": self._atomic_swap,
-            "create_dot": self._dot,
-        }
+        hooks: dict[str, Operation] = {"create_dot": self._dot}
+        hooks |= {name: partial(self._access, access) for name, access in ACCESSES.items()}
         if self.trace.checks:
             hooks |= dict.fromkeys(OPERATIONS_ON_POINTERS, self._derive)
         with ExitStack() as stack:
@@ -119,84 +134,52 @@ class _Watcher:
             yield
 
     def finish(self) -> None:
-        per_program = [np.unique(_joined(stores)) for stores in self.stores.values()]
-        self.trace.written += per_program
+        """Record what the launch wrote, and fail if two of its programs race."""
+        per_program = [np.unique(_joined(each)) for each in self.addresses["stores"].values()]
+        updates = self.addresses["updates"]
+        self.trace.written += [*per_program, *map(_joined, updates.values())]
         everything = _joined(per_program)
         if len(np.unique(everything)) < len(everything):
             raise MemoryFault(f"{self.launch.kernel}: two programs write one address")
-        if len(everything) and not self.synchronises:
+        if len(everything) and not updates:  # after an atomic, one may read another's stores
             self._refuse_reads_of_others(np.sort(everything))
 
     def _refuse_reads_of_others(self, written: Addresses) -> None:
-        """The interpreter runs programs in order, so such a race would give the right result."""
-        for program, loads in self.loads.items():
+        """Fail if a program loads another's store, a race that running them in order would hide."""
+        for program, loads in self.addresses["loads"].items():
             loaded = _joined(loads)
             loaded = loaded[(loaded >= written[0]) & (loaded <= written[-1])]
             shared = loaded[written[np.searchsorted(written, loaded)] == loaded]
-            if len(shared) and not np.isin(shared, _joined(self.stores.get(program, []))).all():
+            own = self.addresses["stores"].get(program, [])
+            if len(shared) and not np.isin(shared, _joined(own)).all():
                 raise MemoryFault(
                     f"{self.launch.kernel}: program {program} loads what another program stores"
                 )
 
-    def _load(
-        self,
-        original: Operation,
-        pointer: TensorHandle,
-        mask: TensorHandle,
-        *rest: object,
-    ) -> TensorHandle:
-        addresses = self._access("loads", pointer, _mask_array(mask))
-        self._work().loaded += _bytes(addresses, pointer)
+    def _access(self, access: Access, original: Operation, *args: Any) -> TensorHandle:
+        """Count and check a load, a store or an atomic, and then carry it out."""
+        pointer = args[access.pointer]
+        mask = True if access.mask is None else args[access.mask]
+        if isinstance(mask, TensorHandle):  # a block pointer's mask is a bare array
+            mask = mask.data
+        live = np.broadcast_to(np.asarray(mask, bool), pointer.data.shape)
+        addresses = pointer.data[live].astype(np.int64)
+        program = self.builder.grid_idx
         if self.trace.checks:
-            self.loads[self.builder.grid_idx].append(addresses)
-        return original(pointer, mask, *rest)
+            if not any(_holds(owner, addresses) for owner in self._owners(pointer)):
+                self.fault = MemoryFault(
+                    f"{self.launch.kernel}: program {program} {access.verb} outside its tensor"
+                )
+                raise self.fault
+            self.addresses[access.verb][program].append(addresses)
+        size = len(addresses) * pointer.get_element_ty().primitive_bitwidth // 8
+        if access.verb == "loads":
+            self._work().loaded += size
+        else:
+            self._work().stored += size
+        return original(*args)
 
-    def _store(
-        self,
-        original: Operation,
-        pointer: TensorHandle,
-        value: TensorHandle,
-        mask: TensorHandle,
-        *rest: object,
-    ) -> TensorHandle:
-        addresses = self._access("stores", pointer, _mask_array(mask))
-        self._work().stored += _bytes(addresses, pointer)
-        if self.trace.checks:
-            self.stores[self.builder.grid_idx].append(addresses)
-        return original(pointer, value, mask, *rest)
-
-    def _atomic_update(
-        self,
-        original: Operation,
-        operation: object,
-        pointer: TensorHandle,
-        value: TensorHandle,
-        mask: TensorHandle,
-        *rest: object,
-    ) -> TensorHandle:
-        self._atomic(pointer, mask.data)
-        return original(operation, pointer, value, mask, *rest)
-
-    def _atomic_swap(
-        self, original: Operation, pointer: TensorHandle, *rest: object
-    ) -> TensorHandle:
-        self._atomic(pointer, mask=np.array(True))
-        return original(pointer, *rest)
-
-    def _atomic(self, pointer: TensorHandle, mask: Mask) -> None:
-        addresses = self._access("updates", pointer, mask)
-        self._work().stored += _bytes(addresses, pointer)
-        self.synchronises = True
-        if self.trace.checks:
-            self.trace.written.append(addresses)
-
-    def _dot(
-        self,
-        original: Operation,
-        a: TensorHandle,
-        b: TensorHandle,
-        *rest: object,
-    ) -> TensorHandle:
+    def _dot(self, original: Operation, a: Any, b: Any, *rest: object) -> TensorHandle:
         self._work().flops += 2 * a.data.size * b.data.shape[-1]
         return original(a, b, *rest)
 
@@ -219,21 +202,9 @@ class _Watcher:
         # A block pointer, or one that was cast or selected, has lost its origin.
         return starting_there or self.tensors
 
-    def _access(self, verb: str, pointer: TensorHandle, mask: Mask) -> Addresses:
-        live = np.broadcast_to(mask.astype(bool), pointer.data.shape)
-        addresses: Addresses = pointer.data[live].astype(np.int64)
-        if not self.trace.checks:
-            return addresses
-        if not any(_holds(owner, addresses) for owner in self._owners(pointer)):
-            self.fault = MemoryFault(
-                f"{self.launch.kernel}: program {self.builder.grid_idx} {verb} outside its tensor"
-            )
-            raise self.fault
-        return addresses
-
 
 def _holds(tensor: Tensor, addresses: Addresses) -> bool:
-    """Whether all are elements of `tensor`. The gaps of a strided view are outside it."""
+    """Return whether all are elements of `tensor`. The gaps of a strided view are outside it."""
     rest = addresses - tensor.data_ptr()
     inside = (rest >= 0) & (tensor.numel() > 0)
     axes = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
@@ -254,16 +225,26 @@ def _tensors(argument: object) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def _mask_array(mask: TensorHandle | Mask) -> Mask:
-    """A block pointer's mask is a bare array."""
-    array: Mask = mask.data if isinstance(mask, TensorHandle) else mask
-    return array
-
-
-def _bytes(addresses: Addresses, pointer: TensorHandle) -> int:
-    bits: int = pointer.get_element_ty().primitive_bitwidth
-    return len(addresses) * bits // 8
-
-
 def _joined(parts: list[Addresses]) -> Addresses:
     return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def bytes_moved(trace: Trace) -> int:
+    return trace.total("loaded") + trace.total("stored")
+
+
+def balance(trace: Trace, sms: int = H100_SMS) -> float:
+    """Return the mean work per SM over the busiest SM's. It is a count, not a timing.
+
+    Programs take the first free SM in launch order, and each costs the bytes that it moves. A
+    launch starts when the one before it has ended.
+    """
+    makespan = 0
+    for launch in trace.launches:
+        free_at = [0] * sms
+        # A GPU starts programs with the grid's first axis changing fastest.
+        for program in sorted(launch.programs, key=lambda ids: ids[::-1]):
+            work = launch.programs[program]
+            heapq.heapreplace(free_at, free_at[0] + work.loaded + work.stored)
+        makespan += max(free_at)
+    return bytes_moved(trace) / sms / makespan

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batchline_kernels.verification.cases import Pages, make_case
-from batchline_kernels.verification.trees import SHAPES, make_parents
+from batchline_kernels.verification.cases import SHAPES, Pages, make_case, make_parents
 from support.kernel_checks import every_kernel, run, verify
 
 SINKS = torch.tensor([0.0, 3.0, -2.0, -torch.inf])

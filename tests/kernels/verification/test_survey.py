@@ -5,10 +5,8 @@ import torch
 import triton
 
 from batchline_kernels.kernel_file import ARGUMENTS, KernelFile, KernelFileError
-from batchline_kernels.verification.file_subject import FileSubject
-from batchline_kernels.verification.problem import Problem
-from batchline_kernels.verification.shrinking import shrink
-from batchline_kernels.verification.survey import Survey, Wrong
+from batchline_kernels.verification.problems import Problem, shrink
+from batchline_kernels.verification.survey import FileSubject, Survey, Wrong
 from support.kernel_files import EXAMPLE, PLAIN, WRAPPER, save
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they switch to the interpreter")
