@@ -34,8 +34,8 @@ METRICS = """
 """.split()
 
 
-@pytest.fixture(scope="module")
-def address(tiny_model):
+@pytest.fixture
+def process(tiny_model):
     command = [
         Path(sys.executable).with_name("batchline-serve"),
         "--model",
@@ -44,11 +44,11 @@ def address(tiny_model):
     ]
     environment = os.environ | {"BATCHLINE_API_KEY": "from-the-environment"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
-        yield server.stdout.readline().rpartition("http://")[2].strip()
-        server.terminate()
+        yield server
+        server.kill()
 
 
-def fetch(address, route, body=None, key="from-the-flag"):
+def fetch(address, route, body=None, key="from-the-flag", once_begun=lambda: None):
     assert address.startswith("127.0.0.1:")
     with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
         connection.request(
@@ -58,10 +58,12 @@ def fetch(address, route, body=None, key="from-the-flag"):
             headers={"Authorization": f"Bearer {key}"},
         )
         response = connection.getresponse()
+        once_begun()
         return response.status, response.read().decode()
 
 
-def test_every_route_answers(address, tiny_model):
+def test_every_route_answers_and_sigterm_drains(process, tiny_model):
+    address = process.stdout.readline().rpartition("http://")[2].strip()
     assert fetch(address, "/health")[0] == 200
     assert json.loads(fetch(address, "/v1/models")[1])["data"][0]["id"] == tiny_model
     assert fetch(address, "/v1/models", key="from-the-environment")[0] == 401
@@ -84,3 +86,8 @@ def test_every_route_answers(address, tiny_model):
 
     metrics = fetch(address, "/metrics")[1]
     assert [name for name in METRICS if f"\nbatchline_{name}" not in metrics] == []
+
+    long_chat = chat | {"max_completion_tokens": 200}
+    _, streamed = fetch(address, "/v1/chat/completions", long_chat, once_begun=process.terminate)
+    assert '"completion_tokens": 200' in streamed
+    assert process.wait(60) == 0

@@ -87,7 +87,7 @@ def paged_decode(*arguments, **options):
 
 
 def save(folder, source, *edits, name="mine.py"):
-    """`edits` are pairs of a text and its replacement."""
+    """Write a kernel file, after `edits`, which are pairs of a text and its replacement."""
     for old, new in zip(edits[::2], edits[1::2], strict=True):
         assert old in source
         source = source.replace(old, new)

@@ -69,7 +69,7 @@ def _described_product(a, b, c, depth):
 
 
 def by_host_descriptors(a, b):
-    """Any sizes up to 64 columns: TMA fills what lies outside with zeros, and does not store it."""
+    """Multiply any sizes up to 64 columns. TMA reads zeros outside, and stores nothing there."""
     c = torch.empty(len(a), b.shape[1])
     described = [TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b, c)]
     _described_product[(triton.cdiv(len(a), 64),)](*described, len(b))
@@ -163,7 +163,7 @@ def specialised_kernel(a, b, c, depth, BY_TMA: gl.constexpr, ARRIVALS: gl.conste
 
 
 def by_specialised_warps(a, b, producer="tma", arrivals=None):
-    """bfloat16, with 64 rows and 64 columns. One warpgroup loads, and another multiplies."""
+    """Multiply bfloat16 to 64 x 64, with one warpgroup that loads and another that multiplies."""
     c = torch.empty(64, 64)
     out = GluonDescriptor.from_tensor(c, [64, 64], gl.NVMMASharedLayout(128, 32))
     if producer == "tma":

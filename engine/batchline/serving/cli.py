@@ -118,9 +118,9 @@ def _serve(options: argparse.Namespace) -> int:
     return int(engine.failure is not None)
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     try:
-        return _serve(_parser().parse_args())
+        return _serve(_parser().parse_args(argv))
     except (SettingError, RankError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingError) else 1

@@ -2,8 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +10,6 @@ import pytest
 
 from batchline import LLM
 from batchline.serving.async_engine import AsyncEngine
-from batchline.serving.cli import _parser
-from batchline.serving.server import bind
 from support.servers import ENDLESS, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, on /v1/completions
@@ -42,29 +38,18 @@ def test_chat_with_parts_seeds_usage_and_finish_reasons(server):
     )
     text = whole.choices[0].message.content
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [
-        "length"
-    ]
-    assert (
-        chunks[0].choices[0].delta.role == "assistant"
-        and last.choices == []
-        and last.usage == whole.usage
-    )
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
-        len("<user>a\nb\n<assistant>"),
-        40,
-    )
+    reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+    assert reasons == [None] * (len(chunks) - 1) + ["length"]
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert whole.usage.prompt_tokens == len("<user>a\nb\n<assistant>")
+    assert whole.usage.completion_tokens == 40
     assert server.chat("a\nb", **options | {"seed": 4}).choices[0].message.content != text
     stop = next(char for char in text[5:] if char.isascii())
     stopped = server.chat("a\nb", stop=[stop], **options).choices[0]
     assert (stopped.message.content, stopped.finish_reason) == (text.partition(stop)[0], "stop")
-    assert (
-        server.metric("ttft_seconds_count"),
-        [model.id for model in server.client.models.list()],
-    ) == (
-        4,
-        [server.model],
-    )
+    assert [model.id for model in server.client.models.list()] == [server.model]
+    assert server.metric("ttft_seconds_count") == 4
     assert server.metric("itl_seconds_count") >= 3 * 39
 
 
@@ -86,9 +71,8 @@ def test_a_reader_that_reads_nothing_stalls_no_engine(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_aborts_a_running_or_a_queued_request(tiny_model, stream):
-    with serving(
-        tiny_model, max_num_seqs=1, policy="dynamic"
-    ) as server:  # which sends nothing until the end
+    # The dynamic policy sends nothing until the end.
+    with serving(tiny_model, max_num_seqs=1, policy="dynamic") as server:
         body = {"prompt": "x", "max_tokens": 4000, "ignore_eos": True, "stream": stream}
         running = server.send("/v1/completions", body)
         server.wait_for("requests_running", 1)
@@ -112,35 +96,23 @@ def test_overlap_serves_the_same_text_and_ends_with_nothing_in_flight(tiny_model
         assert not server.llm.engine.has_work()
 
 
-@pytest.mark.parametrize(
-    ("flags", "overlap"), [([], None), (["--overlap"], True), (["--no-overlap"], False)]
-)
-def test_the_overlap_flag_has_three_states(flags, overlap):
-    assert _parser().parse_args(flags).overlap is overlap
-
-
 def test_200_requests_from_32_clients_of_which_a_third_disconnect(tiny_model):
     with serving(tiny_model, num_blocks=300, block_size=16) as server:
 
         def client(index):
-            with server.complete(
-                f"prompt {index % 5}",
-                stream=True,
-                **ENDLESS | ({"max_tokens": 20} if index % 3 else {}),
-            ) as stream:
-                return (
-                    "".join(chunk.choices[0].text for chunk in stream)
-                    if index % 3
-                    else next(stream) and None
-                )
+            stays = index % 3 != 0
+            options = ENDLESS | ({"max_tokens": 20} if stays else {})
+            with server.complete(f"prompt {index % 5}", stream=True, **options) as stream:
+                if stays:
+                    return "".join(chunk.choices[0].text for chunk in stream)
+                next(stream)
+                return None
 
         with ThreadPoolExecutor(32) as clients:
             texts = list(clients.map(client, range(200)))
         server.wait_for('requests_finished_total{reason="aborted"}', 67)
-        assert (
-            server.metric('requests_finished_total{reason="length"}') == 133
-            and server.metric("kv_blocks_in_use") == 0
-        )
+        assert server.metric('requests_finished_total{reason="length"}') == 133
+        assert server.metric("kv_blocks_in_use") == 0
         alone = [
             server.complete(f"prompt {index}", **ENDLESS | {"max_tokens": 20}).choices[0].text
             for index in range(5)
@@ -194,16 +166,11 @@ def test_bad_requests_get_openais_error_shape(server):
     for path, body, expected, causes in cases:
         status, text = server.fetch(path, body)
         error = json.loads(text)["error"]
-        assert status == expected and any(
-            cause in error["message"] for cause in causes.split("|")
-        ), (body, error)
+        assert status == expected, (body, error)
+        assert any(cause in error["message"] for cause in causes.split("|")), (body, error)
         assert error.keys() == {"message", "type", "param", "code"}
-    assert (
-        server.fetch(
-            "/v1/completions", {"prompt": ["x"], "n": 1, "logprobs": None, "presence_penalty": 0.0}
-        )[0]
-        == 200
-    )
+    neutral = {"prompt": ["x"], "n": 1, "logprobs": None, "presence_penalty": 0.0}
+    assert server.fetch("/v1/completions", neutral)[0] == 200
 
 
 def test_a_full_queue_gets_429(tiny_model):
@@ -221,11 +188,8 @@ def test_a_full_queue_gets_429(tiny_model):
 def test_the_api_key_guards_everything_under_v1(tiny_model):
     with serving(tiny_model, api_key="secret") as server:
         assert server.complete(max_tokens=1).choices
-        assert [server.fetch(path)[0] for path in ("/v1/models", "/health", "/metrics")] == [
-            401,
-            200,
-            200,
-        ]
+        statuses = [server.fetch(path)[0] for path in ("/v1/models", "/health", "/metrics")]
+        assert statuses == [401, 200, 200]
         assert server.fetch(f"/v1/models/{server.model}")[0] == 401
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="wrong").completions.create(
@@ -239,55 +203,8 @@ def test_an_engine_failure_ends_open_streams_and_fails_health(server):
     server.llm.executor.submit = lambda plan: 1 / 0
     with pytest.raises(openai.APIError, match="the engine failed: ZeroDivisionError"):
         list(stream)
-    assert (server.fetch("/health")[0], server.fetch("/v1/completions", {"prompt": "x"})[0]) == (
-        503,
-        503,
-    )
-
-
-COMMAND = (sys.executable, "-c", "from batchline.serving.cli import main; raise SystemExit(main())")
-
-
-@pytest.mark.parametrize("policy", ["continuous", "static"])
-def test_the_command_binds_loopback_and_drains_on_sigterm(tiny_model, policy):
-    arguments = [
-        "--model",
-        tiny_model,
-        "--port",
-        "0",
-        "--chunk-size",
-        "null",
-        "--prefix-caching",
-        "--policy",
-        policy,
-    ]
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            address = process.stdout.readline().split()[-1]
-            assert address.startswith("http://127.0.0.1:")
-            client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
-            options = ENDLESS | {
-                "max_tokens": 800,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-            stream = client.completions.create(model=tiny_model, prompt="x", **options)
-            process.terminate()
-            assert list(stream)[-1].usage.completion_tokens == 800
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-
-
-def test_the_command_names_a_taken_port(tiny_model):
-    with bind("127.0.0.1", 0) as taken:
-        taken.listen()
-        result = subprocess.run(
-            [*COMMAND, "--model", tiny_model, "--port", str(taken.getsockname()[1])],
-            capture_output=True,
-            text=True,
-        )
-    assert result.returncode == 2 and result.stderr.startswith("error: --host 127.0.0.1 --port")
+    assert server.fetch("/health")[0] == 503
+    assert server.fetch("/v1/completions", {"prompt": "x"})[0] == 503
 
 
 def test_the_model_loads_on_the_thread_that_steps_it(tiny_model):

@@ -49,7 +49,7 @@ def tokenizer_of(kind):
 
 
 def answer(tokenizer, prompt, reply, stops=(), echo=False):
-    """The server's text, token names and offsets, which must be the same when streamed."""
+    """Return the server's text, token names and offsets, which must be the same when streamed."""
     ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     stream = tokenizer.stream(ids, stops)
     outputs = []

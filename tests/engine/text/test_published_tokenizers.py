@@ -31,7 +31,7 @@ def folder(tiny_model, tmp_path):
 
 @pytest.fixture
 def llama2(folder):
-    """Llama 2's kind: a space is put first and dropped again, and rare characters are bytes."""
+    """Save a tokenizer like Llama 2's, which adds a leading space and falls back to bytes."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += ["▁", "a", "b", "▁a", "▁b"]
     vocab = {piece: index for index, piece in enumerate(pieces)}
@@ -47,7 +47,7 @@ def write(folder, name, **fields):
 
 
 def third_token(folder):
-    """The model's first three tokens, and how the last is spelled."""
+    """Return the model's first three tokens, and how the last is spelled."""
     ((tokens, _),) = oracle(folder, [PROMPT], 3)
     assert tokens[2] not in tokens[:2]
     return tokens, AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(tokens[2])

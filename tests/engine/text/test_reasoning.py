@@ -41,7 +41,7 @@ def harmony(tmp_path_factory):
 
 
 def read(folder, prompt, reply, stops=()):
-    """The reasoning and the answer, each of which may only grow."""
+    """Return the reasoning and the answer, and check that each only grows."""
     tokenizer = Tokenizer(ModelFiles(folder))
     stream = tokenizer.stream(tokenizer.encode(prompt), stops, chat=True)
     shown = []

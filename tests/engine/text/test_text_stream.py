@@ -17,7 +17,7 @@ class Pieces:
 
 
 def stream(pieces, stops=()):
-    """What a reader has been shown after each piece, and at the end."""
+    """Return what a reader has been shown after each piece, and at the end."""
     text = TextStream(Pieces(pieces), [], stops)
     shown = []
     for token in range(len(pieces)):

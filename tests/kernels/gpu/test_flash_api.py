@@ -12,7 +12,7 @@ from support.kernel_checks import DEVICE, case_for
 
 
 def dense_attention(q, k, v, causal=False, window_size=(-1, -1), alibi_slopes=None, by_key=False):
-    """flash-attn's documented rule for one sequence, written without the package's reference.
+    """Attend over one sequence by flash-attn's documented rule, without the package's reference.
 
     With `by_key`, ALiBi follows the key's index alone, as in flash-attn's causal kernel.
     """
@@ -38,7 +38,7 @@ def dense_attention(q, k, v, causal=False, window_size=(-1, -1), alibi_slopes=No
 
 
 def rotated(x, cos, sin, positions, interleaved):
-    """One sequence, (tokens, heads, dim), turned a pair at a time as complex numbers."""
+    """Rotate one sequence, (tokens, heads, dim), a pair at a time as complex numbers."""
     result = x.clone()
     pairs = cos.shape[1]
     turns = torch.complex(cos.double(), sin.double())[list(positions)]
@@ -110,7 +110,7 @@ def test_varlen(paged, options):
 
 
 def cache_arguments(layout, k_cache, v_cache, owners):
-    """Three contiguous sequences of 320 keys, of which the batch uses those at `owners`."""
+    """Lay out three sequences of 320 keys, of which the batch uses those at `owners`."""
     if layout == "contiguous":
         return {"k_cache": k_cache, "v_cache": v_cache}
     if layout == "cache_batch_idx":

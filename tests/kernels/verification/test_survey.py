@@ -158,7 +158,7 @@ def test_an_int32_offset_in_triton(tmp_path):
 
 @pytest.mark.parametrize("block_pointer", [False, True])
 def test_a_kernel_written_for_a_gpu_alone_is_interpreted_rightly(tmp_path, block_pointer):
-    """With autotuning, an atomic, and a bfloat16 product."""
+    """The kernel has autotuning, an atomic, and a bfloat16 product."""
     query = "q + row"
     if block_pointer:
         if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
@@ -238,7 +238,7 @@ def write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale):
     ("source", "message"),
     [
         ("def decode(): ...", "defines none of"),
-        ("raise OSError('no card')", "raised on import: OSError"),
+        ("raise OSError('no GPU')", "raised on import: OSError"),
         ("import sys; sys.exit(0)", "raised on import: SystemExit"),
         ("def paged_decode(", "SyntaxError"),
         ("def paged_decode(q, k): ...", "must be a function of"),
