@@ -3,15 +3,15 @@
 import inspect
 import sys
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from batchline_kernels.gpu.interpreter import use_interpreter
+from batchline_kernels.gpu.interpreter import launched_kernels, use_interpreter
 from batchline_kernels.options import Result
 
 # Each function's positional arguments. Every other argument is an option.
@@ -51,11 +51,12 @@ class KernelFile:
 
     def __init__(self, path: str | Path, interpret: bool) -> None:
         self.path = Path(path).expanduser()
-        self.can_interpret = interpret and find_spec("triton") is not None
+        self._has_triton = find_spec("triton") is not None
+        self.can_interpret = interpret and self._has_triton
         if self.can_interpret:
             use_interpreter()
-        # Set by the first call that launches a Triton kernel. The file's imports cannot tell,
-        # because the kernel may be in another module.
+        # Whether it has been seen to launch a Triton kernel. Its imports cannot tell, because the
+        # kernel may be in another module.
         self.uses_triton = False
         defined = vars(_run_file(self.path))
         self.functions = {
@@ -76,8 +77,14 @@ class KernelFile:
         function = self.functions.get("chunked_prefill")
         return function is not None and not function.takes("parents")
 
-    def watching_for_triton(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def watching_for_triton(self) -> Iterator[None]:
+        """Set `uses_triton` if the block launches a Triton kernel."""
+        with launched_kernels() if self._has_triton else nullcontext(()) as launched:
+            try:
+                yield
+            finally:
+                self.uses_triton |= bool(launched)
 
     def over(self, default: ModuleType) -> ModuleType:
         """Return a backend with the file's functions, and those of `default` for the rest."""
@@ -90,15 +97,10 @@ class KernelFile:
         keywords.update(zip((*ARGUMENTS[name], "cu_seqlens_k"), arguments, strict=False))
         if keywords.get("cu_seqlens_k") is keywords.get("cu_seqlens_q"):  # which is its default
             keywords.pop("cu_seqlens_k", None)
-        if not self.can_interpret:
+        # On a CPU any call may be the first to reach the interpreter, which must never be timed.
+        is_watched = self.can_interpret and not self.uses_triton
+        with self.watching_for_triton() if is_watched else nullcontext():
             return self.functions[name](keywords)
-        from batchline_kernels.verification.faithful_interpreter import faithful_launches
-
-        with faithful_launches() as launched:
-            try:
-                return self.functions[name](keywords)
-            finally:
-                self.uses_triton |= bool(launched)
 
 
 class _Function:

@@ -104,7 +104,7 @@ class FileSubject:
     @contextmanager
     def _watched(self) -> Iterator[None]:
         """Fill new tensors with NaN, and trace Triton's interpreter if the file may run in it."""
-        with _new_tensors_hold_nan(), ExitStack() as stack:
+        with _new_tensors_hold_nan(), self.file.watching_for_triton(), ExitStack() as stack:
             if self.file.can_interpret:  # any call may be the file's first to reach Triton
                 from batchline_kernels.verification.tracer import trace_launches
 

@@ -16,8 +16,6 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchline_kernels.verification.quick_interpreter import quick_launches
-
 Addresses = NDArray[np.int64]
 ProgramId = tuple[int, ...]
 Operation = Callable[..., TensorHandle]  # a method of the interpreter's builder
@@ -98,7 +96,7 @@ def trace_launches(checks: bool = True) -> Iterator[Trace]:
                 raise watcher.fault or error from None
         watcher.finish()
 
-    with patch.object(interpreter.GridExecutor, "__call__", traced), quick_launches():
+    with patch.object(interpreter.GridExecutor, "__call__", traced):
         yield trace
 
 
