@@ -6,8 +6,22 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from batchline_lab.results.plots import POLICY_COLOURS, draw_timeline
-from benchmark_tables import DECODE_PROBLEMS, cpu_decode
+from batchline_lab.results.plots.panels import POLICY_COLOURS
+from batchline_lab.results.plots.timelines import draw_timeline
+from committed_tables import (
+    DECODE_PROBLEMS,
+    Axis,
+    Point,
+    Stretch,
+    cases,
+    cpu_decode,
+    levels,
+    one,
+    read,
+    records,
+    tuned,
+    tuned_along,
+)
 from panels import (
     GREEN,
     GREY,
@@ -21,7 +35,6 @@ from panels import (
     line,
     log_y,
 )
-from study_tables import Axis, Point, Stretch, cases, levels, one, read, records, tuned
 
 POLICIES = ("static", "dynamic", "continuous")
 THROUGHPUT = "Output tokens/s"
@@ -30,7 +43,7 @@ LOAD_DASHES = ("--", "-")  # for the lighter load, and the heavier
 
 
 def _slot_columns(stretches: Sequence[Stretch]) -> dict[str, np.ndarray]:
-    """The stretches with an entry for each step, as a sweep stores them."""
+    """Expand the stretches to an entry for each step, as a sweep stores them."""
     held = []
     for stretch in stretches:
         for step in range(stretch.first_step, stretch.first_step + stretch.steps):
@@ -84,22 +97,16 @@ def _load_panels(
 
 def load() -> Figure:
     figure, panels = grid(2, 3, height=1.55)
-    clients = levels("policies_70b", "concurrency")
-    measured = {}
-    simulated = {}
-    for policy in POLICIES:
-        measured[policy] = read("policies", policy=policy)
-        simulated[policy] = [tuned("policies_70b", policy=policy, concurrency=n) for n in clients]
     _load_panels(
         panels[:3],
-        by_policy=measured,
+        by_policy={policy: read("policies", policy=policy) for policy in POLICIES},
         x="rate",
         xlabel="Requests/s",
         title=ON_THE_CPU,
     )
     _load_panels(
         panels[3:],
-        by_policy=simulated,
+        by_policy={name: tuned_along("policies_70b", "concurrency", name) for name in POLICIES},
         x="concurrency",
         xlabel="Clients",
         title="Simulated, 70B on 8 H100s",
@@ -126,9 +133,8 @@ def _ablation_panels(throughput: Axes, itl: Axes) -> None:
 
 
 def _variance_panel(panel: Axes) -> None:
-    spreads = levels("variance", "output_cv")
     for policy in ("static", "continuous"):
-        points = [tuned("variance", policy=policy, output_cv=spread) for spread in spreads]
+        points = tuned_along("variance", "output_cv", policy)
         style = LineStyle(color=POLICY_COLOURS[policy], label=policy)
         line(panel, points, "output_cv", "output_throughput", **style)
     panel.set(
@@ -288,7 +294,7 @@ def batch_size() -> Figure:
 
 
 def _trace_panel(panel: Axes, study: str, axis: Axis) -> None:
-    """A line for each value of `axis`, along which the chunk size grows."""
+    """Draw a line for each value of `axis`, along which the chunk size grows."""
     for colour, level in zip(OTHER_COLOURS, levels(study, axis), strict=False):
         points = [point for point in read(study) if point[axis] == level]
         style = LineStyle(color=colour, label=f"{level:g}")

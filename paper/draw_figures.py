@@ -7,7 +7,6 @@ import matplotlib
 
 import batching_figures
 import evidence_figures
-import feature_figures
 from panels import STYLE
 
 FIGURE_FOLDER = Path(__file__).with_name("figures")
@@ -22,11 +21,11 @@ FIGURES = {
     "7_kernels": evidence_figures.kernels,
     "8_simulator": evidence_figures.simulator,
     "9_traces": batching_figures.traces,
-    "adaptive": feature_figures.adaptive,
-    "speculation": feature_figures.speculation,
-    "cascade": feature_figures.cascade,
-    "experts": feature_figures.experts,
-    "cpu_peers": feature_figures.cpu_peers,
+    "adaptive": evidence_figures.adaptive,
+    "speculation": evidence_figures.speculation,
+    "cascade": evidence_figures.cascade,
+    "experts": evidence_figures.experts,
+    "cpu_peers": evidence_figures.cpu_peers,
 }
 
 

@@ -4,15 +4,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
-from benchmark_tables import Findings, LeftOutError
-from study_tables import Metric, Point, levels, one, read, records
+from committed_tables import Findings, LeftOutError, Metric, Point, levels, one, read, records
 
 REPEATS = 3  # of a measured study
 DENSE_MODEL = "qwen3-32b"
 EXPERT_MODEL = "qwen3-30b-a3b"
-ADAPTIVE_CONTESTS = {
+ADAPTIVE_BENCHMARKS = {
     "mooncake_40": "Mooncake, 40 ms",
     "azure_25": "Azure, 25 ms",
     "azure_40": "Azure, 40 ms",
@@ -27,7 +26,7 @@ class Estimate(NamedTuple):
     high: float
 
     def over(self, other: "Estimate") -> "Estimate":
-        """As if the two were independent, which errs wide for runs of the same requests."""
+        """Divide by another estimate as if independent, which errs wide for the same requests."""
         ratio = self.value / other.value
         below = math.hypot(self.low / self.value - 1, other.high / other.value - 1)
         above = math.hypot(self.high / self.value - 1, other.low / other.value - 1)
@@ -38,27 +37,32 @@ class Estimate(NamedTuple):
 
 
 def simulated(point: Point, metric: Metric = "output_throughput") -> Estimate:
-    """Over draws of the workload. It leaves out the simulator's own error."""
+    """Return a figure with its interval over workload draws, without the simulator's own error."""
     return Estimate(point[metric], point["low"][metric], point["high"][metric])
 
 
 def measured(point: Point, metric: Metric = "output_throughput") -> Estimate:
-    """Student's t over repeats of the same requests."""
-    margin = stats.t.ppf(0.975, REPEATS - 1) * point["std"][metric] / math.sqrt(REPEATS)
+    """Return a figure with Student's interval over repeats of the same requests."""
+    margin = stdtrit(REPEATS - 1, 0.975) * point["std"][metric] / math.sqrt(REPEATS)
     return Estimate(point[metric], point[metric] - margin, point[metric] + margin)
 
 
-def adaptive_capacity(contest: str, policy: str) -> Estimate:
-    findings = Findings("adaptive")
-    return Estimate(*(findings[f"{contest}.{policy}.{end}"] for end in ("capacity", "low", "high")))
+def from_findings(table: str, stem: str, ends: tuple[str, str, str]) -> Estimate:
+    """Read a value and its bounds from the keys that join `stem` to each of `ends`."""
+    findings = Findings(table)
+    return Estimate(*(findings[stem + end] for end in ends))
 
 
-def adaptive_gain(contest: str) -> Estimate:
-    return adaptive_capacity(contest, "adaptive").over(adaptive_capacity(contest, "fixed"))
+def adaptive_gain(benchmark: str) -> Estimate:
+    adaptive, fixed = (
+        from_findings("adaptive", f"{benchmark}.{policy}.", ends=("capacity", "low", "high"))
+        for policy in ("adaptive", "fixed")
+    )
+    return adaptive.over(fixed)
 
 
 def speculation_gains(study: str, kind: str) -> dict[float, Estimate]:
-    """Throughput over that without speculation, by batch size."""
+    """Return the throughput over that without speculation, by batch size."""
     estimate = measured if study == "speculation_cpu" else simulated
     return {
         size: estimate(one(study, max_num_seqs=size, speculation=kind)).over(
@@ -69,7 +73,7 @@ def speculation_gains(study: str, kind: str) -> dict[float, Estimate]:
 
 
 def cascade_gains(batch: float) -> dict[float, Estimate]:
-    """Throughput over that without it, by the tokens that prompts share."""
+    """Return the throughput over that without cascade, by the tokens that prompts share."""
     gains = {}
     for point in read("cascade", max_num_seqs=batch, cascade=True):
         plain = one("cascade", max_num_seqs=batch, cascade=False, case=point["case"])
@@ -80,7 +84,7 @@ def cascade_gains(batch: float) -> dict[float, Estimate]:
 
 
 def expert_gains() -> dict[float, Estimate]:
-    """The expert model's throughput over the dense one's, by batch size."""
+    """Return the expert model's throughput over the dense one's, by batch size."""
     return {
         size: simulated(one("experts", max_num_seqs=size, model=EXPERT_MODEL)).over(
             simulated(one("experts", max_num_seqs=size, model=DENSE_MODEL))
@@ -89,18 +93,12 @@ def expert_gains() -> dict[float, Estimate]:
     }
 
 
-def cpu_speed(contestant: str) -> Estimate:
-    """The median turn, the slowest and the fastest."""
-    findings = Findings("cpu_peers")
-    return Estimate(*(findings[f"{contestant}.{turn}"] for turn in ("median", "min", "max")))
-
-
 def left_out_error(left_out: str) -> Estimate:
-    """The median in TPOT. Runs of one model, card and engine err alike, so they are drawn whole."""
+    """Return the median error in TPOT. Runs of one model, GPU and engine are resampled together."""
     groups: dict[tuple[str, str, str], list[float]] = {}
     for run in records("simulator_left_out_points", LeftOutError):
         if (run.left_out, run.metric) == (left_out, "TPOT"):
-            groups.setdefault((run.model, run.card, run.engine), []).append(abs(run.error))
+            groups.setdefault((run.model, run.gpu, run.engine), []).append(abs(run.error))
     errors = list(groups.values())
     draws = np.random.RandomState(0).randint(len(errors), size=(1000, len(errors)))
     medians = [np.median(np.concatenate([errors[group] for group in draw])) for draw in draws]

@@ -1,26 +1,42 @@
-"""Figures about the kernels and the simulator."""
+"""Figures of the evidence for the kernels, the simulator and each of the engine's features."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from batchline_lab.results.replay_plot import ReplaySample, draw_replay
-from benchmark_tables import (
+import estimates
+from batchline_lab.results.plots.timelines import ReplaySample, draw_replay
+from committed_tables import (
     DTYPES,
     KERNELS,
     SKEWED_DECODES,
     Findings,
     LeftOutError,
+    Metric,
     Timing,
     cpu_timings,
     gpu_timings,
     hot_loop,
+    levels,
+    read,
+    records,
 )
-from panels import GREEN, GREY, PURPLE, bars, grid, paired_bars
-from study_tables import records
+from estimates import ADAPTIVE_BENCHMARKS, DENSE_MODEL, EXPERT_MODEL, Estimate
+from panels import (
+    GREEN,
+    GREY,
+    OTHER_COLOURS,
+    PURPLE,
+    bars,
+    doubling_axis,
+    grid,
+    interval_line,
+    legend_beside,
+    log_y,
+    paired_bars,
+)
 
 SHORT_NAMES = {"ragged_prefill": "prefill", "chunked_prefill": "chunk", "paged_decode": "decode"}
 CPU_PEERS = ("sdpa_padded", "sdpa_per_sequence")
@@ -37,18 +53,8 @@ GPU_PEERS = (
 # Each bar shows the worst of these findings of the traffic audit.
 TRAFFIC_KEYS = {
     "decode bytes": ("decode_unsplit.bytes",),
-    "split decode bytes": (
-        "decode_32k.bytes",
-        "decode_heavy_tailed.bytes",
-        "decode_63_and_1.bytes",
-        "decode_143_and_1.bytes",
-    ),
-    "prefill FLOPs": (
-        "prefill_1000.flops",
-        "prefill_1024.flops",
-        "prefill_1025.flops",
-        "prefill_4096.flops",
-    ),
+    "split decode bytes": tuple(f"decode_{batch}.bytes" for batch in SKEWED_DECODES),
+    "prefill FLOPs": tuple(f"prefill_{length}.flops" for length in (1000, 1024, 1025, 4096)),
 }
 # Our loop, vLLM's for the same work, and the types.
 LOOPS = {
@@ -58,13 +64,15 @@ LOOPS = {
     "FP8 decode": ("paged_decode", "vllm_decode", "fp16+fp8"),
 }
 
-
-class Speedup(NamedTuple):
-    """Over the fastest peer, in our slowest, median and fastest round."""
-
-    low: float
-    median: float
-    high: float
+CPU_ENGINES = (
+    "batchline-float32",
+    "openvino-exact",
+    "llama.cpp-float32",
+    "batchline-bfloat16",
+    "openvino-bfloat16",
+    "openvino-defaults",
+    "llama.cpp-bfloat16",
+)
 
 
 def without_a_gpu() -> Figure:
@@ -105,32 +113,26 @@ def _error_panel(panel: Axes) -> None:
 
 def _traffic_panel(panel: Axes) -> None:
     audit = Findings("traffic_audit")
-    excess = []
-    for keys in TRAFFIC_KEYS.values():
-        worst = max(audit[key] for key in keys)
-        excess.append(100 * (worst - 1))
+    excess = [100 * (max(audit[key] for key in keys) - 1) for keys in TRAFFIC_KEYS.values()]
     bars(panel, names=list(TRAFFIC_KEYS), values=excess, colours=GREEN, pattern=".1f")
     panel.set(xlabel="Above the minimum (%)", title="Counted, interpreter")
 
 
-def _speedup(timings: Sequence[Timing], problem: str, peers: Sequence[str]) -> Speedup | None:
-    by_name = {timing.contestant: timing for timing in timings if timing.problem == problem}
+def _speedup(timings: Sequence[Timing], problem: str, peers: Sequence[str]) -> Estimate | None:
+    """Return our speed over the fastest peer's, in our median, slowest and fastest round."""
+    by_name = {timing.implementation: timing for timing in timings if timing.problem == problem}
     ours = by_name.get("batchline")
-    rivals = [by_name[name] for name in peers if name in by_name]
-    if ours is None or not rivals:
+    baselines = [by_name[name] for name in peers if name in by_name]
+    if ours is None or not baselines:
         return None
     # Our time as taken in turns with that peer, where there is one.
-    median = min(rival.ms / (rival.batchline_ms or ours.ms) for rival in rivals)
+    median = min(baseline.ms / (baseline.batchline_ms or ours.ms) for baseline in baselines)
     fastest_ms, slowest_ms = ours.range_ms()
-    return Speedup(
-        low=median * ours.ms / slowest_ms,
-        median=median,
-        high=median * ours.ms / fastest_ms,
-    )
+    return Estimate(median, low=median * ours.ms / slowest_ms, high=median * ours.ms / fastest_ms)
 
 
-def speedups_over(timings: Sequence[Timing], peers: Sequence[str]) -> dict[str, Speedup]:
-    """On each kernel's first problem, whose lengths are equal, and on heavy-tailed lengths."""
+def speedups_over(timings: Sequence[Timing], peers: Sequence[str]) -> dict[str, Estimate]:
+    """Return the speedups on each kernel's first problem, of equal lengths, and a ragged one."""
     speedups = {}
     for kernel in KERNELS:
         own = [timing for timing in timings if timing.kernel == kernel]
@@ -144,16 +146,7 @@ def speedups_over(timings: Sequence[Timing], peers: Sequence[str]) -> dict[str, 
 
 def _speedup_panel(panel: Axes, timings: Sequence[Timing], peers: Sequence[str]) -> None:
     speedups = speedups_over(timings, peers)
-    below = [speedup.median - speedup.low for speedup in speedups.values()]
-    above = [speedup.high - speedup.median for speedup in speedups.values()]
-    bars(
-        panel,
-        names=list(speedups),
-        values=[speedup.median for speedup in speedups.values()],
-        colours=GREEN,
-        pattern=".1f",
-        spread=np.array([below, above]),
-    )
+    bars(panel, names=list(speedups), values=list(speedups.values()), colours=GREEN, pattern=".1f")
     panel.axvline(1, color="k", linewidth=0.6)
     panel.set_xlabel("Speed / best peer's")
 
@@ -201,4 +194,85 @@ def simulator() -> Figure:
     for panel in (waiting, pool):
         panel.set_title("vLLM on an RTX 4090")
     pool.legend(loc="lower center")
+    return figure
+
+
+def adaptive() -> Figure:
+    figure, (panel,) = grid(1, 1, height=1.35)
+    bars(
+        panel,
+        names=list(ADAPTIVE_BENCHMARKS.values()),
+        values=[estimates.adaptive_gain(benchmark) for benchmark in ADAPTIVE_BENCHMARKS],
+        colours=GREEN,
+        pattern=".2f",
+    )
+    panel.axvline(1, color="k", linewidth=0.6)
+    panel.set(xlabel="Capacity / the best fixed chunk's", title="Simulated, 8B on an H100")
+    return figure
+
+
+def speculation() -> Figure:
+    figure, (gpu, cpu) = grid(1, 2)
+    for kind, colour, label in (("ngram", GREEN, "free drafts"), ("draft", PURPLE, "a 1B draft")):
+        gains = estimates.speculation_gains("speculation", kind)
+        interval_line(gpu, gains, color=colour, label=label)
+    gains = estimates.speculation_gains("speculation_cpu", "ngram")
+    interval_line(cpu, gains, color=GREEN, label="n-grams")
+    for panel, study, title in (
+        (gpu, "speculation", "Simulated, 8B on an H100"),
+        (cpu, "speculation_cpu", "Measured, 135M on a CPU"),
+    ):
+        panel.axhline(1, color="k", linewidth=0.6)
+        doubling_axis(panel, levels(study, "max_num_seqs"), "Batch size")
+        panel.set(ylabel="Throughput / without", ylim=(0, None), title=title)
+        panel.legend(loc="lower left")
+    return figure
+
+
+def cascade() -> Figure:
+    figure, (panel,) = grid(1, 1, height=1.5)
+    for colour, batch in zip(OTHER_COLOURS, levels("cascade", "max_num_seqs"), strict=False):
+        gains = {shared: gain for shared, gain in estimates.cascade_gains(batch).items() if shared}
+        interval_line(panel, gains, color=colour, label=f"{batch:g}")
+    panel.axhline(1, color="k", linewidth=0.6)
+    doubling_axis(panel, list(gains), "Shared tokens")
+    panel.set(ylabel="Throughput / without", title="Simulated, 8B on an H100")
+    legend_beside(panel, title="Batch size")
+    return figure
+
+
+def _model_panel(panel: Axes, metric: Metric, ylabel: str) -> None:
+    for model, colour in ((DENSE_MODEL, GREY), (EXPERT_MODEL, GREEN)):
+        points = read("experts", model=model)
+        values = {point["max_num_seqs"]: estimates.simulated(point, metric) for point in points}
+        interval_line(panel, values, color=colour, label=model)
+    panel.set_ylabel(ylabel)
+    log_y(panel)
+
+
+def experts() -> Figure:
+    figure, (throughput, tpot, gain) = grid(1, 3)
+    _model_panel(throughput, "output_throughput", "Output tokens/s")
+    _model_panel(tpot, "median_tpot_ms", "Median TPOT (ms)")
+    interval_line(gain, estimates.expert_gains(), color=GREEN)
+    gain.set(ylabel="Throughput, experts / dense", ylim=(0, None))
+    for panel in figure.axes:
+        doubling_axis(panel, levels("experts", "max_num_seqs"), "Batch size")
+        panel.set_title("Simulated, one H200")
+    throughput.legend()
+    return figure
+
+
+def cpu_peers() -> Figure:
+    figure, (panel,) = grid(1, 1, height=1.6)
+    findings = Findings("cpu_peers")
+    ran = [name for name in CPU_ENGINES if f"{name}.median" in findings]
+    turns = (".median", ".min", ".max")
+    bars(
+        panel,
+        names=[f"{name}, {findings[f'{name}.equal']:g} equal" for name in ran],
+        values=[estimates.from_findings("cpu_peers", name, ends=turns) for name in ran],
+        colours=[GREEN if name.startswith("batchline") else GREY for name in ran],
+    )
+    panel.set(xlabel="Output tokens/s", title="Measured, 135M on a CPU")
     return figure

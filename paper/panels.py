@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from committed_tables import OFF, Column, Metric, Point
 from estimates import Estimate
-from study_tables import OFF, Column, Metric, Point
 
 # Any, because matplotlib's type for these names differs between its releases.
 STYLE: dict[Any, float | bool] = {
@@ -48,7 +48,7 @@ def grid(rows: int, columns: int, height: float = 1.7) -> tuple[Figure, list[Axe
 
 
 def _places(values: Sequence[float]) -> list[float]:
-    """A setting that is off is drawn one doubling past the last."""
+    """Return the values' places on an axis. A setting that is off is one doubling past the last."""
     last = max(value for value in values if value != OFF)
     return [2 * last if value == OFF else value for value in values]
 
@@ -61,7 +61,7 @@ def line(
     scale: float = 1.0,
     **style: Unpack[LineStyle],
 ) -> None:
-    """Error bars are the standard deviation over repeats."""
+    """Draw a line through the points, with the standard deviation over repeats as error bars."""
     places = _places([point[x] for point in points])
     heights = [point[y] * scale for point in points]
     spread = None
@@ -71,8 +71,8 @@ def line(
     panel.errorbar(places, heights, yerr=spread, **style)
 
 
-def spreads(estimates: Sequence[Estimate]) -> np.ndarray:
-    """[below and above, estimates]"""
+def _spreads(estimates: Sequence[Estimate]) -> np.ndarray:
+    """Return each estimate's distance to its bounds, as [below and above, estimates]."""
     value, low, high = np.array(estimates).T
     return np.array([value - low, high - value])
 
@@ -82,7 +82,7 @@ def interval_line(
 ) -> None:
     style.setdefault("marker", "o")
     values = list(estimates.values())
-    panel.errorbar(list(estimates), [each.value for each in values], spreads(values), **style)
+    panel.errorbar(list(estimates), [each.value for each in values], _spreads(values), **style)
 
 
 def _tick_label(value: float) -> str:
@@ -128,13 +128,17 @@ def log_y(panel: Axes) -> None:
 def bars(
     panel: Axes,
     names: Sequence[str],
-    values: Sequence[float],
+    values: Sequence[float | Estimate],
     colours: str | Sequence[str],
     pattern: str = ",.0f",
-    spread: np.ndarray | None = None,  # [below and above, bars]
 ) -> None:
-    drawn = panel.barh(names, values, color=colours, xerr=spread)
-    labels = [format(value, pattern) for value in values]
+    """Draw labelled bars. Estimates get error bars."""
+    estimates = [each for each in values if isinstance(each, Estimate)]
+    widths = [each.value if isinstance(each, Estimate) else each for each in values]
+    drawn = panel.barh(
+        names, widths, color=colours, xerr=_spreads(estimates) if estimates else None
+    )
+    labels = [format(width, pattern) for width in widths]
     panel.bar_label(drawn, labels, padding=2, fontsize=6.5)
     panel.invert_yaxis()
     panel.margins(x=0.25)
@@ -146,7 +150,7 @@ def paired_bars(
     values: Mapping[str, Sequence[float]],
     pattern: str,
 ) -> None:
-    """`values` has ours, and then a peer's."""
+    """Draw a pair of bars for each name. `values` has ours, and then a peer's."""
     places = np.arange(len(names))
     for (label, own), colour, offset in zip(
         values.items(), (GREEN, GREY), (-0.2, 0.2), strict=True

@@ -31,7 +31,7 @@
   baselines, on heavy-tailed outputs, continuous batching gives #n.cpu_gain_tuned times the throughput for a small
   model measured on a CPU, and #n.sim_gain_static times for Llama-3-70B simulated on 8 H100s. The gain comes from
   unequal lengths, and FLOP utilisation stays at #n.continuous_flop_utilisation. We also show where adaptive chunks,
-  speculation and cascade attention pay, and how far the simulator errs on models and cards that it was not fitted to.
+  speculation and cascade attention pay, and how far the simulator errs on models and GPUs that it was not fitted to.
 ]
 
 #let kernel_results = [
@@ -52,7 +52,7 @@
 = What can be known without a GPU
 
 Batchline's three attention kernels, for ragged prefill, chunked prefill and paged decode, were written and tuned on
-machines without a GPU. Triton [9] makes that possible in two ways: it compiles for a card that is absent, and it has an
+machines without a GPU. Triton [9] makes that possible in two ways: it compiles for a GPU that is absent, and it has an
 interpreter that runs each program of a launch on the CPU. We take four kinds of evidence from them.
 
 *Instructions.* We compile what each launcher would launch, disassemble it, and find the hot loop: the backward
@@ -228,18 +228,18 @@ the requests per second but #n.capped_tokens times the tokens: it improves turno
 
 = Speculation, shared prefixes and experts
 
-#plot("speculation")[Four guesses a step, with 95% intervals. Left, #simulated: each guess is right with an assumed
-  chance of 0.7, and sequences have up to 512 tokens. Right, #measured: guesses copied from the request's own text.] <speculation>
+#plot("speculation")[Four draft tokens a step, with 95% intervals. Left, #simulated: each draft token is right with an assumed
+  chance of 0.7, and sequences have up to 512 tokens. Right, #measured: draft tokens copied from the request's own text.] <speculation>
 
 *Speculation* spends arithmetic that a small batch leaves idle [16], so its gain falls as the batch grows
-(@speculation). In the simulation a request gets #n.simulated_tokens_per_step tokens a step. If guesses cost nothing,
+(@speculation). In the simulation a request gets #n.simulated_tokens_per_step tokens a step. If draft tokens cost nothing,
 throughput is multiplied by #n.free_first at batch 1 and #n.free_last at 256: it #n.free_verdict. With a 1B draft
 model the factors are #n.draft_first and #n.draft_last, and it #n.draft_verdict. On the CPU, n-grams on ordinary text
 give #n.cpu_tokens_per_step tokens a step, and #n.cpu_ngram_first times the throughput at batch 1 and #n.cpu_ngram_last
 at 16. On text that repeats they cut the steps #n.repeating_steps times, for #n.repeating_speed times the speed.
 SmolLM2-135M drafting for the 360M model cuts the steps #n.small_draft_steps times, for
 #n.small_draft_speed times the speed. These last two brackets hold the slowest and fastest of three turns. We accept a
-guess only if it equals the model's own sample, so the tokens never change.
+draft token only if it equals the model's own sample, so the tokens never change.
 
 #plot("cascade")[#simulated: prompts share a prefix and have 128 tokens of their own, with prefix caching on both
   sides, and 95% intervals.] <cascade>
@@ -279,12 +279,12 @@ the speed of llama.cpp's bfloat16, and #n.over_defaults times that of OpenVINO's
   LLM-Inference-Bench [7]. Middle and right: a vLLM run recorded by LLMServingSim [8], in 4 s means.] <errors>
 
 Each operator's time is a smooth roofline fitted to published kernel timings [6, 8]. An engine's
-overheads, none of them per model, are fitted to end-to-end runs of six models on three cards. With each model left
+overheads, none of them per model, are fitted to end-to-end runs of six models on three GPUs. With each model left
 out of that fit in turn, the TPOT error over #n.tpot_runs runs has a median of #n.model_error and a 90th percentile of
-#n.error_p90 (@errors); with each card left out, #n.card_error and #n.card_error_p90. The intervals resample whole
-groups of runs with one model, card and engine. Those fits still see the
-card's kernel timings, and the model's form was chosen with all runs in view. On the #n.ttft_runs runs whose protocol
-is known, TPOT errs by #n.known_error_median and #n.known_error_p90 with the model left out, and the median TTFT errors are #n.error_ttft and #n.card_error_ttft. Replaying a run that fills an RTX 4090’s
+#n.error_p90 (@errors); with each GPU left out, #n.gpu_error and #n.gpu_error_p90. The intervals resample whole
+groups of runs with one model, GPU and engine. Those fits still see the
+GPU's kernel timings, and the model's form was chosen with all runs in view. On the #n.ttft_runs runs whose protocol
+is known, TPOT errs by #n.known_error_median and #n.known_error_p90 with the model left out, and the median TTFT errors are #n.error_ttft and #n.gpu_error_ttft. Replaying a run that fills an RTX 4090’s
 pool, which no fit saw, gives #n.replay_tpot in mean TPOT and #n.replay_ttft in mean TTFT. Calibrated on our CPU, the
 model predicts our own engine's throughput within #n.error_local on four settings that it was not fitted on.
 
@@ -321,7 +321,7 @@ race detector. We add balance and the compiled loop, hold all of them to targets
 
 *Simulators.* Vidur [21] predicts from profiles of each model's operators, and reports errors under 9%.
 aiconfigurator [6] composes measured operators, and is the source of most of our data. Ours runs the engine's real
-scheduler, and is judged on models and cards left out of its fit.
+scheduler, and is judged on models and GPUs left out of its fit.
 
 *Small engines.* nano-vllm, mini-sglang, Tokasaurus and gpt-fast [22] show that a fast engine can be short enough to
 read. They are built to serve on a GPU, and Batchline to be swept and checked without one.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Recipe(NamedTuple):
-    """A study of its name, unless it has a `command`. In that, {out} is a folder for its tables."""
+    """How a table is made: by the study of its name, or by a `command` that writes into {out}."""
 
     timed: bool = False  # it needs the machine to itself
     data: str | None = None  # what it reads of the public data
@@ -78,8 +78,6 @@ RECIPES = {
     ),
 }
 STUDIES = tuple(name for name, recipe in RECIPES.items() if recipe.command is None)
-# Names that stand for several.
-GROUPS = {"simulator": ("simulator_errors", "simulator_timings")}
 
 FIGURE_RECIPES = {
     "0_without_a_gpu": ("loops", "traffic_audit"),

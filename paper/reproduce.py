@@ -1,18 +1,32 @@
 """Reruns the paper's experiments, and rewrites paper/tables from their results."""
 
 import argparse
+import json
 import os
+import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from recipes import FIGURE_RECIPES, GROUPS, RECIPES
-from table_writing import write_benchmark, write_study
+import numpy as np
+
+import committed_tables
+from batchline_lab.results.record import swept_axes
+from batchline_lab.results.store import Store, write_csv, write_rows
+from committed_tables import Measures, Stretch, read_csv
+from recipes import FIGURE_RECIPES, RECIPES
+
+KEPT = ("policy", "max_num_seqs", *Measures.__annotations__, "meets_slo", "best")
+WITH_INTERVALS = ("output_throughput", "median_tpot_ms", "capacity_rps")
+# In these tables, a row is vLLM's if its cell in this column begins with "vllm".
+PEER_COLUMNS = {"traffic_audit": "key", "loops": "kernel"}
+Cells = dict[str, str]  # a line of a CSV file, by column
+Slots = dict[str, np.ndarray]  # which request held which slot, in which state, at each step
 
 ROOT = Path(__file__).resolve().parents[1]
 LOG_LINES_SHOWN = 12
@@ -50,7 +64,7 @@ def arguments_of(name: str, places: Places, cores: int) -> list[str]:
 
 
 def run(name: str, places: Places, cores: int) -> str:
-    """Returns how it went. A benchmark that misses a target has a result like any other."""
+    """Run a recipe and return how it went. A missed target is a result like any other."""
     recipe = RECIPES[name]
     out = places.work / name
     out.mkdir(parents=True, exist_ok=True)
@@ -85,7 +99,7 @@ def _failure(out: Path) -> Failure:
 
 
 def run_all(names: Sequence[str], places: Places) -> bool:
-    """Those that are not timed share the cores. Returns whether all succeeded."""
+    """Run the recipes, the untimed ones side by side, and return whether all succeeded."""
     cores = os.cpu_count() or 1
     untimed = [name for name in names if not RECIPES[name].timed]
     timed = [name for name in names if RECIPES[name].timed]
@@ -117,10 +131,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=[*RECIPES, *GROUPS],
+        choices=RECIPES,
         default=[],
         metavar="TABLE",
-        help=f"of {', '.join([*RECIPES, *GROUPS])}",
+        help=f"of {', '.join(RECIPES)}",
     )
     parser.add_argument(
         "--figure",
@@ -142,7 +156,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
-    wanted = {each for name in options.only for each in GROUPS.get(name, (name,))}
+    wanted = set(options.only)
     wanted |= {name for figure in options.figure for name in FIGURE_RECIPES[figure]}
     data = ROOT / os.environ.get("BATCHLINE_DATA", "../shared/data")
     places = Places(work=options.work.resolve(), data=data, peers=options.peers)
@@ -164,6 +178,92 @@ def main() -> int:
 
         print(*draw_all(FIGURE_FOLDER, options.figure), sep="\n")
     return 0
+
+
+def _short(cell: str) -> str:
+    """Round a decimal to four significant digits, and leave anything else as it is."""
+    if "." not in cell:
+        return cell
+    try:
+        rounded = float(f"{float(cell):.4g}")
+    except ValueError:
+        return cell
+    return f"{rounded:.10g}"  # 81920, where .4g gives 8.192e+04
+
+
+def _kept_columns(results: list[Cells], store: Store) -> list[str]:
+    loaded = [store.load(result["point"]) for result in results]
+    wanted = swept_axes(records=[record for record in loaded if record])
+    for column in KEPT:
+        wanted += [column, f"{column}_std"]
+    for column in WITH_INTERVALS:
+        wanted += [f"{column}_low", f"{column}_high"]
+    return [name for name in dict.fromkeys(wanted) if any(row.get(name) for row in results)]
+
+
+def _stretches(policy: str, slots: Slots) -> Iterator[Stretch]:
+    pairs = set(zip(slots["request"].tolist(), slots["state"].tolist(), strict=True))
+    for request, state in sorted(pairs):
+        own = (slots["request"] == request) & (slots["state"] == state)
+        steps = slots["step"][own]
+        after_gaps = np.flatnonzero(np.diff(steps) > 1) + 1
+        for unbroken in np.split(steps, after_gaps):
+            yield Stretch(
+                policy=policy,
+                request=request,
+                slot=int(slots["slot"][own][0]),
+                state=state,
+                first_step=int(unbroken[0]),
+                steps=len(unbroken),
+            )
+
+
+def write_study(name: str, folder: Path) -> None:
+    results = read_csv(folder / "results.csv")
+    store = Store(folder)
+    columns = _kept_columns(results, store)
+    table = []
+    for result in results:
+        cells = {column: _short(result[column]) for column in columns}
+        if name == "replacement":
+            slots = store.columns(result["point"], "slots")
+            joins_at = slots["step"][slots["request"] == 8].min()
+            cells["ninth_request_joins_at"] = str(joins_at + 1)  # the paper counts steps from 1
+        table.append(cells)
+    if name == "timeline":
+        stretches: list[Stretch] = []
+        for result in results:
+            stretches += _stretches(result["policy"], store.columns(result["point"], "slots"))
+        write_csv(committed_tables.TABLES / "timeline_slots.csv", Stretch._fields, stretches)
+    write_rows(committed_tables.TABLES / f"{name}.csv", table)
+
+
+def write_benchmark(table: str, folder: Path) -> None:
+    committed = committed_tables.TABLES / f"{table}.csv"
+    if table == "microbenchmarks":
+        write_rows(committed, _timings(folder / "all.json"))
+    elif column := PEER_COLUMNS.get(table):
+        _write_apart_from_vllms(table, read_csv(folder / f"{table}.csv"), column)
+    else:
+        shutil.copyfile(folder / f"{table}.csv", committed)
+
+
+def _timings(saved: Path) -> list[Cells]:
+    report = json.loads(saved.read_bytes())
+    table = []
+    for entry in report["benchmarks"]:
+        figures = entry["extra_info"] | {"device": report["batchline"]["device"]}
+        table.append({column: _short(str(value)) for column, value in figures.items()})
+    return table
+
+
+def _write_apart_from_vllms(table: str, rows: list[Cells], column: str) -> None:
+    theirs = [row for row in rows if row[column].startswith("vllm")]
+    write_rows(committed_tables.TABLES / f"{table}.csv", [row for row in rows if row not in theirs])
+    if theirs:
+        write_rows(committed_tables.TABLES / f"{table}_vllm.csv", theirs)
+    else:
+        print(f"{table}_vllm: kept its committed table, as vLLM is not installed.")
 
 
 if __name__ == "__main__":

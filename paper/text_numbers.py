@@ -1,18 +1,52 @@
 """Every number in the paper's text, worked out from the tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, product
 
 import numpy as np
 
+import estimates
 from batchline.spec.loading import load_spec
 from batchline_lab.simulation.hardware import load_hardware
-from benchmark_tables import DECODE_PROBLEMS, DTYPES, KERNELS, Findings, cpu_decode, gpu_timings
-from feature_numbers import feature_numbers
-from number_formats import Numbers, span, whole
-from study_tables import OFF, Axis, Metric, Point, cases, levels, one, read, tuned
+from committed_tables import (
+    DECODE_PROBLEMS,
+    DTYPES,
+    KERNELS,
+    OFF,
+    SKEWED_DECODES,
+    Axis,
+    Findings,
+    LeftOutError,
+    Metric,
+    Point,
+    cases,
+    cpu_decode,
+    gpu_timings,
+    hot_loop,
+    levels,
+    one,
+    read,
+    records,
+    tuned,
+    tuned_along,
+)
+from estimates import ADAPTIVE_BENCHMARKS, Estimate, from_findings
+from evidence_figures import GPU_PEERS, speedups_over
+
+Numbers = dict[str, str]
 
 CLAIMED_TOKENS_PER_S = 1180
+
+
+def whole(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def span(values: Iterable[float], pattern: str = ".1f") -> str:
+    ordered = sorted(values)
+    low = format(ordered[0], pattern)
+    high = format(ordered[-1], pattern)
+    return low if low == high else f"{low} to {high}"
 
 
 def ratio(top: Point, bottom: Point, metric: Metric = "output_throughput") -> float:
@@ -45,11 +79,6 @@ def measured_policies() -> Numbers:
     }
 
 
-def _tuned_by_load(policy: str) -> list[Point]:
-    clients = levels("policies_70b", "concurrency")
-    return [tuned("policies_70b", policy=policy, concurrency=count) for count in clients]
-
-
 def _claimed_share_of_peak_flops() -> float:
     spec = load_spec("meta-llama/Llama-3.1-70B", prefer_built_in=True)
     # heavy_tail has two prompt tokens for each output token.
@@ -59,9 +88,9 @@ def _claimed_share_of_peak_flops() -> float:
 
 
 def simulated_policies() -> Numbers:
-    ours = _tuned_by_load("continuous")
-    static = _tuned_by_load("static")
-    dynamic = _tuned_by_load("dynamic")
+    ours = tuned_along("policies_70b", "concurrency", policy="continuous")
+    static = tuned_along("policies_70b", "concurrency", policy="static")
+    dynamic = tuned_along("policies_70b", "concurrency", policy="dynamic")
     numbers = {
         "sim_gain_static": ratio_span(ours, static, "output_throughput"),
         "sim_gain_dynamic": ratio_span(ours, dynamic, "output_throughput"),
@@ -87,7 +116,7 @@ def simulated_policies() -> Numbers:
     return numbers
 
 
-def gains() -> Numbers:
+def policy_gains() -> Numbers:
     ablation = {case: tuned("ablation", case=case) for case in cases("ablation")}
     numbers = {
         "reserved_seqs": whole(ablation["admission"]["peak_running"]),
@@ -104,7 +133,7 @@ def gains() -> Numbers:
 
 
 def chunk_rule() -> Numbers:
-    """The largest chunk whose step fits the limit on ITL, and how well that choice does."""
+    """Find the largest chunk whose step fits the limit on ITL, and how well that choice does."""
     # Long prompts under load fill their steps, so P99 ITL there is the time of a full step.
     chunked = [
         point for point in read("chunks_sim", case="long_heavy") if point["chunk_size"] != OFF
@@ -131,7 +160,7 @@ def chunk_rule() -> Numbers:
 
 
 def _ttft_cost(chunk_size: int, loads: Sequence[str]) -> str:
-    """Median TTFT over that without chunking, for short and for long prompts."""
+    """Return the median TTFT over that without chunking, for short and for long prompts."""
     names = [f"{prompts}_{load}" for prompts, load in product(("short", "long"), loads)]
     chunked = [one("chunks_sim", case=name, chunk_size=chunk_size) for name in names]
     unchunked = [one("chunks_sim", case=name, chunk_size=OFF) for name in names]
@@ -222,17 +251,25 @@ def simulator() -> Numbers:
     left_out = Findings("simulator_left_out")
     replay = Findings("simulator_rtx4090")
     worst_local = max(abs(error) for error in Findings("simulator_local").values())
+    serial = [
+        abs(run.error)
+        for run in records("simulator_left_out_points", LeftOutError)
+        if (run.left_out, run.metric, run.engine, run.overlap) == ("model", "TPOT", "vllm", False)
+    ]
     return {
+        "model_error": f"{estimates.left_out_error('model'):.1%}",
+        "gpu_error": f"{estimates.left_out_error('card'):.1%}",
+        "serial_error": f"{np.median(serial):.0%}",
         "tpot_runs": whole(left_out["model.tpot.count"]),
         "error_median": f"{left_out['model.tpot.p50_error']:.1f}%",
         "error_p90": f"{left_out['model.tpot.p90_error']:.0f}%",
-        "card_error_median": f"{left_out['card.tpot.p50_error']:.1f}%",
-        "card_error_p90": f"{left_out['card.tpot.p90_error']:.0f}%",
+        "gpu_error_median": f"{left_out['card.tpot.p50_error']:.1f}%",
+        "gpu_error_p90": f"{left_out['card.tpot.p90_error']:.0f}%",
         "known_error_median": f"{left_out['model.known_tpot.p50_error']:.1f}%",
         "known_error_p90": f"{left_out['model.known_tpot.p90_error']:.0f}%",
         "ttft_runs": whole(left_out["model.ttft.count"]),
         "error_ttft": f"{left_out['model.ttft.p50_error']:.0f}%",
-        "card_error_ttft": f"{left_out['card.ttft.p50_error']:.0f}%",
+        "gpu_error_ttft": f"{left_out['card.ttft.p50_error']:.0f}%",
         "replay_tpot": f"{replay['tpot.error']:+.1f}%",
         "replay_ttft": f"{replay['ttft.error']:+.1f}%",
         "error_local": f"{worst_local:.0f}%",
@@ -246,10 +283,9 @@ def kernels() -> Numbers:
         for kernel, dtype in product(KERNELS, DTYPES)
     ]
     audit = Findings("traffic_audit")
-    batches = ("32k", "heavy_tailed", "63_and_1", "143_and_1")
-    balances = [audit[f"decode_{batch}.balance"] for batch in batches]
+    balances = [audit[f"decode_{batch}.balance"] for batch in SKEWED_DECODES]
     small, usual, large = [cpu_decode(size).of_read_ceiling for size in DECODE_PROBLEMS]
-    contiguous = cpu_decode(block_size=16, contestant="sdpa_contiguous")
+    contiguous = cpu_decode(block_size=16, implementation="sdpa_contiguous")
     if contiguous.batchline_ms is None:
         raise LookupError("microbenchmarks.csv has no batchline_ms beside sdpa_contiguous")
     gpu = gpu_timings()
@@ -264,11 +300,135 @@ def kernels() -> Numbers:
     }
 
 
+def without_a_gpu() -> Numbers:
+    ours = Findings("traffic_audit")
+    theirs = Findings("traffic_audit_vllm")
+    uneven = [batch for batch in SKEWED_DECODES if batch != "32k"]
+    prefills = [hot_loop("ragged_prefill"), hot_loop("chunked_prefill")]
+    peer = hot_loop("vllm_prefill")
+    chunk_bytes = theirs["vllm.chunk_256_on_8k.bytes"] / ours["chunk_256_on_8k.bytes"]
+    gpu = gpu_timings()
+    speedups = speedups_over(gpu.timings, GPU_PEERS).values() if gpu else ()
+    return {
+        "prefill_loop": span([loop.cost for loop in prefills], ",.0f"),
+        "decode_loop": whole(hot_loop("paged_decode").cost),
+        "fp8_loop": whole(hot_loop("paged_decode", "fp16+fp8").cost),
+        "mixed_loop": whole(hot_loop("mixed_attention").cost),
+        "vllm_prefill_loop": whole(peer.cost),
+        "vllm_decode_loop": whole(hot_loop("vllm_decode").cost),
+        "vllm_split_loop": whole(hot_loop("vllm_split").cost),
+        "vllm_integer": f"{peer.integer / peer.instructions:.0%}",
+        "vllm_balance": span([theirs[f"vllm.decode_{each}.balance"] for each in uneven], ".0%"),
+        "vllm_lone_balance": f"{theirs['vllm.decode_32k.balance']:.0%}",
+        "vllm_chunk_bytes": f"{chunk_bytes:.1f}",
+        "decode_bytes": f"{max(ours[f'decode_{each}.bytes'] for each in SKEWED_DECODES):.2f}",
+        "ragged_edge_flops": f"{ours['prefill_1025.flops'] - 1:.0%}",
+        "draft_flops": f"{ours['drafts_tree_on_1k.flops']:.2f}",
+        "draft_balance": f"{ours['drafts_tree_on_8k.balance']:.0%}",
+        "gpu_speed": span([each.value for each in speedups], ".2f") if speedups else "",
+    }
+
+
+def adaptive() -> Numbers:
+    mooncake, *others = map(estimates.adaptive_gain, ADAPTIVE_BENCHMARKS)
+    return {
+        "adaptive_mooncake": f"{mooncake:.2f}",
+        "adaptive_others": span([gain.value for gain in others], ".2f"),
+    }
+
+
+def _stops_paying(gains: Mapping[float, Estimate]) -> str:
+    sizes = list(gains)
+    losing = [size for size in sizes if gains[size].value < 1]
+    if not losing:
+        return f"still pays at batch {sizes[-1]:g}"
+    if losing[0] == sizes[0]:
+        return f"does not pay even at batch {sizes[0]:g}"
+    return f"stops paying between batch {sizes[sizes.index(losing[0]) - 1]:g} and {losing[0]:g}"
+
+
+def speculation() -> Numbers:
+    numbers = {}
+    for name, study, kind in (
+        ("free", "speculation", "ngram"),
+        ("draft", "speculation", "draft"),
+        ("cpu_ngram", "speculation_cpu", "ngram"),
+    ):
+        gains = estimates.speculation_gains(study, kind)
+        numbers[f"{name}_first"] = f"{gains[min(gains)]:.2f}"
+        numbers[f"{name}_last"] = f"{gains[max(gains)]:.2f}"
+        numbers[f"{name}_verdict"] = _stops_paying(gains)
+    simulated = one("speculation", max_num_seqs=1, speculation="ngram")
+    on_cpu = one("speculation_cpu", max_num_seqs=1, speculation="ngram")
+    alone = Findings("speculation_batch_1")
+    speeds = {
+        kind: from_findings("speculation_batch_1", f"{kind}.speed", ends=("", "_low", "_high"))
+        for kind in ("ngram", "draft")
+    }
+    return numbers | {
+        "simulated_tokens_per_step": f"{simulated['tokens_per_step']:.1f}",
+        "cpu_tokens_per_step": f"{on_cpu['tokens_per_step']:.2f}",
+        "repeating_steps": f"{alone['ngram.steps']:.1f}",
+        "repeating_speed": f"{speeds['ngram']:.2f}",
+        "small_draft_steps": f"{alone['draft.steps']:.1f}",
+        "small_draft_speed": f"{speeds['draft']:.2f}",
+    }
+
+
+def cascade() -> Numbers:
+    return {
+        "cascade_bytes": f"{Findings('cascade_traffic')['cascade.bytes']:.1f}",
+        "cascade_usual": f"{estimates.cascade_gains(32)[2048]:.2f}",
+        "cascade_most": f"{estimates.cascade_gains(128)[8192]:.2f}",
+        "cascade_short": span(
+            [estimates.cascade_gains(size)[512].value for size in (8, 32, 128)], ".2f"
+        ),
+    }
+
+
+def models() -> Numbers:
+    gains = estimates.expert_gains()
+    min_at = min(gains, key=lambda size: gains[size].value)
+    numbers = {
+        "experts_alone": f"{gains[1]:.1f}",
+        "experts_least": f"{gains[min_at]:.1f}",
+        "experts_least_at": whole(min_at),
+        "experts_largest": f"{gains[256]:.1f}",
+    }
+    for name, model in (("gpt_oss", "gpt-oss-20b"), ("mistral", "mistral-7b")):
+        kept = one("windows", model=model, free_behind_window=False)
+        freed = one("windows", model=model, free_behind_window=True)
+        gain = estimates.simulated(freed).over(estimates.simulated(kept))
+        numbers[f"{name}_running"] = f"{kept['peak_running']:g} to {freed['peak_running']:g}"
+        numbers[f"{name}_gain"] = f"{gain:.2f}"
+    return numbers
+
+
+def cpu_peers() -> Numbers:
+    findings = Findings("cpu_peers")
+    numbers = {"over_bfloat16": ""}  # a CPU without bfloat16 instructions leaves that peer out
+    for name, ours, peer in (
+        ("exact", "batchline-float32", "openvino-exact"),
+        ("llama", "batchline-float32", "llama.cpp-float32"),
+        ("llama_bfloat16", "batchline-bfloat16", "llama.cpp-bfloat16"),
+        ("defaults", "batchline-bfloat16", "openvino-defaults"),
+        ("bfloat16", "batchline-bfloat16", "openvino-bfloat16"),
+    ):
+        if name == "bfloat16" and f"{peer}.equal" not in findings:
+            continue
+        speedup = from_findings("cpu_peers", f"{ours}.over.{peer}", ends=("", ".min", ".max"))
+        numbers[f"over_{name}"] = f"{speedup:.2f}"
+        numbers[f"equal_{name}"] = whole(findings[f"{peer}.equal"])
+    for dtype in ("float32", "bfloat16"):
+        numbers[f"equal_our_{dtype}"] = whole(findings[f"batchline-{dtype}.equal"])
+    return numbers
+
+
 def all_numbers() -> Numbers:
     return (
         measured_policies()
         | simulated_policies()
-        | gains()
+        | policy_gains()
         | chunk_rule()
         | chunks()
         | blocks()
@@ -276,5 +436,10 @@ def all_numbers() -> Numbers:
         | traces()
         | simulator()
         | kernels()
-        | feature_numbers()
+        | without_a_gpu()
+        | adaptive()
+        | speculation()
+        | cascade()
+        | models()
+        | cpu_peers()
     )

@@ -1,5 +1,5 @@
 # @package _global_
-# max_num_seqs on a card whose KV memory runs out.
+# max_num_seqs on a GPU whose KV memory runs out.
 defaults:
   - override /model: llama3-8b
   - override /hardware: rtx4090

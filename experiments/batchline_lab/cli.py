@@ -1,4 +1,4 @@
-"""The sweep command: it calls Hydra, and turns what goes wrong into a message and a status."""
+"""The sweep command: it reads the command line, calls Hydra, and reports what goes wrong."""
 
 import os
 import re
@@ -6,18 +6,22 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import hydra
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from batchline.checks import SettingError
 from batchline.runtime.ranks.torchrun import follow_unless_first
-from batchline_lab.sweep.arguments import Arguments, quoted, split_arguments
-from batchline_lab.sweep.grid import GridRefused, MeasureGrid, current_job
+from batchline_lab.sweep.grid import GridRefused, MeasureGrid, current_grid_point
 from batchline_lab.sweep.launch import Launch, open_launch
+
+GROUPS = ("model", "workload", "hardware", "study")
 
 INFORMATION_FLAGS = {
     "-h",
@@ -34,6 +38,17 @@ INFORMATION_FLAGS = {
 USER_ERRORS = (SettingError, GridRefused, HydraException, OmegaConfBaseException)
 
 
+class Arguments(NamedTuple):
+    output_dir: Path  # needed before Hydra starts
+    overrides: list[str]
+    flags: list[str]
+
+    @property
+    def launcher(self) -> str:
+        typed = dict(override.partition("=")[::2] for override in self.overrides)
+        return typed.get("hydra/launcher", "basic")
+
+
 def config_dir() -> Path:
     here = Path(__file__).resolve()
     in_a_wheel = here.with_name("conf")
@@ -48,7 +63,7 @@ def main() -> int:
             _call_hydra(lambda _: None, arguments)
             return 0
         follow_unless_first()
-        return _sweep(split_arguments(arguments))
+        return _sweep(_split_arguments(arguments))
     except USER_ERRORS as error:
         print(f"error: {_explain(error)}", file=sys.stderr)
         return 2
@@ -63,15 +78,15 @@ def _sweep(arguments: Arguments) -> int:
         try:
             _run_jobs(launch, arguments)
             failures = launch.finish()
-        except KeyboardInterrupt:
-            _keep_what_finished(launch)
-            print(f"\nInterrupted. {resume}", file=sys.stderr)
-            return 130
-        except USER_ERRORS:
-            _keep_what_finished(launch)
-            raise
-        except Exception as error:  # a worker died, or the disk is full
-            _keep_what_finished(launch)
+        except BaseException as error:
+            with suppress(OSError, KeyboardInterrupt):  # the points themselves are already saved
+                launch.write_table_so_far()
+            if isinstance(error, KeyboardInterrupt):
+                print(f"\nInterrupted. {resume}", file=sys.stderr)
+                return 130
+            if isinstance(error, USER_ERRORS) or not isinstance(error, Exception):
+                raise
+            # A worker died, or the disk is full.
             print(f"error: the sweep stopped: {type(error).__name__}: {error}", file=sys.stderr)
             print(resume, file=sys.stderr)
             return 1
@@ -80,14 +95,9 @@ def _sweep(arguments: Arguments) -> int:
     return 1 if failures else 0
 
 
-def _keep_what_finished(launch: Launch) -> None:
-    with suppress(OSError, KeyboardInterrupt):  # the points themselves are already saved
-        launch.write_table_so_far()
-
-
 def _run_jobs(launch: Launch, arguments: Arguments) -> None:
     def run_job(config: DictConfig) -> None:
-        launch.run_job(current_job(config))
+        launch.run_grid_point(current_grid_point(config))
 
     folder = str(launch.folder).replace("${", r"\${")  # not an interpolation
     _call_hydra(
@@ -95,7 +105,7 @@ def _run_jobs(launch: Launch, arguments: Arguments) -> None:
         [
             "--multirun",
             *arguments.overrides,
-            f"hydra.sweep.dir={quoted(folder)}",
+            f"hydra.sweep.dir={_quoted(folder)}",
             f"+hydra.callbacks.grid._target_={MeasureGrid.__module__}.{MeasureGrid.__name__}",
             *arguments.flags,
         ],
@@ -123,3 +133,44 @@ def _explain(error: BaseException) -> str:
         advice = "Quote a value with special characters: key=\"'a value'\""
         return f"cannot read {override!r}: {message}. {advice}"
     return message
+
+
+def _split_arguments(arguments: Sequence[str]) -> Arguments:
+    """Take paths as plain text, and leave the rest of the command line to Hydra."""
+    output_dir = ""
+    overrides = []
+    flags = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        names_a_file = key.endswith(".path") or key == "backend"
+        if argument.startswith("output_dir="):
+            output_dir = value
+        elif argument.startswith("-") or not (equals or argument.startswith("~")):
+            flags.append(argument)
+        elif _removes_a_group(key, value):
+            group = key.lstrip("~")
+            raise SettingError(f"{group} must name one of its options: --help lists them")
+        elif names_a_file and os.path.exists(os.path.expanduser(value)):
+            overrides.append(f"{key}={_quoted(value)}")
+        else:
+            overrides.append(argument)
+    return Arguments(_output_path(output_dir), overrides, flags)
+
+
+def _removes_a_group(key: str, value: str) -> bool:
+    is_null = not value or "null" in value.lower().split(",")
+    return key.lstrip("~") in GROUPS and (is_null or key.startswith("~"))
+
+
+def _quoted(path: str) -> str:
+    """Quote a path for Hydra, whose grammar refuses a bare name such as `trace (1).csv`."""
+    return QuotedString(path, Quote.single).with_quotes()
+
+
+def _output_path(text: str) -> Path:
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if is_quoted:
+        text = text[1:-1]
+    if text in ("null", ""):
+        text = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    return Path(text).expanduser().resolve()

@@ -1,18 +1,49 @@
 """Compares two sweeps' output folders point by point, with paired 95% intervals."""
 
 import argparse
+import math
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from batchline.checks import SettingError
-from batchline_lab.results.comparison import comparison_lines, comparison_rows
-from batchline_lab.results.files import write_rows
-from batchline_lab.results.folder import comparable_result, read_versions
-from batchline_lab.results.matching import match_points
-from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.store import Store
-from batchline_lab.results.versions import Inputs, conflicts, inputs_of, listed
+from batchline_lab.measure.metrics import SPREAD_OF
+from batchline_lab.results.answers import (
+    Difference,
+    cautions_on_samples,
+    clearly_differs,
+    difference,
+)
+from batchline_lab.results.point_result import PointResult, figure_text
+from batchline_lab.results.record import Inputs, conflicts, group_of, inputs_of, listed, show
+from batchline_lab.results.store import Store, comparable_result, read_versions, write_rows
+
+NO_EFFECT = ("wandb", "plots", "study")
+
+PRINTED = (
+    "capacity_rps",
+    "output_throughput",
+    "request_goodput",
+    "median_ttft_ms",
+    "p99_ttft_ms",
+    "median_tpot_ms",
+    "p99_itl_ms",
+)
+
+
+class Matching(NamedTuple):
+    pairs: list[tuple[PointResult, PointResult]]
+    axes: list[str]  # the settings that tell the points of a folder apart
+    changed: list[str]  # those that are fixed in each folder, at different values
+    unmatched: tuple[list[PointResult], list[PointResult]]
+
+
+class Change(NamedTuple):
+    metric: str
+    difference: Difference
+    verdict: str
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,14 +55,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         firsts, before = _timed_points(options.first)
         seconds, after = _timed_points(options.second)
-        matching = match_points(firsts, seconds)
+        matching = _match_points(firsts, seconds)
         if not matching.pairs:
             raise SettingError(f"no two points agree in {', '.join(matching.axes)}")
         if changed := conflicts(before, after):
             print(f"Changed: {listed(changed)}")
-        print("\n".join(comparison_lines(matching)))
+        print("\n".join(_comparison_lines(matching)))
         if options.csv:
-            write_rows(options.csv, comparison_rows(matching))
+            write_rows(options.csv, _comparison_rows(matching))
     except SettingError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -55,3 +86,153 @@ def _timed_points(folder: Path) -> tuple[list[PointResult], Inputs]:
     if left_out := sum(map(len, earlier)):
         print(f"Left out of {folder}: {left_out} from other code, files or machines.")
     return timed, inputs_of(latest)
+
+
+def _match_points(firsts: Sequence[PointResult], seconds: Sequence[PointResult]) -> Matching:
+    """Pair the points by every setting that either folder varies, and that both record."""
+    axes = []
+    changed = []
+    for name in dict.fromkeys(name for result in firsts for name in result.settings):
+        before = _values(firsts, name)
+        after = _values(seconds, name)
+        if not after or group_of(name) in NO_EFFECT:
+            continue
+        if len(before) > 1 or len(after) > 1:
+            axes.append(name)
+        elif before != after:
+            changed.append(name)
+
+    one = _by_settings(firsts, axes, folder="first")
+    other = _by_settings(seconds, axes, folder="second")
+    return Matching(
+        pairs=[(one[key], other[key]) for key in one if key in other],
+        axes=axes,
+        changed=changed,
+        unmatched=(
+            [one[key] for key in one if key not in other],
+            [other[key] for key in other if key not in one],
+        ),
+    )
+
+
+def _values(results: Sequence[PointResult], name: str) -> set[str]:
+    return {_spelling(result.settings[name]) for result in results if name in result.settings}
+
+
+def _spelling(value: object) -> str:
+    """Spell a value so that `rate=2` and `rate=2.0` are one setting."""
+    return show(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _by_settings(
+    results: Sequence[PointResult], axes: Sequence[str], folder: str
+) -> dict[tuple[str, ...], PointResult]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[tuple(_spelling(result.settings.get(axis)) for axis in axes)].append(result)
+    for alike in groups.values():
+        if len(alike) > 1:
+            raise SettingError(
+                f"points {alike[0].point} and {alike[1].point} of the {folder} folder are alike in "
+                "every setting that both folders have: move one out of points/"
+            )
+    in_order = sorted(groups, key=lambda key: [(len(value), value) for value in key])
+    return {key: groups[key][0] for key in in_order}
+
+
+def _comparison_rows(matching: Matching) -> list[dict[str, object]]:
+    return [
+        {
+            **{axis: first.settings.get(axis) for axis in matching.axes},
+            "metric": change.metric,
+            "first": first.figure(change.metric),
+            "second": second.figure(change.metric),
+            "difference": change.difference.value,
+            "difference_low": change.difference.low,
+            "difference_high": change.difference.high,
+            "paired": change.difference.paired,
+            "verdict": change.verdict,
+            "first_point": first.point,
+            "second_point": second.point,
+        }
+        for first, second in matching.pairs
+        for change in _changes(first, second, SPREAD_OF)
+    ]
+
+
+def _comparison_lines(matching: Matching) -> list[str]:
+    first, second = matching.pairs[0]
+    lines = [
+        f"Changed: {name}, from {show(first.settings.get(name))} "
+        f"to {show(second.settings.get(name))}"
+        for name in matching.changed
+    ]
+    lines.append(_row("", "first", "second", "change", "95% interval", ""))
+    for first, second in matching.pairs:
+        timings = " against ".join(dict.fromkeys([first.facts["timing"], second.facts["timing"]]))
+        lines.append(f"{first.describe(matching.axes) or 'The only point'} ({timings})")
+        lines += [_line(first, second, change) for change in _changes(first, second, PRINTED)]
+
+    for folder, alone in zip(("first", "second"), matching.unmatched, strict=True):
+        lines += [f"Only in the {folder}: {result.describe(matching.axes)}" for result in alone]
+    compared = [result for pair in matching.pairs for result in pair]
+    if any(result.is_one_real_run for result in compared):
+        lines.append(
+            "warning: one real run cannot tell a change from the machine's drift: use repeats=3."
+        )
+    if any(_repriced(first, second) for first, second in matching.pairs):
+        lines.append(
+            "warning: the two folders were simulated with different cost models, which alone "
+            "changes the figures: run the older sweep again."
+        )
+    return lines + cautions_on_samples(compared)
+
+
+def _repriced(first: PointResult, second: PointResult) -> bool:
+    """Return whether two points asked for one GPU and engine, but had different cost models."""
+    asked_alike = all(
+        first.settings.get(name) == second.settings.get(name)
+        for name in ("executor", "hardware.path", "hardware", "engine_profile")
+    )
+    return asked_alike and first.facts.get("cost_model") != second.facts.get("cost_model")
+
+
+def _changes(first: PointResult, second: PointResult, metrics: Sequence[str]) -> list[Change]:
+    changes = []
+    for metric in metrics:
+        if first.metrics.get(metric) is not None and second.metrics.get(metric) is not None:
+            gap = difference(first, second, metric)
+            changes.append(Change(metric, gap, _verdict(first, second, metric, gap)))
+    return changes
+
+
+def _verdict(first: PointResult, second: PointResult, metric: str, gap: Difference) -> str:
+    is_bound = first.capacity_is_upper_bound or second.capacity_is_upper_bound
+    if math.isnan(gap.low) or (metric == "capacity_rps" and is_bound):
+        return "unknown"
+    if not clearly_differs(first, second, metric):
+        return "tie"
+    less_is_better = metric.endswith("_ms")
+    return "better" if (gap.value < 0) == less_is_better else "worse"
+
+
+def _line(first: PointResult, second: PointResult, change: Change) -> str:
+    base = first.figure(change.metric)
+    gap = change.difference
+
+    def signed(amount: float) -> str:
+        return f"{amount / base:+.1%}" if base else f"{amount:+.3g}"
+
+    has_interval = not math.isnan(gap.low)
+    return _row(
+        metric=change.metric,
+        first=figure_text(first, change.metric),
+        second=figure_text(second, change.metric),
+        change=signed(gap.value),
+        interval=f"{signed(gap.low)} to {signed(gap.high)}" if has_interval else "none",
+        verdict=change.verdict + (" (unpaired)" if has_interval and not gap.paired else ""),
+    )
+
+
+def _row(metric: str, first: str, second: str, change: str, interval: str, verdict: str) -> str:
+    return f"  {metric:<18}{first:>10} {second:>10} {change:>9} {interval:>22}  {verdict}".rstrip()

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchline.checks import SettingError
-from batchline_lab.results.axes import swept_axes
-from batchline_lab.results.folder import read_versions
+from batchline_lab.results.migrations import with_origins
 from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.progress import make_console
-from batchline_lab.results.record import Config, PointRecord
-from batchline_lab.results.store import Store
-from batchline_lab.results.versions import conflicts, inputs_of, listed
+from batchline_lab.results.record import (
+    PointRecord,
+    conflicts,
+    inputs_of,
+    listed,
+    swept_axes,
+)
+from batchline_lab.results.store import Store, read_versions
+from batchline_lab.results.terminal import make_console
 from batchline_lab.sweep.launch import using_folder
 from batchline_lab.sweep.publish import SHOWN, draw_point, show_points
 
@@ -51,7 +55,7 @@ def _show_versions(store: Store, versions: list[list[PointRecord]]) -> None:
 
 def _show(store: Store, records: list[PointRecord], folder: Path) -> None:
     console = make_console()
-    records = _with_origins(records)
+    records = with_origins(records)
     folder.mkdir(parents=True, exist_ok=True)
     show_points(store, records, folder, plots=True, console=console)
     axes = swept_axes(records)
@@ -60,21 +64,3 @@ def _show(store: Store, records: list[PointRecord], folder: Path) -> None:
             draw_point(store, result, result.describe(axes), console)
         else:
             console.print(f"Failed: {result.describe(axes) or result.point}: {result.error}")
-
-
-def _with_origins(records: list[PointRecord]) -> list[PointRecord]:
-    """Releases mixed commits and machines in a folder. Stated as conditions, they are no rivals."""
-    released = [record for record in records if "inputs" not in record]
-    commits = {record["provenance"]["commit"] for record in released}
-    hosts = {_host(record) for record in released} - {None}
-
-    def origin(record: PointRecord) -> Config:
-        commit: Config = {"executor.commit": record["provenance"]["commit"]}
-        host: Config = {"executor.host": _host(record)}
-        return (commit if len(commits) > 1 else {}) | (host if len(hosts) > 1 else {})
-
-    return [record | {"config": record["config"] | origin(record)} for record in records]
-
-
-def _host(record: PointRecord) -> str | None:
-    return record["provenance"]["host"] if record["facts"].get("timing") == "measured" else None

@@ -6,7 +6,7 @@ import pytest
 
 from support.sweeps import ROOT
 
-TOP_DOWN = ["cli", "sweep", "results", "measure", "workloads", "section"]
+TOP_DOWN = ["cli", "sweep", "results", "measure", "simulation", "workloads", "section"]
 
 
 @pytest.mark.parametrize("folder", ["sweep", "results", "measure", "workloads"])

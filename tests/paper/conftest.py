@@ -3,15 +3,15 @@ import shutil
 
 import pytest
 
-import study_tables
+import committed_tables
 from support.sweeps import table
 
 
 @pytest.fixture
 def rewrite_table(tmp_path, monkeypatch):
     """Points the paper at a copy of its tables, and gives a function that changes one's rows."""
-    tables = shutil.copytree(study_tables.TABLES, tmp_path / "tables")
-    monkeypatch.setattr(study_tables, "TABLES", tables)
+    tables = shutil.copytree(committed_tables.TABLES, tmp_path / "tables")
+    monkeypatch.setattr(committed_tables, "TABLES", tables)
 
     def rewrite(name, change):
         rows = change(table(tables, f"{name}.csv"))

@@ -12,11 +12,10 @@ from matplotlib.container import BarContainer, ErrorbarContainer
 from matplotlib.image import imread
 
 import batching_figures
+import committed_tables
 import draw_figures
 import evidence_figures
-import feature_figures
 import recipes
-import study_tables
 from support.sweeps import ROOT, table
 
 POLICIES = ("static", "dynamic", "continuous")
@@ -40,8 +39,8 @@ def column(points, name):
 def best_at_each(points, axis):
     best = {}
     for point in points:
-        rivals = [rival for rival in points if rival[axis] == point[axis]]
-        best[point[axis]] = max(rivals, key=lambda rival: float(rival["output_throughput"]))
+        alike = [other for other in points if other[axis] == point[axis]]
+        best[point[axis]] = max(alike, key=lambda other: float(other["output_throughput"]))
     return list(best.values())
 
 
@@ -179,9 +178,9 @@ def worst(name, *words):
 def test_kernels():
     errors, traffic, cpu = evidence_figures.kernels().axes[:3]
     assert labels(errors) == ["Triton", "PyTorch"]
-    for group, contestant in zip(bar_groups(errors), labels(errors), strict=True):
+    for group, implementation in zip(bar_groups(errors), labels(errors), strict=True):
         dtypes = ("float32", "float16", "bfloat16")
-        expected = [worst("kernel_errors", contestant, dtype) for dtype in dtypes]
+        expected = [worst("kernel_errors", implementation, dtype) for dtype in dtypes]
         np.testing.assert_allclose([bar.get_height() for bar in group], expected)
 
     ratios = np.array([worst("traffic_audit", word) for word in ("unsplit:", "moved", "FLOPs")])
@@ -259,7 +258,7 @@ def assert_gain(curve, tops, bottoms, xs):
 
 
 def test_speculation():
-    gpu, cpu = feature_figures.speculation().axes
+    gpu, cpu = evidence_figures.speculation().axes
     drawn = [("speculation", "ngram"), ("speculation", "draft"), ("speculation_cpu", "ngram")]
     for curve, (study, kind) in zip(curves(gpu) + curves(cpu), drawn, strict=True):
         plain = rows(study, speculation="none")
@@ -267,7 +266,7 @@ def test_speculation():
 
 
 def test_cascade():
-    (panel,) = feature_figures.cascade().axes
+    (panel,) = evidence_figures.cascade().axes
     for curve in curves(panel):
         on, off = (
             rows("cascade", max_num_seqs=curve.get_label(), cascade=each) for each in (True, False)
@@ -276,7 +275,7 @@ def test_cascade():
 
 
 def test_experts():
-    throughput, tpot, gain = feature_figures.experts().axes
+    throughput, tpot, gain = evidence_figures.experts().axes
     dense, sparse = (rows("experts", model=model) for model in labels(throughput))
     assert_curves(throughput, [dense, sparse], "max_num_seqs", "output_throughput")
     assert_curves(tpot, [dense, sparse], "max_num_seqs", "median_tpot_ms")
@@ -285,12 +284,12 @@ def test_experts():
 
 def test_adaptive():
     ratios = [row for row in rows("adaptive") if row["key"].endswith(".ratio")]
-    drawn = bar_values(feature_figures.adaptive().axes[0])
+    drawn = bar_values(evidence_figures.adaptive().axes[0])
     np.testing.assert_allclose(drawn, column(ratios, "value"), rtol=2e-3)
 
 
 def test_cpu_peers():
-    (panel,) = feature_figures.cpu_peers().axes
+    (panel,) = evidence_figures.cpu_peers().axes
     for label, speed in zip(panel.get_yticklabels(), bar_values(panel), strict=True):
         name, equal = label.get_text().removesuffix(" equal").split(", ")
         assert speed == finding("cpu_peers", f"{name}.median")
@@ -300,8 +299,8 @@ def test_cpu_peers():
 @pytest.mark.parametrize("name", draw_figures.FIGURES)
 def test_a_figure_reads_only_what_its_recipes_make(name, monkeypatch):
     read = set()
-    cells = study_tables.cells
-    monkeypatch.setattr(study_tables, "cells", lambda table: read.add(table) or cells(table))
+    cells = committed_tables.cells
+    monkeypatch.setattr(committed_tables, "cells", lambda table: read.add(table) or cells(table))
     draw_figures.FIGURES[name]()
     made = {"timeline_slots"} if name == "1_timelines" else set()
     for each in recipes.FIGURE_RECIPES[name]:

@@ -1,12 +1,11 @@
 """Every study composes and runs at toy size, and its committed table can be made again."""
 
 import pytest
-from hydra.plugins.sweeper import Sweeper
 
+import committed_tables
 import recipes
 import reproduce
-import study_tables
-from batchline_lab.measure import probes
+from batchline_lab.measure import capacity
 from support.sweeps import QUIET, ROOT, sweep, table
 
 STUDIES = sorted(path.stem for path in (ROOT / "conf/study").glob("*.yaml"))
@@ -26,10 +25,8 @@ def test_every_study_is_reproduced_and_has_a_table():
 @pytest.mark.parametrize("study", STUDIES)
 def test_a_study_runs_at_toy_size(study, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    # Hydra composes each point to check it and again to run it. Once finds the same faults.
-    monkeypatch.setattr(Sweeper, "validate_batch_is_legal", lambda self, batch: None)
-    monkeypatch.setattr(probes, "SIMULATED_PILOT", 2)  # or a capacity search lengthens its runs
-    monkeypatch.setattr(probes, "LONG_PROBE", 2)
+    monkeypatch.setattr(capacity, "SIMULATED_PILOT", 2)  # or a capacity search lengthens its runs
+    monkeypatch.setattr(capacity, "LONG_PROBE", 2)
     overrides = [f"study={study}", "workload.num_requests=2", "repeats=1", *QUIET]
     recipe = recipes.RECIPES.get(study, recipes.Recipe(timed=True))
     if recipe.data:
@@ -49,7 +46,7 @@ def test_a_study_runs_at_toy_size(study, tiny_model, tmp_path, monkeypatch):
 @pytest.fixture
 def reproduce_only(tmp_path, monkeypatch):
     """Runs the command without public data, and has it write its tables in tmp_path."""
-    monkeypatch.setattr(study_tables, "TABLES", tmp_path)
+    monkeypatch.setattr(committed_tables, "TABLES", tmp_path)
     monkeypatch.setenv("BATCHLINE_DATA", str(tmp_path / "absent"))
 
     def run(name):

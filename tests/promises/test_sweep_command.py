@@ -1,6 +1,7 @@
 """Every released key, option, study, launcher, file and column of the sweep."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from batchline_lab.sweep.launch import Launch
+from batchline_lab.sweep.settings import parse_settings
 from support.offline_runs import offline_runs
-from support.sweeps import ROOT, SIMULATED, sweep, table
+from support.sweeps import COMMAND, ROOT, SIMULATED, column, sweep, table
 
 EVERY_KEY = """
     block_size=8 chunk_size=64 max_num_seqs=4 num_blocks=500 max_model_len=1024 policy=dynamic
@@ -130,19 +133,33 @@ def test_every_file_and_column_is_written(tmp_path):
     assert {"step", "slot", "request", "state"} <= set(np.load(point / "slots.npz"))
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local"])
 def test_a_launcher_fills_the_same_table(launcher, tmp_path):
-    overrides = [
-        *SIMULATED,
-        "block_size=8,16",
-        f"hydra/launcher={launcher}",
-        f"output_dir={tmp_path}",
-    ]
-    subprocess.run([sys.executable, ROOT / "experiments/sweep.py", *overrides], check=True)
-    assert [row["block_size"] for row in table(tmp_path)] == ["8", "16"]
+    grid = (*SIMULATED, "workload=heavy_tail", "workload.num_requests=9", "chunk_size=128,512,null")
+    launched = [*f"hydra/launcher={launcher}".split(), f"output_dir={tmp_path}/launched"]
+    subprocess.run([*COMMAND, *grid, *launched], check=True)
+    assert sweep(tmp_path / "plain", *grid) == 0
+    assert column(tmp_path / "launched", "chunk_size") == ["128", "512", ""]
+    assert table(tmp_path / "launched") == table(tmp_path / "plain")
 
 
-def test_help_lists_every_study():
-    text = subprocess.run([INSTALLED, "--help"], check=True, capture_output=True, text=True).stdout
-    (listed,) = [line for line in text.splitlines() if line.startswith("study: ")]
-    assert set(STUDIES) <= set(listed.removeprefix("study: ").split(", "))
+@pytest.mark.parametrize("study", STUDIES)
+def test_a_released_study_gives_a_point_that_can_run(study, tmp_path, monkeypatch):
+    """It stops at the study's first point. tests/paper runs today's studies whole."""
+    checked = []
+
+    def check_and_stop(_, grid_point):
+        checked.append(parse_settings(grid_point.config))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Launch, "run_grid_point", check_and_stop)
+    assert sweep(tmp_path, f"study={study}", "hydra.sweeper.max_batch_size=1") == 130
+    assert [settings.study for settings in checked] == [study]
+
+
+def test_the_help_offers_the_studies_that_exist_and_runs_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert sweep("out", "--help") == 0
+    (listed,) = re.findall(r"^study: (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert listed.split(", ") == sorted(path.stem for path in ROOT.glob("conf/study/*.yaml"))
+    assert list(tmp_path.iterdir()) == []

@@ -7,8 +7,8 @@ from pathlib import Path
 # The file is a LevelDB log after a header of its own: records are cut to fit in blocks.
 FILE_HEADER = 7
 BLOCK = 32768
-PIECE = struct.Struct("<IHB")  # checksum, length, kind
-CLOSING_KINDS = (1, 4)  # a whole record, or the last piece of one
+FRAGMENT = struct.Struct("<IHB")  # checksum, length, kind
+CLOSING_KINDS = (1, 4)  # a whole record, or the last fragment of one
 
 
 class OfflineRun:
@@ -35,15 +35,15 @@ def _records(content):
     from wandb.proto.wandb_internal_pb2 import Record
 
     position = FILE_HEADER
-    pieces = b""
-    while position + PIECE.size <= len(content):
+    fragments = b""
+    while position + FRAGMENT.size <= len(content):
         left_in_block = BLOCK - position % BLOCK
-        if left_in_block < PIECE.size:
+        if left_in_block < FRAGMENT.size:
             position += left_in_block
             continue
-        _, length, kind = PIECE.unpack_from(content, position)
-        position += PIECE.size + length
-        pieces += content[position - length : position]
+        _, length, kind = FRAGMENT.unpack_from(content, position)
+        position += FRAGMENT.size + length
+        fragments += content[position - length : position]
         if kind in CLOSING_KINDS:
-            yield Record.FromString(pieces)
-            pieces = b""
+            yield Record.FromString(fragments)
+            fragments = b""

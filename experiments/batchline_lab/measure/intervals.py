@@ -1,26 +1,28 @@
-"""95% intervals from one run, by batch means. docs/results.md gives the method and its coverage.
+"""95% intervals, from one run and over repeats. docs/results.md gives the method and its coverage.
 
 Requests that share a queue are not independent, so the unit of chance is a batch: a long stretch
 of consecutive requests.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
-from batchline_lab.measure.metrics import Limits, within_limits
+from batchline_lab.measure.metrics import SPREAD_OF, Figures, Limits, within_limits
 from batchline_lab.measure.records import Columns
+from batchline_lab.workloads.traces import Trace
 
 Floats = NDArray[np.float64]
 
 # Few, so that a batch outlasts a queue's memory.
 BATCHES = 6
 QUANTILES = {"median": 0.5, "p99": 0.99}
-MOST_JACKKNIFED = 200_000  # samples; more are thinned
+MAX_JACKKNIFED = 200_000  # samples; more are thinned
 
 # By metric, how far each batch alone would move it: [way of judging that, batch]. Two runs of one
 # workload pair by these.
@@ -43,12 +45,12 @@ class RunIntervals(NamedTuple):
 
 
 def margin(values: Sequence[float] | Floats) -> float:
-    """Half the width of Student's 95% interval for the mean of independent values."""
+    """Return half the width of Student's 95% interval for the mean of independent values."""
     return _student(len(values)) * _standard_error(values)
 
 
 def paired_margin(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> float:
-    """For the difference of a metric between two runs, from its `Deviations` in each."""
+    """Return the margin of a metric's difference between two runs, from their `Deviations`."""
     return max(margin(way) for way in np.subtract(second, first))
 
 
@@ -98,7 +100,7 @@ def _standard_error(values: Sequence[float] | Floats) -> float:
 
 
 def _seconds_charged(requests: Columns) -> Floats:
-    """Shares the duration out: a moment goes to those being served, or else to the next served."""
+    """Share out the run's time: a moment goes to the requests being served, or else to the next."""
     count = len(requests["arrival_s"])
     starts = requests["arrival_s"] + requests["queue_ms"] / 1000
     ends = requests["arrival_s"] + requests["e2el_ms"] / 1000
@@ -117,7 +119,7 @@ def _seconds_charged(requests: Columns) -> Floats:
 
 
 def _residuals(amounts: Floats, sizes: Floats) -> Floats:
-    """How far each batch pulls the ratio of the totals."""
+    """Return how far each batch pulls the ratio of the totals."""
     ratio = amounts.sum() / sizes.sum()
     return np.asarray((amounts - ratio * sizes) / sizes.mean())
 
@@ -132,7 +134,7 @@ def _ratio(amounts: Floats, sizes: Floats) -> Estimate | None:
 
 
 def _latency_estimates(samples: Floats, sizes: Floats) -> dict[str, Estimate | None]:
-    """`samples` are in the order of their requests, and `sizes` says how many each batch has."""
+    """Estimate the mean and quantiles of `samples`, which are in batches of these `sizes`."""
     if len(samples) == 0 or np.count_nonzero(sizes) < 2:
         return dict.fromkeys(("mean", *QUANTILES))
     parts = np.split(samples, sizes.cumsum()[:-1].astype(int))
@@ -144,7 +146,7 @@ def _latency_estimates(samples: Floats, sizes: Floats) -> dict[str, Estimate | N
 
 
 def _quantile(parts: Sequence[Floats], ordered: Floats, level: float) -> Estimate:
-    """Woodruff's method: an interval for the share above the quantile, read back as latencies."""
+    """Estimate a quantile by Woodruff's method: bound the share above it, then map to latencies."""
     value = _latency_at(ordered, level)
     sizes = np.array([len(part) for part in parts], np.float64)
     above = np.array([np.count_nonzero(part > value) for part in parts], np.float64)
@@ -171,8 +173,8 @@ def _quantile(parts: Sequence[Floats], ordered: Floats, level: float) -> Estimat
 
 
 def _jackknife(parts: Sequence[Floats], level: float) -> Floats:
-    """How far each batch pulls the quantile, seen by leaving it out."""
-    stride = math.ceil(sum(map(len, parts)) / MOST_JACKKNIFED)
+    """Return how far each batch pulls the quantile, seen by leaving that batch out."""
+    stride = math.ceil(sum(map(len, parts)) / MAX_JACKKNIFED)
     thinned = [part[::stride] for part in parts]
     without = np.array(
         [
@@ -184,7 +186,7 @@ def _jackknife(parts: Sequence[Floats], level: float) -> Floats:
 
 
 def _margin_of_bursts(parts: Sequence[Floats], level: float, above: Floats) -> float:
-    """A tail that comes from few batches is averaged over those alone."""
+    """Return the margin of a tail that comes from few batches, averaged over those alone."""
     if not above.any():
         return 0.0
     sources = above.sum() ** 2 / (above**2).sum()
@@ -193,7 +195,7 @@ def _margin_of_bursts(parts: Sequence[Floats], level: float, above: Floats) -> f
 
 
 def _latency_at(ordered: Floats, level: float) -> float:
-    """As `numpy.quantile`, without another pass over millions of samples."""
+    """Return `numpy.quantile` of sorted samples, without another pass over millions of them."""
     position = level * (len(ordered) - 1)
     below = math.floor(position)
     step = ordered[math.ceil(position)] - ordered[below]
@@ -201,9 +203,87 @@ def _latency_at(ordered: Floats, level: float) -> float:
 
 
 def _beyond_the_sample(ordered: Floats, tail: float) -> float:
-    """What to add for a tail rarer than the slowest sample, if it thins out exponentially."""
+    """Return how far a rare tail lies past the slowest sample, if it thins out exponentially."""
     unseen = -math.log(tail * len(ordered))
     if unseen <= 0:
         return 0.0
     slowest = ordered[-min(len(ordered), 6) :]
     return unseen * float(np.mean(slowest[1:] - slowest[0]))
+
+
+def combine(repeats: Sequence[Mapping[str, float]], independent: bool = False) -> Figures:
+    """Return the repeats' means, and their sample standard deviations (`_std`) if several ran.
+
+    Only `independent` repeats, which draw new requests, narrow the interval of a single run.
+    """
+    samples = {name: [repeat[name] for repeat in repeats] for name in repeats[0]}
+    combined = {name: _mean(values) for name, values in samples.items()}
+    if "capacity_is_upper_bound" in samples:
+        combined["capacity_is_upper_bound"] = any(samples["capacity_is_upper_bound"])
+    if len(repeats) == 1:
+        return combined
+
+    for name in SPREAD_OF:
+        if name in samples:
+            combined[f"{name}_std"] = float(np.std(samples[name], ddof=1))
+        if f"{name}_low" in samples:
+            # Every search has the same resolution, and more of them do not refine it.
+            narrows = independent and name != "capacity_rps"
+            combined[f"{name}_low"], combined[f"{name}_high"] = _interval(
+                values=samples[name],
+                typical=Interval(combined[f"{name}_low"], combined[f"{name}_high"]),
+                runs=len(repeats) if narrows else 1,
+            )
+    return combined
+
+
+def _mean(values: Sequence[float]) -> float:
+    if isinstance(values[0], bool):  # every repeat must meet the limits
+        return all(values)
+    if len(set(values)) == 1:  # a count stays an integer
+        return values[0]
+    return float(np.mean(values))
+
+
+def _interval(values: Sequence[float], typical: Interval, runs: int) -> Interval:
+    """Return the wider of the runs' own interval and the interval between the runs."""
+    mean = _mean(values)
+    between = margin(values)
+    below = np.fmax(between, (mean - typical.low) / math.sqrt(runs))
+    above = np.fmax(between, (typical.high - mean) / math.sqrt(runs))
+    return Interval(float(np.maximum(0, mean - below)), float(mean + above))
+
+
+def resample_trace(trace: Trace, seed: int) -> Trace:
+    """Draw another sample of a trace's traffic, by a circular block bootstrap.
+
+    It has as many conversations, in stretches that keep their own order and gaps.
+    """
+    requests = trace.requests
+    openings = [index for index, request in enumerate(requests) if request.think_s is None]
+    conversations = [requests[first:past] for first, past in pairwise([*openings, len(requests)])]
+    count = len(conversations)
+    length = math.ceil(count / BATCHES)
+    random = np.random.default_rng(seed)
+    if any(request.hashes or request.prompt is not None for request in requests):
+        # A prompt that was drawn twice would hit the prefix cache, so each is drawn once.
+        order = np.roll(np.arange(count), random.integers(count))
+        stretches = np.split(order, np.arange(length, count, length))
+        drawn = np.concatenate([stretches[index] for index in random.permutation(len(stretches))])
+    else:
+        starts = random.integers(count, size=BATCHES)
+        drawn = (starts[:, None] + np.arange(length)).ravel()[:count] % count
+
+    if requests[0].time is None:
+        return trace._replace(requests=[turn for index in drawn for turn in conversations[index]])
+    recorded = np.array([requests[index].time for index in openings])
+    mean_gap = (recorded[-1] - recorded[0]) / max(1, count - 1)
+    gaps = np.diff(recorded, prepend=recorded[0] - mean_gap)[drawn]
+    times = np.concatenate([[0.0], gaps[1:].cumsum()])
+    return trace._replace(
+        requests=[
+            turn._replace(time=float(time))
+            for index, time in zip(drawn, times, strict=True)
+            for turn in conversations[index]
+        ]
+    )

@@ -24,13 +24,9 @@ class Limits(Section):
     percentile: Annotated[float, Field(gt=0, le=100)] = 99.0
 
     def stated(self) -> dict[str, float]:
-        limits = {
-            "ttft": self.ttft_ms,
-            "tpot": self.tpot_ms,
-            "itl": self.itl_ms,
-            "e2el": self.e2el_ms,
-        }
-        return {latency: limit for latency, limit in limits.items() if limit is not None}
+        """Return the limits that are set, by latency."""
+        limits = self.model_dump(exclude={"percentile"}, exclude_none=True)
+        return {name.removesuffix("_ms"): limit for name, limit in limits.items()}
 
 
 class StandardMetrics(TypedDict):
@@ -78,17 +74,12 @@ class StepMetrics(TypedDict):
     peak_activation_bytes: float
 
 
-class RecordMetrics(StandardMetrics, StepMetrics):
-    """All that follow from a run's records."""
+class Metrics(StandardMetrics, StepMetrics):
+    """The metrics of one run. docs/results.md defines each, and NaN stands for undefined."""
 
     meets_slo: bool
     unservable: int
     median_queue_ms: float
-
-
-class Metrics(RecordMetrics):
-    """Of one run. docs/results.md defines each, and NaN stands for undefined."""
-
     # For each limit that is set, its latency at `slo.percentile`.
     slo_ttft_ms: NotRequired[float]
     slo_tpot_ms: NotRequired[float]
@@ -125,15 +116,21 @@ def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
     input_tokens = int(requests["input_tokens"].sum())
     output_tokens = int(requests["output_tokens"].sum())
 
-    ttft = requests["ttft_ms"]
-    tpot = requests["tpot_ms"][~np.isnan(requests["tpot_ms"])]
-    itl = run.gaps_ms
-    e2el = requests["e2el_ms"]
-    samples = {"ttft": ttft, "tpot": tpot, "itl": itl, "e2el": e2el}
+    samples = {
+        "ttft": requests["ttft_ms"],
+        "tpot": requests["tpot_ms"][~np.isnan(requests["tpot_ms"])],
+        "itl": run.gaps_ms,
+        "e2el": requests["e2el_ms"],
+    }
+    latencies = {}
+    for latency, values in samples.items():
+        latencies[f"mean_{latency}_ms"] = float(values.mean()) if len(values) else math.nan
+        latencies[f"median_{latency}_ms"] = _percentile(values, 50)
+        latencies[f"p99_{latency}_ms"] = _percentile(values, 99)
     stated = limits.stated()
     reached = {latency: _percentile(samples[latency], limits.percentile) for latency in stated}
     misses_a_limit = any(reached[latency] > limit for latency, limit in stated.items())
-    metrics: RecordMetrics = {
+    metrics = {
         "completed": completed,
         "failed": failed,
         "duration": duration,
@@ -142,29 +139,14 @@ def measure(run: Run, limits: Limits, max_num_seqs: int) -> Metrics:
         "request_throughput": completed / duration,
         "output_throughput": output_tokens / duration,
         "request_goodput": int(within_limits(requests, limits).sum()) / duration,
-        "mean_ttft_ms": _mean(ttft),
-        "median_ttft_ms": _percentile(ttft, 50),
-        "p99_ttft_ms": _percentile(ttft, 99),
-        "mean_tpot_ms": _mean(tpot),
-        "median_tpot_ms": _percentile(tpot, 50),
-        "p99_tpot_ms": _percentile(tpot, 99),
-        "mean_itl_ms": _mean(itl),
-        "median_itl_ms": _percentile(itl, 50),
-        "p99_itl_ms": _percentile(itl, 99),
-        "mean_e2el_ms": _mean(e2el),
-        "median_e2el_ms": _percentile(e2el, 50),
-        "p99_e2el_ms": _percentile(e2el, 99),
+        **latencies,
         "meets_slo": not misses_a_limit and failed == run.unservable,
         "unservable": run.unservable,
         "median_queue_ms": _percentile(requests["queue_ms"], 50),
         **_step_metrics(run.steps, duration, max_num_seqs, input_tokens),
+        **{f"slo_{latency}_ms": value for latency, value in reached.items()},
     }
-    limited = {f"slo_{latency}_ms": value for latency, value in reached.items()}
-    return cast(Metrics, {**metrics, **limited})  # the caller may add the optional ones
-
-
-def _mean(values: NDArray[np.float64]) -> float:
-    return float(values.mean()) if len(values) else math.nan
+    return cast(Metrics, metrics)  # the caller may add the optional ones
 
 
 def _percentile(values: NDArray[np.float64], percent: float) -> float:
@@ -188,7 +170,7 @@ def _step_metrics(
     seconds = steps["model_s"] + steps["scheduler_s"]
     slot_seconds = ((steps["running"] - steps["riding"]) * seconds).sum()
     block_seconds = seconds * steps["blocks_in_use"]
-    judged = total("accepted_tokens") + total("refused_drafts")
+    verified = total("accepted_tokens") + total("refused_drafts")
     return {
         "steps": len(seconds),
         "slot_occupancy": float(slot_seconds / (duration * max_num_seqs)),
@@ -204,7 +186,7 @@ def _step_metrics(
         "prefix_hit_rate": total("prefix_hit_tokens") / input_tokens,
         "drafted_tokens": total("drafted_tokens"),
         "accepted_tokens": total("accepted_tokens"),
-        "draft_acceptance_rate": total("accepted_tokens") / judged if judged else math.nan,
+        "draft_acceptance_rate": total("accepted_tokens") / verified if verified else math.nan,
         "tokens_per_step": 1 + total("accepted_tokens") / total("sampled_tokens"),
         "scheduler_s": float(steps["scheduler_s"].sum()),
         "model_s": float(steps["model_s"].sum()),

@@ -20,11 +20,11 @@ Columns = dict[str, NDArray[Any]]
 
 SLOT_STATES = ("prefill", "decode", "padding", "stalled")
 TIMELINE_STEPS = 2000
-MOST_BATCHES = 256
+MAX_BATCHES = 256
 
 
 class StepRecord(NamedTuple):
-    """docs/results.md describes these columns."""
+    """One step's row of steps.npz. docs/results.md describes the columns."""
 
     start_s: float
     scheduler_s: float
@@ -58,7 +58,7 @@ USEFUL_TOKENS, SAMPLED_TOKENS, RUNNING, WAITING = map(
 
 
 class Latencies(NamedTuple):
-    """Of one request, in seconds. NaN where it has none."""
+    """One request's latencies in seconds, with NaN for those that it lacks."""
 
     queue: float = math.nan
     ttft: float = math.nan
@@ -68,7 +68,7 @@ class Latencies(NamedTuple):
 
 
 class StepLog:
-    """Eight bytes a value, so that a million steps stay small."""
+    """Records every step, in eight bytes a value, so that a million steps stay small."""
 
     def __init__(self, origin: float, block_size: int) -> None:
         self._origin = origin
@@ -83,15 +83,15 @@ class StepLog:
             recomputed += span.recomputed
             sampled += span.sample_at is not None and span.request_id not in step.withdrawn
         load = step.plan.load
-        guesses = step.guesses
+        drafts = step.guesses
         record = StepRecord(
             start_s=step.start - self._origin,
             scheduler_s=step.scheduler_s,
             model_s=step.model_s,
             live_kv_share=load.live_tokens / (load.blocks_in_use * self._block_size),
             peak_activation_bytes=step.peak_activation_bytes,
-            useful_tokens=useful + guesses.accepted - guesses.misplaced,
-            padded_tokens=tokens - useful - recomputed - guesses.drafted,
+            useful_tokens=useful + drafts.accepted - drafts.misplaced,
+            padded_tokens=tokens - useful - recomputed - drafts.drafted,
             recomputed_tokens=recomputed,
             sampled_tokens=sampled,
             running=load.running,
@@ -100,9 +100,9 @@ class StepLog:
             blocks_in_use=load.blocks_in_use,
             preemptions=load.preemptions,
             prefix_hit_tokens=load.prefix_hit_tokens,
-            drafted_tokens=guesses.drafted,
-            accepted_tokens=guesses.accepted,
-            refused_drafts=guesses.refusals,
+            drafted_tokens=drafts.drafted,
+            accepted_tokens=drafts.accepted,
+            refused_drafts=drafts.refusals,
         )
         self._values.extend(record)
 
@@ -133,7 +133,7 @@ class StepLog:
 
 
 class SlotLog:
-    """For the first steps only. The scheduler numbers no slots: a request takes the lowest free."""
+    """Records who held which slot in the first steps. A request takes the lowest free slot."""
 
     def __init__(self) -> None:
         self._slot_of: dict[int, int] = {}  # by request id
@@ -171,7 +171,7 @@ class SlotLog:
 
 
 class BatchLog:
-    """The spans' lengths in every nth step. n doubles as the run grows, which bounds the cost."""
+    """Records the spans' lengths in every nth step. n doubles as the run grows, to cap its size."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -192,7 +192,7 @@ class BatchLog:
 
     def _keep(self, step: int, lengths: list[tuple[int, int]]) -> None:
         self._lengths[step] = lengths
-        if len(self._lengths) > MOST_BATCHES:
+        if len(self._lengths) > MAX_BATCHES:
             self._every *= 2
             self._lengths = dict(list(self._lengths.items())[::2])
 
@@ -217,7 +217,7 @@ def request_columns(requests: Sequence[Request], origin: float) -> Columns:
 
 
 def token_gaps_ms(requests: Sequence[Request]) -> NDArray[np.float64]:
-    """Every gap between two tokens of a completed request."""
+    """Return every gap between two tokens of a completed request."""
     gaps = [gaps_of(request) for request in requests if not request.error]
     return 1000 * np.concatenate([np.empty(0), *gaps])
 
@@ -250,3 +250,4 @@ def latencies_of(request: Request) -> Latencies:
         max_itl=gaps_of(request).max(),
         e2el=e2el,
     )
+MOST_BATCHES = MAX_BATCHES  # MOVED

@@ -1,8 +1,10 @@
 """Feeds a workload to an engine at its arrival times, on the engine's clock, real or virtual."""
 
+import heapq
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +14,6 @@ from numpy.typing import NDArray
 from batchline import SamplingParams
 from batchline.engine import Engine
 from batchline.scheduling import Request
-from batchline_lab.measure.clients import Clients, NextTurn
 from batchline_lab.measure.records import (
     BatchLog,
     Columns,
@@ -45,7 +46,7 @@ def replay(
     stated_max_tokens: int | None = None,
     on_finish: Callable[[Request], None] = lambda _: None,
 ) -> Run:
-    """At most `concurrency` requests are open.
+    """Run the items on the engine, with at most `concurrency` requests open.
 
     In a closed loop, a client's next request arrives `turnaround_s` after its answer.
     With `stated_max_tokens` every request claims that, and ends as if it had met an end token.
@@ -157,3 +158,77 @@ def _why_unservable(item: Item, context: int, vocab: int) -> str | None:
     ):
         return f"a token id is outside the vocabulary of {vocab}"
     return None
+
+
+class NextTurn(NamedTuple):
+    request: Request  # its prompt begins with a placeholder for the conversation so far
+    think_s: float
+
+
+class Clients:
+    """The senders of requests. Each waits for its answer, and stays with its conversation."""
+
+    def __init__(
+        self,
+        openings: Sequence[Request],
+        next_turns: Mapping[Request, NextTurn],
+        count: int | None,
+        closed_loop: bool,
+        turnaround_s: float = 0.0,
+    ) -> None:
+        self._openings = deque(openings)
+        self._next_turns = next_turns
+        self._thinking: list[tuple[float, int, Request]] = []  # a heap, by arrival
+        self._free = count or math.inf
+        self._closed_loop = closed_loop
+        self._turnaround_s = turnaround_s
+        self._freed_at: float | None = None
+
+    def have_more(self) -> bool:
+        return bool(self._openings or self._thinking)
+
+    def next_arrival(self) -> float:
+        opening = self._openings[0].arrival if self._openings and self._free else math.inf
+        return min(opening, self._thinking[0][0]) if self._thinking else opening
+
+    def send_what_is_due(self, engine: Engine) -> None:
+        while (moment := self.next_arrival()) <= engine.clock.now():
+            if self._thinking and self._thinking[0][0] == moment:
+                *_, request = heapq.heappop(self._thinking)
+            else:
+                request = self._open_conversation()
+            engine.scheduler.add(request)
+            if request.finish_reason:
+                self._end_conversation(request)
+
+    def receive(self, finished: Request) -> None:
+        answered_at = finished.token_times[-1]
+        turn = self._next_turns.get(finished)
+        if turn is None or turn.request.error or finished.error:
+            self._freed_at = answered_at
+            self._end_conversation(finished)
+            if self._closed_loop and self._turnaround_s and self._openings:
+                self._send_at(answered_at + self._turnaround_s, self._open_conversation())
+            return
+        history = array("i", [*finished.prompt[:], *finished.output])
+        assert isinstance(turn.request.prompt, array)
+        turn.request.prompt[: len(history)] = history
+        self._send_at(max(answered_at + turn.think_s, turn.request.arrival), turn.request)
+
+    def _send_at(self, moment: float, request: Request) -> None:
+        request.arrival = moment
+        heapq.heappush(self._thinking, (moment, request.id, request))
+
+    def _open_conversation(self) -> Request:
+        request = self._openings.popleft()
+        if self._closed_loop and self._freed_at is not None:
+            request.arrival = self._freed_at
+        self._free -= 1
+        return request
+
+    def _end_conversation(self, last: Request) -> None:
+        self._free += 1
+        while turn := self._next_turns.get(last):
+            last = turn.request
+            last.finish_reason = "rejected"
+            last.error = last.error or "an earlier turn failed"

@@ -10,18 +10,10 @@ import traceback
 from collections.abc import Iterator
 
 from batchline.checks import SettingError
-from batchline_lab.results.record import PointRecord
-from batchline_lab.results.versions import OWN_PACKAGES
+from batchline_lab.results.record import OWN_PACKAGES
 
 WITHHELD = "(details on the terminal alone)"
 RETURNED_VALUE = re.compile(r"(?<=, but returned ).*", re.DOTALL)  # by a policy's hook
-# Where the releases that stored whole messages began to quote.
-RELEASED_QUOTE = re.compile(
-    r"(workload\.path=.*?)(?:, column ['\"]|: )"
-    r"|((?:the policy's |policy=|backend=|model '|hardware\.path=).*?): ",
-    re.DOTALL,
-)
-RELEASED_EXAMPLE = re.compile(r"(such as|labelled like) (['\"])(?:\\.|.)*?\2")
 MAX_PRINTED = 2000  # characters of a message or a note
 
 
@@ -57,21 +49,8 @@ def stored_traceback(error: BaseException) -> str:
     return "\n".join(lines)
 
 
-def without_quoted_content(record: PointRecord) -> PointRecord:
-    """Remove what a release stored of a user's files, so that showing the point copies none."""
-    if "inputs" in record:
-        return record
-    error = record["error"]
-    if error and "traceback" in record:
-        error = f"{error.partition(':')[0]} (details in its point.json)"
-    elif error and (found := RELEASED_QUOTE.match(error)):
-        error = f"{found[1] or found[2]} (details in its point.json)"
-    notes = [RELEASED_EXAMPLE.sub(r"\1 …", note) for note in record["notes"]]
-    return record | {"error": error, "notes": notes}
-
-
 def _is_in_our_words(error: BaseException) -> bool:
-    """Whether a `raise` of Batchline's made it, and not a call such as `float(text)`."""
+    """Return whether a `raise` in Batchline made the error, and not a call like `float(text)`."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next

@@ -1,4 +1,4 @@
-"""One point as tables and plots see it."""
+"""One point as tables and plots see it, and how they write its figures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,26 @@ import numpy as np
 
 from batchline_lab.measure.intervals import Deviations, Interval
 from batchline_lab.measure.metrics import Figures
-from batchline_lab.results.axes import flatten, show
-from batchline_lab.results.record import Config, Facts, PointRecord, Status
+from batchline_lab.results.record import Config, Facts, PointRecord, Status, flatten, show
 
 SIMULATOR_ONLY = ("hardware", "hardware.path", "weight_dtype", "engine_profile")
 GPU_BACKENDS = ("triton", "flash")
 PER_GPU = ("output_throughput", "request_goodput", "capacity_rps")
+
+LABELS = {
+    "capacity_rps_per_gpu": "Capacity per GPU (requests/s)",
+    "capacity_rps": "Capacity (requests/s)",
+    "output_throughput_per_gpu": "Output tokens/s per GPU",
+    "output_throughput": "Output tokens/s",
+    "request_goodput": "Goodput (requests/s)",
+    "median_ttft_ms": "Median TTFT (ms)",
+    "p99_ttft_ms": "P99 TTFT (ms)",
+    "median_tpot_ms": "Median TPOT (ms)",
+    "p99_itl_ms": "P99 ITL (ms)",
+    "p99_e2el_ms": "P99 end-to-end latency (ms)",
+    "prefix_hit_rate": "Prefix hit rate",
+    "preemptions": "Preemptions",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +45,7 @@ class PointResult:
 
     @classmethod
     def from_record(cls, record: PointRecord, beside_ranks: bool = False) -> "PointResult":
-        """One real rank is stated only `beside_ranks`: in a table that has real points on more."""
+        """Read a record. A real point shows tensor_parallel=1 only `beside_ranks` of others."""
         settings = flatten(record["config"])
         if settings["executor"] != "sim":
             settings.update(dict.fromkeys(SIMULATOR_ONLY))
@@ -82,7 +96,7 @@ class PointResult:
         return bool(self.metrics.get("capacity_is_upper_bound"))
 
     def interval(self, metric: str) -> Interval | None:
-        """At 95%. A point that an earlier release stored has none."""
+        """Return the metric's 95% interval. A point that the first release stored has none."""
         low = self.metrics.get(f"{metric}_low")
         high = self.metrics.get(f"{metric}_high")
         if low is None or high is None:
@@ -94,18 +108,18 @@ class PointResult:
         return [share * (repeat[whole] or 0.0) for repeat in self.repeats]
 
     def batch_deviations(self, metric: str) -> list[list[list[float]]]:
-        """For each repeat that has them."""
+        """Return the metric's batch deviations, for each repeat that has them."""
         whole, share = self._as_stored(metric)
         known = [repeat[whole] for repeat in self.deviations if whole in repeat]
         return [np.multiply(share, repeat).tolist() for repeat in known]
 
     def _as_stored(self, metric: str) -> tuple[str, float]:
-        """The stored metric that this one is a share of, and the share."""
+        """Return the stored metric that this one is a share of, and the share."""
         whole = metric.removesuffix("_per_gpu")
         return whole, self.figure(metric) / self.figure(whole) if self.figure(whole) else 1.0
 
     def figure(self, metric: str) -> float:
-        """An undefined one, such as the ITL of one-token outputs, counts as 0."""
+        """Return a metric's value, or 0 if it is undefined, as the ITL of one-token outputs is."""
         return self.metrics[metric] or 0.0
 
     def describe(self, axes: Sequence[str]) -> str:
@@ -128,3 +142,43 @@ def _per_gpu(metrics: Figures, gpus: int | None) -> Figures:
             if gpus and value is not None:
                 shares[f"{metric}_per_gpu{suffix}"] = float(value) / gpus
     return shares
+
+
+def rounded(value: float) -> str:
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}".rstrip(".") if value >= 0.01 else f"{value:.2g}"
+
+
+def figure_text(result: PointResult, metric: str) -> str:
+    value = result.metrics.get(metric)
+    if value is None:
+        return "-"
+    if metric == "preemptions":  # a count, or a mean of counts
+        return f"{round(value, 1):,.10g}"
+    is_bound = metric.startswith("capacity_rps") and result.capacity_is_upper_bound
+    return f"<= {rounded(value)}" if is_bound else rounded(value)
+
+
+def with_interval(result: PointResult, metric: str, unit: str) -> str:
+    text = f"{figure_text(result, metric)} {unit}"
+    interval = interval_text(result, metric)
+    return f"{text} (95%: {interval})" if interval else text
+
+
+def interval_text(result: PointResult, metric: str) -> str:
+    interval = result.interval(metric)
+    return "" if interval is None else " to ".join(map(rounded, interval))
+
+
+def printable(text: str) -> str:
+    """Escape what UTF-8 cannot encode, as a path may hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def clip(text: str, limit: int) -> str:
+    """Shorten text by cutting out its middle, since paths differ at their ends."""
+    if len(text) <= limit:
+        return text
+    head = limit // 3
+    return f"{text[:head]}…{text[head + 1 - limit :]}"

@@ -3,9 +3,10 @@
 import json
 import os
 import platform
-import subprocess
+from functools import cache
 from importlib import metadata
 from pathlib import Path
+from subprocess import DEVNULL, CalledProcessError, check_output
 from typing import TypedDict
 
 PACKAGES = ("batchline", "torch", "triton", "numba", "numpy", "flash-attn")
@@ -47,6 +48,7 @@ def processor_model() -> str:
     return platform.processor() or platform.machine()
 
 
+@cache
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -54,29 +56,16 @@ def _version(package: str) -> str | None:
         return None
 
 
+@cache
 def _commit() -> str | None:
-    """Of the checkout, or the git URL that pip installed from; never of an enclosing repository."""
+    """Return the commit of the checkout or of pip's git URL, never of an enclosing repository."""
     checkout = Path(__file__).parents[3]
     try:
         if (checkout / "experiments/sweep.py").exists() and (checkout / ".git").exists():
-            return _commit_of_checkout(checkout)
-        return _commit_of_installation()
-    except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return check_output(describe, cwd=checkout, stderr=DEVNULL).decode().strip()
+        origin = metadata.distribution("batchline").read_text("direct_url.json") or "{}"
+    except (OSError, CalledProcessError, metadata.PackageNotFoundError):
         return None
-
-
-def _commit_of_checkout(checkout: Path) -> str:
-    described = subprocess.run(
-        ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"],
-        cwd=checkout,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    return described.stdout.strip()
-
-
-def _commit_of_installation() -> str | None:
-    origin = metadata.distribution("batchline").read_text("direct_url.json") or "{}"
     commit: str | None = json.loads(origin).get("vcs_info", {}).get("commit_id")
     return commit

@@ -1,11 +1,15 @@
-"""The points in an output folder."""
+"""Reads and writes the points in an output folder. Each file appears whole or not at all."""
 
 import csv
 import io
+import math
+import os
 import shutil
+import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +17,18 @@ import numpy as np
 from batchline.checks import SettingError
 from batchline_lab.measure.records import Columns
 from batchline_lab.measure.replay import Run
-from batchline_lab.results.failures import without_quoted_content
-from batchline_lab.results.files import write_atomically, write_csv
-from batchline_lab.results.record import RESULTS_FORMAT_VERSION, PointRecord, from_json, to_json
+from batchline_lab.results.migrations import with_intervals, without_quoted_content
+from batchline_lab.results.point_result import PointResult
+from batchline_lab.results.record import (
+    RESULTS_FORMAT_VERSION,
+    PointRecord,
+    from_json,
+    split_versions,
+    to_json,
+)
+
+UNFINISHED = ".unfinished-"
+FORMULA_OPENINGS = ("=", "+", "-", "@")
 
 
 class Store:
@@ -26,16 +39,17 @@ class Store:
         return self.root / "points" / point
 
     def save(self, record: PointRecord, run: Run | None = None) -> None:
-        """point.json is written last: a folder without one holds no result."""
+        """Save a point, with point.json last: a folder without one holds no result."""
         folder = self.folder(record["point"])
         self.remove(record["point"])
         folder.mkdir(parents=True)
         if run is not None:
             columns = [column.tolist() for column in run.requests.values()]
             write_csv(folder / "requests.csv", run.requests, zip(*columns, strict=True))
-            _write_archive(folder / "steps.npz", run.steps)
-            _write_archive(folder / "slots.npz", run.slots)
-            _write_archive(folder / "batches.npz", run.batches)
+            for name in ("steps", "slots", "batches"):
+                archive = io.BytesIO()
+                np.savez_compressed(archive, **getattr(run, name))
+                write_atomically(folder / f"{name}.npz", archive.getvalue())
         self.save_record(record)
 
     def save_record(self, record: PointRecord) -> None:
@@ -73,7 +87,7 @@ class Store:
         return [point for point in points if point.isalnum()]
 
     def is_whole(self, record: PointRecord) -> bool:
-        """Whether a point that ran still has all of its records."""
+        """Return whether a point that ran still has all of its records."""
         folder = self.folder(record["point"])
         first_run = record["repeats"][0]
         try:
@@ -93,7 +107,84 @@ class Store:
             return dict(archive)
 
 
-def _write_archive(path: Path, columns: Columns) -> None:
-    archive = io.BytesIO()
-    np.savez_compressed(archive, **columns)  # type: ignore[arg-type]
-    write_atomically(path, archive.getvalue())
+def read_versions(store: Store) -> list[list[PointRecord]]:
+    """Return every stored point, in sets that may be compared. The set in results.csv is first."""
+    records = {}
+    ran_at = {}
+    for path in sorted(store.root.glob("points/*/point.json")):
+        point = path.parent.name
+        with _reading(path.parent):
+            record = store.load(point)
+            if record is None:
+                raise ValueError("point.json is damaged; move that folder out of points/")
+            PointResult.from_record(record)  # refuses one that lacks a field
+        records[point] = record
+        ran_at[point] = (record.get("launched_at", path.stat().st_mtime), record.get("job", 0))
+    if not records:
+        raise SettingError(
+            f"{store.root} is not a sweep's output_dir: it has no points/*/point.json"
+        )
+    rows = {point: row for row, point in enumerate(store.in_table()) if point in records}
+    newest_first = sorted(records, key=lambda point: (point in rows, ran_at[point]), reverse=True)
+
+    def place(record: PointRecord) -> tuple[int, tuple[float, int]]:
+        return rows.get(record["point"], len(records)), ran_at[record["point"]]
+
+    versions = split_versions([records[point] for point in newest_first])
+    return [sorted(version, key=place) for version in versions]
+
+
+def comparable_result(store: Store, record: PointRecord) -> PointResult:
+    """Return the point with intervals, which its records give if it was stored without them."""
+    result = PointResult.from_record(record)
+    with _reading(store.folder(result.point)):
+        if result.ran and not result.deviations:
+            requests = store.folder(result.point) / "requests.csv"
+            return with_intervals(result, requests, store.columns(result.point, "steps"))
+    return result
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise SettingError(f"cannot read {folder}: {error}") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    unfinished = path.with_name(f"{UNFINISHED}{uuid.uuid4().hex}")
+    with unfinished.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def remove_unfinished(folder: Path) -> None:
+    for unfinished in folder.glob(f"{UNFINISHED}*"):
+        unfinished.unlink()
+
+
+def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(map(_cell, row) for row in rows)
+    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write a CSV whose columns are the rows' keys, in order of first appearance."""
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    write_csv(path, header, (map(row.get, header) for row in rows))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.10g}"
+    if isinstance(value, str) and value.lstrip().startswith(FORMULA_OPENINGS):
+        return f"'{value}"  # a spreadsheet would run it
+    return value

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, Unpack
 
 from batchline.checks import SettingError
 from batchline_lab.measure.records import Columns
-from batchline_lab.results.axes import show
+from batchline_lab.results.record import show
 from batchline_lab.section import Section
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 Mode = Literal["online", "offline", "disabled"]
 UPLOADING_MODES = ("online", "run", "shared")  # as W&B names them
-MOST_STEPS = 1000
-MOST_IN_NAME = 128  # of an artifact
+MAX_STEPS = 1000
+MAX_IN_NAME = 128  # of an artifact
 
 
 class Tracking(Section):
@@ -29,6 +29,17 @@ class Tracking(Section):
     mode: Literal["auto", Mode] = "auto"
     project: str = "batchline"
     entity: str | None = None
+
+
+class RunHeader(TypedDict):
+    """Where a W&B run goes, and what identifies it."""
+
+    settings: Tracking
+    folder: Path
+    group: str
+    name: str
+    config: Mapping[str, object]
+    commit: NotRequired[str | None]
 
 
 def resolve_mode(mode: Literal["auto", Mode]) -> Mode:
@@ -69,7 +80,7 @@ def _is_logged_in(settings: "Settings") -> bool:
 
 
 def _ignores_a_mode(settings: "Settings") -> bool:
-    """W&B passes over a file that it cannot parse, which may have been meant to say "offline"."""
+    """Return whether W&B skipped a settings file that may have been meant to say "offline"."""
     if "WANDB_MODE" in os.environ:
         return False
     files = settings.read_system_settings()
@@ -80,69 +91,34 @@ def _ignores_a_mode(settings: "Settings") -> bool:
 
 
 def thin(steps: Columns) -> list[dict[str, float]]:
-    """Every nth step, so that at most MOST_STEPS remain."""
+    """Return every nth step, so that at most MAX_STEPS remain."""
     count = len(steps.get("start_s", ()))
-    stride = max(1, math.ceil(count / MOST_STEPS))
-    return [_step_at(steps, index) for index in range(0, count, stride)]
+    stride = max(1, math.ceil(count / MAX_STEPS))
+    thinned = []
+    for index in range(0, count, stride):
+        step = {"step": index} | {name: column[index].item() for name, column in steps.items()}
+        thinned.append({name: value for name, value in step.items() if not math.isnan(value)})
+    return thinned
 
 
-def _step_at(steps: Columns, index: int) -> dict[str, float]:
-    step: dict[str, float] = {"step": index}
-    for name, column in steps.items():
-        if not math.isnan(column[index]):
-            step[name] = column[index].item()
-    return step
-
-
-def log_run(
-    settings: Tracking,
-    folder: Path,
-    group: str,
-    name: str,
-    config: Mapping[str, object],
-    summary: Mapping[str, object],
-    steps: Columns,
-    commit: str | None = None,
-) -> None:
-    if resolve_mode(settings.mode) == "disabled":
+def log_run(summary: Mapping[str, object], steps: Columns, **header: Unpack[RunHeader]) -> None:
+    if resolve_mode(header["settings"].mode) == "disabled":
         return
-    failed = summary.get("status", "ok") != "ok"
-    with _open_run(
-        settings=settings,
-        folder=folder,
-        group=group,
-        name=name,
-        job_type="point",
-        config=config,
-        commit=commit,
-        failed=failed,
-    ) as run:
+    with _open_run(header, job_type="point", failed=summary.get("status", "ok") != "ok") as run:
         for step in thin(steps):
             run.log({f"steps/{key}": value for key, value in step.items()}, step=int(step["step"]))
         run.summary.update({key: value for key, value in summary.items() if value is not None})
 
 
 def log_sweep(
-    settings: Tracking,
-    folder: Path,
-    group: str,
-    config: Mapping[str, object],
-    commit: str | None,
     answer: str,
     rows: Sequence[Mapping[str, object]],
     plots: Sequence[Path],
     files: Sequence[Path],
+    **header: Unpack[RunHeader],
 ) -> None:
-    """One more run in the points' group. Its artifact holds `files`, laid out as in `folder`."""
-    with _open_run(
-        settings=settings,
-        folder=folder,
-        group=group,
-        name="sweep",
-        job_type="sweep",
-        config=config,
-        commit=commit,
-    ) as run:
+    """Log one more run in the points' group. Its artifact holds `files`, laid out as on disk."""
+    with _open_run(header, job_type="sweep") as run:
         import wandb
 
         columns, cells = _table_of(rows)
@@ -151,15 +127,15 @@ def log_sweep(
         run.log({"results": table, **images})
         run.summary.update({"answer": answer, "points": len(rows)})
 
-        name = re.sub(r"[^A-Za-z0-9_.-]", "_", group)[-MOST_IN_NAME:]
-        artifact = wandb.Artifact(name, type="sweep", metadata={"commit": commit})
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", header["group"])[-MAX_IN_NAME:]
+        artifact = wandb.Artifact(name, type="sweep", metadata={"commit": header.get("commit")})
         for file in files:
-            artifact.add_file(str(file), name=file.relative_to(folder).as_posix())
+            artifact.add_file(str(file), name=file.relative_to(header["folder"]).as_posix())
         run.log_artifact(artifact)
 
 
 def _table_of(rows: Sequence[Mapping[str, object]]) -> tuple[list[str], list[list[object]]]:
-    """W&B gives a column one type, so a column of mixed values becomes text."""
+    """Return a table's columns and cells. W&B types each column, so mixed ones become text."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     columns = []
     for name in names:
@@ -172,16 +148,8 @@ def _table_of(rows: Sequence[Mapping[str, object]]) -> tuple[list[str], list[lis
 
 
 @contextmanager
-def _open_run(
-    settings: Tracking,
-    folder: Path,
-    group: str,
-    name: str,
-    job_type: str,
-    config: Mapping[str, object],
-    commit: str | None,
-    failed: bool = False,
-) -> Iterator["Run"]:
+def _open_run(header: RunHeader, job_type: str, failed: bool = False) -> Iterator["Run"]:
+    settings = header["settings"]
     mode = resolve_mode(settings.mode)
     if mode == "offline":
         # init(mode="offline") alone still sends telemetry. These must precede it.
@@ -196,23 +164,23 @@ def _open_run(
         x_save_requirements=False,
         save_code=False,
         disable_git=True,  # it would take the commit of whatever repository the user is in
-        git_commit=commit,
+        git_commit=header.get("commit"),
     )
     run = wandb.init(
-        dir=folder,
+        dir=header["folder"],
         project=settings.project,
         entity=settings.entity,
-        group=group,
-        name=name,
+        group=header["group"],
+        name=header["name"],
         job_type=job_type,
-        config=dict(config),
+        config=dict(header["config"]),
         mode=mode,
         settings=quiet,
     )
     # An artifact's files wait there for `wandb sync`. By default they would fill the home folder.
     stages_here = mode == "offline" and "WANDB_DATA_DIR" not in os.environ
     if stages_here:
-        os.environ["WANDB_DATA_DIR"] = str(folder.resolve() / "wandb")
+        os.environ["WANDB_DATA_DIR"] = str(header["folder"].resolve() / "wandb")
     try:
         yield run
     except BaseException:

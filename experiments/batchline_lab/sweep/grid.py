@@ -14,16 +14,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 from pydantic import BaseModel
 
-from batchline_lab.results.axes import show
-from batchline_lab.results.record import Config
+from batchline_lab.results.record import Config, show
 from batchline_lab.sweep.settings import in_one_overlap_mode
 
-MOST_POINTS = 10_000
-BATCH_SIZES = {
-    "basic": 16,
-    "joblib": 128,
-    "submitit_local": 16,
-}  # a cluster takes the whole grid at once
+MAX_POINTS = 10_000
+# By launcher. A cluster takes the whole grid at once.
+BATCH_SIZES = {"basic": 16, "joblib": 128, "submitit_local": 16}
 GRID_FILE = "grid.json"
 NOT_OF_A_POINT = ("output_dir", "cases")
 
@@ -33,7 +29,9 @@ class Grid(BaseModel):
     axes: list[str]
 
 
-class Job(NamedTuple):
+class GridPoint(NamedTuple):
+    """One combination of the swept values, before its settings are checked."""
+
     number: int  # from 0
     total: int
     label: str  # its values on the grid's axes
@@ -41,11 +39,11 @@ class Job(NamedTuple):
 
 
 class GridRefused(BaseException):
-    """Not an Exception, because Hydra turns those from a callback into warnings and carries on."""
+    """Refuses a grid. It is no Exception, since Hydra turns a callback's into warnings."""
 
 
 class MeasureGrid(Callback):
-    """Runs before Hydra expands the grid, which for a huge one would fill the memory."""
+    """Counts the grid's points before Hydra expands it, which could fill the memory."""
 
     def on_multirun_start(self, config: DictConfig, **_: object) -> None:
         try:
@@ -57,24 +55,45 @@ class MeasureGrid(Callback):
         if points == 0:
             empty = min(sizes, key=lambda axis: sizes[axis])
             raise GridRefused(f"{empty} is swept over no values, so there is nothing to run")
-        if points > MOST_POINTS:
+        if points > MAX_POINTS:
             widest = max(sizes, key=lambda axis: sizes[axis])
-            raise GridRefused(f"a sweep may have at most {MOST_POINTS:,} points; narrow {widest}")
+            raise GridRefused(f"a sweep may have at most {MAX_POINTS:,} points; narrow {widest}")
         grid = Grid(points=points, axes=list(sizes))
         Path(config.hydra.sweep.dir, GRID_FILE).write_text(grid.model_dump_json())
         if points > BATCH_SIZES["basic"]:
             print(f"Sweeping {points:,} points.", flush=True)
         _start_early(config)
+        if config.hydra.runtime.choices["hydra/launcher"] == "basic":
+            _compose_each_point_once()
         if not _only_simulates(config, overrides):
             _one_at_a_time(config)
 
 
 def _start_early(config: DictConfig) -> None:
-    """Hydra composes each config of a batch before it runs one, at some 60 ms each."""
+    """Limit a batch's size, since Hydra composes all of its configs before it runs one."""
     launcher = config.hydra.runtime.choices["hydra/launcher"]
     if launcher in BATCH_SIZES and config.hydra.sweeper.get("max_batch_size", 0) is None:
         with read_write(config.hydra.sweeper):
             config.hydra.sweeper.max_batch_size = BATCH_SIZES[launcher]
+
+
+def _compose_each_point_once() -> None:
+    """Let the launcher run the configs that the sweeper has just composed to check them.
+
+    Composing is most of a short point's time. The loader lasts for this sweep alone.
+    """
+    loader = GlobalHydra.instance().config_loader()
+    compose = loader.load_sweep_config
+    checked: dict[str, DictConfig] = {}
+
+    def compose_once(master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        key = repr(sweep_overrides)
+        if key in checked:
+            return checked.pop(key)
+        checked[key] = compose(master_config, sweep_overrides)
+        return checked[key]
+
+    loader.load_sweep_config = compose_once  # type: ignore[method-assign]
 
 
 def _only_simulates(config: DictConfig, overrides: Mapping[str, Override]) -> bool:
@@ -86,7 +105,7 @@ def _only_simulates(config: DictConfig, overrides: Mapping[str, Override]) -> bo
 
 
 def _one_at_a_time(config: DictConfig) -> None:
-    """Even a job that is only starting, or simulating, would slow a real point on this machine."""
+    """Run one job at a time, since even one that only starts or simulates slows a real point."""
     launcher = config.hydra.runtime.choices["hydra/launcher"]
     with read_write(config.hydra):
         if launcher == "joblib":
@@ -108,14 +127,14 @@ def _last_overrides(config: DictConfig) -> dict[str, Override]:
 
 def _axis_sizes(overrides: Mapping[str, Override]) -> dict[str, int]:
     return {
-        key: len(list(islice(override.sweep_iterator(), MOST_POINTS + 1)))
+        key: len(list(islice(override.sweep_iterator(), MAX_POINTS + 1)))
         for key, override in overrides.items()
         if override.is_sweep_override()
     }
 
 
-def current_job(config: DictConfig) -> Job:
-    """From what Hydra hands a job. Hydra's objects stop here."""
+def current_grid_point(config: DictConfig) -> GridPoint:
+    """Convert the config that Hydra hands a job. Hydra's objects go no further."""
     context = HydraConfig.get()
     grid = Grid.model_validate_json(Path(context.sweep.dir, GRID_FILE).read_bytes())
     groups = context.runtime.choices
@@ -128,7 +147,7 @@ def current_job(config: DictConfig) -> Job:
     settings["study"] = groups["study"]
     by_case = OmegaConf.is_interpolation(config, "speculation")
     speculation_varies = by_case or "speculation" in grid.axes
-    return Job(
+    return GridPoint(
         number=int(context.job.num),
         total=grid.points,
         label=" ".join(f"{axis}={value_on(axis)}" for axis in grid.axes),

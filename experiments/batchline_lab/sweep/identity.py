@@ -1,6 +1,7 @@
 """A point's identity: its settings, and a digest of every input that decides its figures."""
 
 import os
+import platform
 import time
 from functools import lru_cache
 from pathlib import Path
@@ -9,18 +10,25 @@ from typing import NamedTuple
 from batchline.scheduling.loading import BUILT_IN
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_config
-from batchline_lab.results.record import Config
-from batchline_lab.results.versions import OWN_CODE, PRESENTATION, Inputs, digest
-from batchline_lab.sweep import code, machine
-from batchline_lab.sweep.encoder import tokenizer_files
-from batchline_lab.sweep.point import Point
-from batchline_lab.sweep.steady_trace import trace_fingerprint
-from batchline_lab.sweep.users_code import files_named, read_users_code, users_loaded_files
-from batchline_lab.workloads.traces import Trace
+from batchline_lab.results.provenance import processor_model, usable_cores
+from batchline_lab.results.record import OWN_CODE, Config, Inputs, deciding_settings, digest
+from batchline_lab.sweep import code
+from batchline_lab.sweep.point import Point, tokenizer_files, trace_fingerprint
 
 LOAD = {"rate", "burstiness", "concurrency", "time_scale"}  # these do not change the rows read
 MAX_HASHED_BYTES = 2**30  # of a checkpoint
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
+
+TUNING_TABLE = "BATCHLINE_TUNING_TABLE"
+KERNEL_MODES = ("BATCHLINE_EMULATE", "TRITON_INTERPRET")
+RUNTIME_PREFIXES = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMBA_", "ATEN_", "ONEDNN_", "DNNL_"),
+    *("TORCH_", "PYTORCH_", "TRITON_", "CUDA_", "CUBLAS_", "NVIDIA_TF32_", "NCCL_"),
+    *("MALLOC_", "LD_PRELOAD", "PYTHONMALLOC", "PYTHONOPTIMIZE"),
+)
+# These say where things are. The GPUs that are visible count as part of the machine.
+PLACE_SUFFIXES = ("_DIR", "_HOME", "_VISIBLE_DEVICES")
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Start(NamedTuple):
@@ -37,9 +45,9 @@ class Start(NamedTuple):
         return cls(
             time=time.time(),
             own_code=code.own_code(),
-            environment=machine.environment(),
+            environment=_environment(),
             variables={name: digest(value) for name, value in os.environ.items()},
-            loaded_files=users_loaded_files(),
+            loaded_files=code.users_loaded_files(),
         )
 
     @property
@@ -49,7 +57,7 @@ class Start(NamedTuple):
 
 def settings_id(config: Config) -> str:
     """Return the start of a point's id, which all points with these settings share."""
-    return digest({key: value for key, value in config.items() if key not in PRESENTATION})
+    return digest(deciding_settings(config))
 
 
 def point_id(config: Config, inputs: Inputs) -> str:
@@ -60,25 +68,25 @@ def settled_inputs(point: Point, start: Start) -> Inputs:
     """Digest what is already in memory, and so cannot change while the point runs."""
     settings = point.settings
     inputs = start.inputs | code.libraries(settings.simulated)
-    built_in = settings.simulated or settings.engine.random_weights
     for model in _models(point):
-        config = load_config(model, prefer_built_in=built_in)
-        inputs[f"the config of {model}#{built_in}"] = digest(config.fields)
+        config = load_config(model, prefer_built_in=settings.needs_no_weights)
+        inputs[f"the config of {model}#{settings.needs_no_weights}"] = digest(config.fields)
     if point.trace:
         reading = digest([settings.workload.model_dump(exclude=LOAD), settings.capacity.search])
-        inputs[f"the trace {settings.workload.path}#{reading}"] = _trace_digest(point.trace)
+        content = [trace_fingerprint(point.trace), point.trace._replace(requests=[], account=())]
+        inputs[f"the trace {settings.workload.path}#{reading}"] = digest(content)
     if point.costs:
         profile = point.costs.hardware.model_dump_json()
         inputs[f"the profile {settings.hardware.path}"] = digest(profile)
     else:
-        inputs |= start.environment | machine.machine()
+        inputs |= start.environment | _machine()
     return inputs
 
 
 def file_inputs(point: Point, start: Start) -> Inputs:
     """Digest the files that the point reads as it runs."""
     engine = point.settings.engine
-    users_code = read_users_code(_users_sources(point))
+    users_code = code.read_users_code(_users_sources(point))
     inputs = users_code.inputs
     for name in sorted(users_code.variables):
         inputs[f"the variable {name}"] = start.variables.get(name, "unset")
@@ -89,7 +97,7 @@ def file_inputs(point: Point, start: Start) -> Inputs:
         )
     if point.settings.simulated:
         return inputs
-    table = os.environ.get(machine.TUNING_TABLE)
+    table = os.environ.get(TUNING_TABLE)
     inputs["the tuning table"] = code.file_digest(Path(table)) if table else "none"
     if not engine.random_weights:
         for model in _models(point):
@@ -104,10 +112,12 @@ def found_by_running(point: Point, start: Start) -> Inputs:
         return {}
     inputs = {}
     arguments = map(str, point.settings.engine.policy_args.values())
-    for path in read_users_code(sources).named_files | files_named(arguments, beside=Path()):
+    for path in code.read_users_code(sources).named_files | code.files_named(
+        arguments, beside=Path()
+    ):
         if path.stat().st_mtime < start.time:  # or else it is a log that the code writes
             inputs[str(path)] = code.file_digest(path)
-    for path in users_loaded_files() - start.loaded_files:
+    for path in code.users_loaded_files() - start.loaded_files:
         is_as_loaded = path.stat().st_mtime < start.time
         inputs[str(path)] = code.file_digest(path) if is_as_loaded else "unknown"
     return inputs
@@ -128,10 +138,6 @@ def _models(point: Point) -> list[str]:
     return [point.settings.model.path, *([draft] if draft else [])]
 
 
-def _trace_digest(trace: Trace) -> str:
-    return digest([trace_fingerprint(trace), trace._replace(requests=[], account=())])
-
-
 def _weights_digest(files: ModelFiles) -> str:
     if commit := files.commit():
         return commit
@@ -142,24 +148,40 @@ def _weights_digest(files: ModelFiles) -> str:
     for index in [name for name in names if name.endswith(".index.json")]:
         with files.blaming(index):  # its shards may lie in other folders
             names.update(files.read_json(index).get("weight_map", {}).values())
-    states = {name: _state(folder / name) for name in names if (folder / name).is_file()}
+    states = {name: state for name in names if (state := code.file_state(folder / name))}
     if sum(state.size for state in states.values()) > MAX_HASHED_BYTES:
         return digest(states)
     return digest({name: _content(folder / name, state) for name, state in states.items()})
 
 
-class FileState(NamedTuple):
-    size: int
-    modified_ns: int
-    changed_ns: int  # every write moves it, and no program can set it back
-
-
-def _state(path: Path) -> FileState:
-    status = path.stat()
-    return FileState(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
 @lru_cache(maxsize=256)
-def _content(path: Path, state: FileState) -> str:
+def _content(path: Path, state: code.FileState) -> str:
     """Read a file once for each state that it is seen in."""
     return code.file_digest(path)
+
+
+def _environment() -> Inputs:
+    """Digest the variables that change how kernels run. Call it before libraries add their own."""
+    others = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(RUNTIME_PREFIXES)
+        and not name.endswith(PLACE_SUFFIXES)
+        and name not in KERNEL_MODES
+    }
+    modes = {name: digest(os.environ.get(name) or None) for name in KERNEL_MODES}
+    return modes | {"the libraries' environment variables": digest(others)}
+
+
+def _machine() -> Inputs:
+    import torch  # a simulation never loads it
+
+    gpus = [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())]
+    # Slurm gives each job whichever node is free.
+    host = os.environ.get("SLURM_CLUSTER_NAME") or platform.node()
+    quota = CPU_QUOTA.read_text() if CPU_QUOTA.exists() else None
+    return {
+        "the machine": digest([host, processor_model(), gpus]),
+        "the number of cores": digest([len(usable_cores()), quota]),
+        "the thread count": digest(torch.get_num_threads()),
+    }

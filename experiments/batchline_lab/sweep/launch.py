@@ -1,12 +1,15 @@
 """One launch of a sweep. Its jobs may run in other processes, so they meet only through files."""
 
+import fcntl
 import json
 import math
 import os
+import shlex
 import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,18 +17,20 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from batchline.checks import SettingError
-from batchline_lab.results.axes import swept_axes
-from batchline_lab.results.files import remove_unfinished, write_atomically
+from batchline_lab.results.migrations import lacks_inputs
 from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.progress import make_console, point_line, request_progress
-from batchline_lab.results.record import PointRecord, from_json, to_json
-from batchline_lab.results.report import explain_failures, print_sync_command
-from batchline_lab.results.store import Store
+from batchline_lab.results.provenance import usable_cores
+from batchline_lab.results.record import PointRecord, from_json, split_versions, swept_axes, to_json
+from batchline_lab.results.store import Store, remove_unfinished, write_atomically
 from batchline_lab.results.table import build_table, write_table
-from batchline_lab.results.versions import split_versions
-from batchline_lab.sweep.grid import Job
+from batchline_lab.results.terminal import (
+    explain_failures,
+    make_console,
+    point_line,
+    request_progress,
+)
+from batchline_lab.sweep.grid import GridPoint
 from batchline_lab.sweep.identity import Start
-from batchline_lab.sweep.machine import alone_on_its_cores
 from batchline_lab.sweep.publish import draw_point, show_points, track_point, track_sweep
 from batchline_lab.sweep.reaper import reaping
 from batchline_lab.sweep.resume import Resume
@@ -33,6 +38,10 @@ from batchline_lab.sweep.resume import Resume
 # While a sweep runs its table is rebuilt this seldom, which keeps that a small share of the time.
 REBUILD_EVERY_S = 1.0
 REBUILD_EVERY_S_PER_POINT = 0.03
+NOT_REUSED = (
+    "This folder has points from a release that did not record its code, so none of them "
+    "is reused. They are kept, and batchline-report shows them."
+)
 
 
 @dataclass(frozen=True)
@@ -44,35 +53,40 @@ class Launch:
     process: int = field(default_factory=os.getpid)
     causes: dict[str, str] = field(default_factory=dict)  # of this process's failures, by point
 
-    def run_job(self, job: Job) -> None:
+    def run_grid_point(self, grid_point: GridPoint) -> None:
         console = make_console()
-        heading = f"[{job.number + 1}/{job.total}] {job.label}".strip()
+        heading = f"[{grid_point.number + 1}/{grid_point.total}] {grid_point.label}".strip()
 
         def say(text: str) -> None:
             line = f"{heading}: {text}"
             console.print(line)
-            if "SUBMITIT_EXECUTOR" in os.environ and os.getpid() != self.process:  # into a log
-                write_atomically(self.folder / f"{job.number}.said", json.dumps(line).encode())
+            if (
+                "SUBMITIT_EXECUTOR" in os.environ and os.getpid() != self.process
+            ):  # its output is a log
+                write_atomically(
+                    self.folder / f"{grid_point.number}.said", json.dumps(line).encode()
+                )
 
         turn = alone_on_its_cores(lambda: say("waiting for another sweep's point on these cores."))
-        with nullcontext() if job.config.get("executor") == "sim" else turn:
+        with nullcontext() if grid_point.config.get("executor") == "sim" else turn:
             resume = Resume(self.store, self.folder, self.start)
-            obtained = resume.reuse_or_run(job, request_progress(console, heading), say)
+            obtained = resume.reuse_or_run(grid_point, request_progress(console, heading), say)
             content = to_json(obtained.record)
             record = from_json(content)  # as it is stored, with null for NaN
             if obtained.cause is not None:
                 self._hand_to_terminal(record["point"], obtained.cause)
-            write_atomically(self.folder / f"{job.number}.point", content)
-            if self._table_age_s() > REBUILD_EVERY_S + REBUILD_EVERY_S_PER_POINT * job.number:
+            write_atomically(self.folder / f"{grid_point.number}.point", content)
+            rebuild_every_s = REBUILD_EVERY_S + REBUILD_EVERY_S_PER_POINT * grid_point.number
+            if self._table_age_s() > rebuild_every_s:
                 self.write_table_so_far()
 
             console.print(point_line(heading, record, obtained.reused))
             if record["status"] == "ok":
-                track_point(self.store, record, job.label, console)
-                draw_point(self.store, PointResult.from_record(record), job.label, console)
+                track_point(self.store, record, grid_point.label, console)
+                draw_point(self.store, PointResult.from_record(record), grid_point.label, console)
 
     def write_table_so_far(self) -> None:
-        """Until the launch has finished, the rows that it found stay, if they compare with it."""
+        """Write the finished points to results.csv, with earlier rows that compare with them."""
         records = self._records()
         if not records:
             return
@@ -81,12 +95,12 @@ class Launch:
         write_table(self.store.root / "results.csv", build_table(comparable))
 
     def finish(self) -> list[str]:
-        """Writes, draws and prints the results. Returns why points failed."""
+        """Write, draw and print the results, and return why points failed."""
         console = make_console()
         records = self._records()
         results = build_table(records)
         axes = swept_axes(records)
-        for path in sorted(self.folder.glob("*.said"), key=lambda path: int(path.stem)):
+        for path in self._in_grid_order("*.said"):
             console.print(json.loads(path.read_bytes()))
         if records:
             plots = any(record["config"].get("plots") for record in records)
@@ -95,14 +109,16 @@ class Launch:
             for record, result in zip(records, results, strict=True):
                 track_point(self.store, record, result.describe(axes), console)
             track_sweep(self.store, records, results, axes, console)
-            print_sync_command(console, self.store.root)
+            if any(self.store.root.glob("wandb/offline-run-*")):
+                runs = shlex.quote(str(self.store.root / "wandb"))
+                console.print(f"W&B logged offline. To upload: wandb sync {runs}/offline-run-*")
         for path in self.folder.glob("*.cause"):
             self.causes[path.stem] = json.loads(path.read_bytes())
         shutil.rmtree(self.folder, ignore_errors=True)
         return explain_failures(results, axes, self.causes)
 
     def _hand_to_terminal(self, point: str, cause: str) -> None:
-        """A worker's own output may be a log, so its cause waits in the launch's private folder."""
+        """Keep a failure's cause for the end. A worker's output may be a log, so it uses a file."""
         if os.getpid() == self.process:
             self.causes[point] = cause
         else:
@@ -113,9 +129,11 @@ class Launch:
         return time.time() - table.stat().st_mtime if table.exists() else math.inf
 
     def _records(self) -> list[PointRecord]:
-        """This launch's points, in the grid's order. The folder's other points stay out."""
-        jobs = sorted(self.folder.glob("*.point"), key=lambda path: int(path.stem))
-        return [from_json(job.read_bytes()) for job in jobs]
+        """Return the records of this launch's points alone, in the grid's order."""
+        return [from_json(path.read_bytes()) for path in self._in_grid_order("*.point")]
+
+    def _in_grid_order(self, pattern: str) -> list[Path]:
+        return sorted(self.folder.glob(pattern), key=lambda path: int(path.stem))
 
 
 @contextmanager
@@ -123,7 +141,8 @@ def open_launch(output_dir: Path, launcher: str) -> Iterator[Launch]:
     start = Start.now()
     store = Store(output_dir)
     with using_folder(output_dir) as launches:
-        _mention_released_points(store)
+        if any(map(lacks_inputs, store.starting_with(""))):
+            print(NOT_REUSED, flush=True)
         folder = launches / uuid.uuid4().hex[:12]
         # A cluster's jobs outlive the command, and need the folder. The next launch removes it.
         on_cluster = launcher == "submitit_slurm"
@@ -134,7 +153,7 @@ def open_launch(output_dir: Path, launcher: str) -> Iterator[Launch]:
 
 @contextmanager
 def using_folder(output_dir: Path) -> Iterator[Path]:
-    """Keep other commands out meanwhile, and clear what one has left. Yield the launches' place."""
+    """Lock the output folder, clear what a killed command left, and yield the launches' folder."""
     launches = output_dir / ".launches"
     try:
         launches.mkdir(parents=True, exist_ok=True)
@@ -150,10 +169,21 @@ def using_folder(output_dir: Path) -> Iterator[Path]:
         yield launches
 
 
-def _mention_released_points(store: Store) -> None:
-    if any("inputs" not in record for record in store.starting_with("")):
-        print(
-            "This folder has points from a release that did not record its code, so none of them "
-            "is reused. They are kept, and batchline-report shows them.",
-            flush=True,
-        )
+@contextmanager
+def alone_on_its_cores(on_wait: Callable[[], None]) -> Iterator[None]:
+    """Wait until no other real point of this user runs on a core that this process may use.
+
+    Each core is one byte of a lock file. Taking them in order rules out a deadlock.
+    """
+    path = Path(tempfile.gettempdir(), f"batchline-cores-{os.getuid()}.lock")
+    with path.open("a") as file:
+        has_waited = False
+        for core in usable_cores():
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, core)
+            except (BlockingIOError, PermissionError):
+                if not has_waited:
+                    on_wait()
+                has_waited = True
+                fcntl.lockf(file, fcntl.LOCK_EX, 1, core)
+        yield

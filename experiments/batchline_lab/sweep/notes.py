@@ -1,26 +1,27 @@
-"""What a reader of a point's figures should know about them."""
+"""What a reader of a point's figures should know about them, and a simulation's accuracy."""
 
+import hashlib
 from collections import Counter
 
-from batchline_lab.measure.capacity import Trial
-from batchline_lab.measure.probes import LONG_PROBE
+from batchline_lab.measure.capacity import LONG_PROBE, Trial
 from batchline_lab.measure.replay import Run
-from batchline_lab.sweep.encoder import Encoder
-from batchline_lab.sweep.engines import EngineSource
-from batchline_lab.sweep.point import Point
+from batchline_lab.results.record import Facts
+from batchline_lab.simulation.cost_model import COST_MODEL_VERSION, CostModel
+from batchline_lab.simulation.expected_error import Errors, RunSize, expect, on_block_size
+from batchline_lab.simulation.weights import on_quantised_checkpoint
+from batchline_lab.sweep.point import Encoder, Point
 from batchline_lab.sweep.settings import Settings
-from batchline_lab.workloads.build import is_rescaled
+from batchline_lab.workloads.build import find_tick, is_rescaled
 from batchline_lab.workloads.prompts import BYTES_PER_TOKEN
-from batchline_lab.workloads.ticks import find_tick
 from batchline_lab.workloads.traces import Trace
 
-MOST_CAUSES = 3
-LEAST_NOTED_TICK_S = 0.01
+MAX_CAUSES = 3
+MIN_NOTED_TICK_S = 0.01
 
 
-def write_notes(point: Point, source: EngineSource, encoder: Encoder, first: Trial) -> list[str]:
-    notes = [source.note]
-    if source.facts["timing"] == "measured" and point.settings.repeats == 1:
+def write_notes(point: Point, facts: Facts, encoder: Encoder, first: Trial) -> list[str]:
+    notes = []
+    if facts["timing"] == "measured" and point.settings.repeats == 1:
         notes.append(
             "Each point ran once, so the intervals miss the machine's drift between runs: "
             "repeats=3 takes it in."
@@ -60,7 +61,7 @@ def _on_trace(trace: Trace) -> str:
 
 def _on_ticks(settings: Settings, trace: Trace) -> list[str]:
     tick = find_tick(trace)
-    if tick is None or tick < LEAST_NOTED_TICK_S:
+    if tick is None or tick < MIN_NOTED_TICK_S:
         return []
     clock = f"The trace's clock has ticks of {tick:g} s, and the requests that share one"
     if settings.capacity.search or is_rescaled(settings.workload):
@@ -74,5 +75,43 @@ def _on_ticks(settings: Settings, trace: Trace) -> list[str]:
 def _on_failures(run: Run) -> str:
     errors = run.requests["error"]
     causes = Counter(error for error in errors if error)
-    listed = "; ".join(f"{count:,} x {cause}" for cause, count in causes.most_common(MOST_CAUSES))
+    listed = "; ".join(f"{count:,} x {cause}" for cause, count in causes.most_common(MAX_CAUSES))
     return f"{causes.total():,} of {len(errors):,} requests failed: {listed}."
+
+
+def state_accuracy(settings: Settings, costs: CostModel, run: Run) -> tuple[Facts, list[str]]:
+    """Return the errors to expect of a simulated point, as facts and as notes."""
+    lengths = run.requests["input_tokens"] + run.requests["output_tokens"]
+    size = RunSize(
+        most_running=int(run.steps["running"].max()),
+        longest_request=int(lengths[run.requests["output_tokens"] > 0].max()),
+    )
+    expected = expect(costs, settings.engine, settings.engine_profile, size)
+    tpot = expected.tpot
+    ttft = expected.ttft
+    outside = "; ".join(expected.outside)
+    priced_by = (COST_MODEL_VERSION, costs.hardware, costs.overhead)
+    facts = Facts(
+        cost_model=hashlib.sha256(repr(priced_by).encode()).hexdigest()[:12],
+        expected_tpot_error=tpot.median if tpot else None,
+        expected_tpot_error_p90=tpot.p90 if tpot else None,
+        expected_ttft_error=ttft.median if ttft else None,
+        expected_ttft_error_p90=ttft.p90 if ttft else None,
+        outside_validation=outside,
+    )
+    notes = []
+    if tpot:
+        in_ttft = f" and {_percent(ttft)} in TTFT" if ttft else ""
+        notes.append(
+            f"Error to expect, at the median: {_percent(tpot)} in TPOT{in_ttft}, "
+            "as on models and GPUs left out of the fit."
+        )
+    if outside:
+        error = "likely to be larger" if tpot else "unknown"
+        notes.append(f"Outside what was validated, so the error is {error}: {outside}.")
+    remarks = [on_block_size(costs), on_quantised_checkpoint(costs.spec, costs.weights)]
+    return facts, [*notes, *filter(None, remarks)]
+
+
+def _percent(errors: Errors) -> str:
+    return f"{errors.median:.0%} (P90 {errors.p90:.0%})"

@@ -10,15 +10,11 @@ from rich.console import Console
 
 from batchline_lab.results import tracking
 from batchline_lab.results.answers import answer_lines
-from batchline_lab.results.axes import swept_axes
-from batchline_lab.results.files import write_atomically
 from batchline_lab.results.page import write_report
 from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.record import PointRecord
-from batchline_lab.results.report import print_summary
-from batchline_lab.results.store import Store
-from batchline_lab.results.table import build_table, cells_of, write_table
-from batchline_lab.results.versions import conflicts, digest, inputs_of
+from batchline_lab.results.record import PointRecord, conflicts, digest, inputs_of, swept_axes
+from batchline_lab.results.store import Store, write_atomically
+from batchline_lab.results.table import build_table, cells_of, print_tables, write_table
 
 THROUGHPUT_LATENCY = "throughput_latency.png"
 HEAT_MAPS = "heat_maps.png"
@@ -27,12 +23,12 @@ SHOWN = ("results.csv", THROUGHPUT_LATENCY, HEAT_MAPS, REPORT)
 LOGGED = "logged-to-wandb"
 GROUP = "wandb-group.json"
 RECORDS = ("requests.csv", "steps.npz", "slots.npz")
-MOST_RECORD_BYTES = 2**30  # in an artifact
-MOST_ANSWER_LINES = 200
+MAX_RECORD_BYTES = 2**30  # in an artifact
+MAX_ANSWER_LINES = 200
 
 
 def track_point(store: Store, record: PointRecord, name: str, console: Console) -> None:
-    """Log it once in its group. If that fails, it is tried again when the sweep resumes."""
+    """Log a point to W&B once in its group. If that fails, a resumed sweep tries again."""
     point = record["point"]
     logged = store.folder(point) / LOGGED
     with _survivable("W&B logging", console):
@@ -68,7 +64,7 @@ def track_sweep(
     axes: Sequence[str],
     console: Console,
 ) -> None:
-    """Once for each table: resuming a finished sweep logs nothing, unless its logging failed."""
+    """Log the sweep to W&B once for each table, so that resuming a finished one logs nothing."""
     logged = store.root / LOGGED
     with _survivable("Logging the sweep to W&B", console):
         first = next(record for record in records if record["status"] == "ok")
@@ -87,9 +83,10 @@ def track_sweep(
             settings=settings,
             folder=store.root,
             group=group,
+            name="sweep",
             config={"axes": list(axes), "commits": commits},
             commit=commits[0] if len(commits) == 1 else None,
-            answer="\n".join(answer_lines(results, axes)[:MOST_ANSWER_LINES]),
+            answer="\n".join(answer_lines(results, axes)[:MAX_ANSWER_LINES]),
             rows=[cells_of(result) for result in results],
             plots=plots,
             files=[table, *report, *plots, *_point_files(store, results, console)],
@@ -101,11 +98,10 @@ def draw_point(store: Store, result: PointResult, label: str, console: Console) 
     path = store.folder(result.point) / "timeline.png"
     if not result.settings["plots"] or path.exists():
         return
-    from batchline_lab.results import plots  # Matplotlib is slow to load
+    from batchline_lab.results.plots.timelines import plot_timeline  # Matplotlib is slow to load
 
     with _survivable("Drawing the timeline", console):
-        plot = plots.plot_timeline(store.columns(result.point, "slots"), result, label)
-        plots.save(plot.figure, path)
+        plot_timeline(store.columns(result.point, "slots"), result, label).save(path)
 
 
 def show_points(
@@ -130,8 +126,12 @@ def show_points(
             axes=axes,
             plots=_present(folder, [THROUGHPUT_LATENCY, HEAT_MAPS]),
         )
-    notes = [note for record in records for note in record["notes"]]
-    print_summary(console, results, axes, notes, folder)
+    print_tables(console, results, axes)
+    notes = dict.fromkeys(note for record in records for note in record["notes"])
+    for line in [*notes, *answer_lines(results, axes)]:
+        console.print(line)
+    console.print(f"Results: {folder / 'results.csv'}")
+    console.print(f"Plots, and each point's records: {folder}")
     for report in _present(folder, [REPORT]):
         console.print(f"Report: {report}")
 
@@ -139,22 +139,24 @@ def show_points(
 def _draw_sweep(
     folder: Path, results: Sequence[PointResult], axes: Sequence[str], console: Console
 ) -> None:
-    from batchline_lab.results import plots
+    from batchline_lab.results.plots.heat_maps import plot_heat_maps
+    from batchline_lab.results.plots.panels import Plot
+    from batchline_lab.results.plots.throughput_latency import plot_throughput_latency
 
     timed = [result for result in results if result.is_timed]
     shown = timed or [result for result in results if result.ran]
 
-    def keep(plot: plots.Plot, name: str) -> None:
-        plots.save(plot.figure, folder / name)
+    def keep(plot: Plot, name: str) -> None:
+        plot.save(folder / name)
         if plot.omission:
             console.print(f"{name}: {plot.omission}. The table has every point.")
 
     numbers = {result.point: number for number, result in enumerate(results, start=1)}
     with _survivable("Drawing throughput against latency", console):
-        keep(plots.plot_throughput_latency(shown, axes, numbers), THROUGHPUT_LATENCY)
+        keep(plot_throughput_latency(shown, axes, numbers), THROUGHPUT_LATENCY)
     if len(axes) > 1:
         with _survivable("Drawing the heat maps", console):
-            keep(plots.plot_heat_maps(shown, axes), HEAT_MAPS)
+            keep(plot_heat_maps(shown, axes), HEAT_MAPS)
 
 
 def _group(store: Store, records: Sequence[PointRecord]) -> str:
@@ -174,7 +176,7 @@ def _point_files(store: Store, results: Sequence[PointResult], console: Console)
     folders = dict.fromkeys(store.folder(result.point) for result in results)
     summaries = [path for folder in folders for path in _present(folder, ["point.json"])]
     records = [path for folder in folders for path in _present(folder, RECORDS)]
-    if sum(path.stat().st_size for path in records) > MOST_RECORD_BYTES:
+    if sum(path.stat().st_size for path in records) > MAX_RECORD_BYTES:
         console.print("The request and step records exceed 1 GiB, so W&B's artifact lacks them.")
         return summaries
     return [*summaries, *records]

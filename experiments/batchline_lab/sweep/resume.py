@@ -10,18 +10,22 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from batchline.checks import SettingError
-from batchline_lab.measure.over_repeats import combine
 from batchline_lab.results.failures import for_terminal, stored_error, stored_traceback
-from batchline_lab.results.files import write_atomically
-from batchline_lab.results.progress import BeginRun
 from batchline_lab.results.provenance import provenance
-from batchline_lab.results.record import RESULTS_FORMAT_VERSION, Config, PointRecord
-from batchline_lab.results.store import Store
-from batchline_lab.results.versions import Inputs, conflicts, listed
+from batchline_lab.results.record import (
+    RESULTS_FORMAT_VERSION,
+    Config,
+    Inputs,
+    PointRecord,
+    conflicts,
+    listed,
+)
+from batchline_lab.results.store import Store, write_atomically
+from batchline_lab.results.terminal import BeginRun
 from batchline_lab.sweep import code, identity
-from batchline_lab.sweep.grid import Job
+from batchline_lab.sweep.grid import GridPoint
 from batchline_lab.sweep.point import Point, read_point
-from batchline_lab.sweep.repeats import run_point
+from batchline_lab.sweep.run import run_point
 from batchline_lab.sweep.settings import parse_settings
 
 
@@ -38,21 +42,24 @@ class Resume:
     start: identity.Start
 
     def reuse_or_run(
-        self, job: Job, progress: AbstractContextManager[BeginRun], say: Callable[[str], None]
+        self,
+        grid_point: GridPoint,
+        progress: AbstractContextManager[BeginRun],
+        say: Callable[[str], None],
     ) -> Obtained:
-        """A failure is recorded like any result, so that the other points still run."""
+        """Reuse or run the point. A failure is recorded too, so that the other points still run."""
         try:
-            point = read_point(parse_settings(job.config), self.folder)
+            point = read_point(parse_settings(grid_point.config), self.folder)
             inputs = identity.settled_inputs(point, self.start)
             inputs |= identity.file_inputs(point, self.start)
             self._require_as_for_other_points(inputs)
         except Exception as error:
-            return self._fail(job, error)
+            return self._fail(grid_point, error)
 
-        if stored := self._reusable(job.config, inputs, say):
-            record = stored | {"config": job.config}  # `wandb` and `plots` may differ
+        if stored := self._reusable(grid_point.config, inputs, say):
+            record = stored | {"config": grid_point.config}  # `wandb` and `plots` may differ
             self.store.save_record(record)
-            self.store.remove(identity.settings_id(job.config))  # an earlier failure
+            self.store.remove(identity.settings_id(grid_point.config))  # an earlier failure
             return Obtained(record, reused=True)
 
         try:
@@ -62,16 +69,11 @@ class Resume:
             self._require_unedited_code(point)
             inputs |= self._files_after_running(point)
         except Exception as error:
-            return self._fail(job, error)
-        record = self._empty_record(identity.point_id(job.config, inputs), job, inputs)
-        record["status"] = "ok"
-        record["metrics"] = combine(outcome.repeats, outcome.independent)
-        record["repeats"] = list(outcome.repeats)
-        record["batch_deviations"] = outcome.deviations
-        record["facts"] = outcome.facts
-        record["notes"] = outcome.notes
+            return self._fail(grid_point, error)
+        point_id = identity.point_id(grid_point.config, inputs)
+        record = {**self._empty_record(point_id, grid_point, inputs), **outcome.fields}
         self.store.save(record, outcome.first_run)
-        self.store.remove(identity.settings_id(job.config))
+        self.store.remove(identity.settings_id(grid_point.config))
         return Obtained(record)
 
     def _reusable(
@@ -100,7 +102,7 @@ class Resume:
         return inputs | {name: found[name] for name in found.keys() - of_any_point.keys()}
 
     def _require_as_for_other_points(self, inputs: Inputs) -> Inputs:
-        """Return the inputs of all of this launch's points so far."""
+        """Refuse inputs that conflict with the launch's other points, and return all inputs."""
         path = self.folder / "inputs.json"
         with FileLock(path.with_suffix(".lock")):
             known: Inputs = json.loads(path.read_bytes()) if path.exists() else {}
@@ -115,21 +117,23 @@ class Resume:
         if edited := code.edited_since(self.start.own_code, starts_ranks):
             raise _changed_meanwhile(edited)
 
-    def _fail(self, job: Job, error: Exception) -> Obtained:
-        record = self._empty_record(identity.settings_id(job.config), job, self.start.inputs)
+    def _fail(self, grid_point: GridPoint, error: Exception) -> Obtained:
+        record = self._empty_record(
+            identity.settings_id(grid_point.config), grid_point, self.start.inputs
+        )
         record["error"] = stored_error(error)
         if error.__cause__ or not isinstance(error, SettingError):
             record["traceback"] = stored_traceback(error)
         self.store.save(record)
         return Obtained(record, cause=for_terminal(error))
 
-    def _empty_record(self, point: str, job: Job, inputs: Inputs) -> PointRecord:
+    def _empty_record(self, point: str, grid_point: GridPoint, inputs: Inputs) -> PointRecord:
         return PointRecord(
             format_version=RESULTS_FORMAT_VERSION,
             point=point,
             status="failed",
             error=None,
-            config=job.config,
+            config=grid_point.config,
             metrics={},
             repeats=[],
             facts={},
@@ -137,12 +141,12 @@ class Resume:
             provenance=provenance(),
             inputs=inputs,
             launched_at=self.start.time,
-            job=job.number,
+            job=grid_point.number,
         )
 
 
 def _changed(stored: Inputs, current: Inputs) -> list[str]:
-    """A file that only the stored point names was found by running it, so it is read here."""
+    """Name the inputs that changed, with the files that only running the stored point found."""
     changed = [name for name in current if stored.get(name) != current[name]]
     for name in stored.keys() - current.keys():
         path = Path(name)

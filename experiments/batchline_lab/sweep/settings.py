@@ -45,6 +45,10 @@ class Settings(Section):
     def simulated(self) -> bool:
         return self.executor == "sim"
 
+    @property
+    def needs_no_weights(self) -> bool:
+        return self.simulated or self.engine.random_weights
+
 
 def parse_settings(config: Config) -> Settings:
     config = in_one_overlap_mode(config, speculation_varies=False)
@@ -64,7 +68,7 @@ def parse_settings(config: Config) -> Settings:
 
 
 def in_one_overlap_mode(config: Config, speculation_varies: bool) -> Config:
-    """Speculation cannot overlap, so by default neither do the points that it is compared with.
+    """Turn overlap off by default beside points that speculate, since those cannot overlap.
 
     A simulated baseline is known by its `acceptance_rate` too, even in a sweep of its own.
     """

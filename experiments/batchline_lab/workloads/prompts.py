@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import overload
 
@@ -13,6 +14,7 @@ Encode = Callable[[str], list[int]]
 BYTES_PER_TOKEN = 4
 
 
+@dataclass(slots=True, eq=False)
 class SyntheticPrompt(Sequence[int]):
     """Tokens made on demand, so that a simulation of a long trace holds none.
 
@@ -20,24 +22,14 @@ class SyntheticPrompt(Sequence[int]):
     tokens. Whatever comes after the listed segments follows from `own`.
     """
 
-    __slots__ = ("_length", "_own", "_segment_tokens", "_segments", "_vocab")
-
-    def __init__(
-        self,
-        length: int,
-        vocab: int,
-        own: int,
-        segments: Sequence[int] = (),
-        segment_tokens: int = 0,
-    ) -> None:
-        self._length = length
-        self._vocab = vocab
-        self._own = own
-        self._segments = segments
-        self._segment_tokens = segment_tokens or 1
+    length: int
+    vocab: int
+    own: int
+    segments: Sequence[int] = ()
+    segment_tokens: int = 0
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     @overload
     def __getitem__(self, index: int) -> int: ...
@@ -46,23 +38,23 @@ class SyntheticPrompt(Sequence[int]):
     def __getitem__(self, index: slice) -> list[int]: ...
 
     def __getitem__(self, index: int | slice) -> int | list[int]:
-        wanted = range(self._length)[index]
+        wanted = range(self.length)[index]
         if isinstance(wanted, int):
             return self[wanted : wanted + 1][0]
         # Even for segments and odd for the rest, so that the two kinds never coincide.
-        seeds = [2 * segment % 2**64 for segment in self._segments]
-        seeds.append((2 * self._own + 1) % 2**64)
+        seeds = [2 * segment % 2**64 for segment in self.segments]
+        seeds.append((2 * self.own + 1) % 2**64)
         positions = np.arange(wanted.start, wanted.stop, wanted.step)
         seed_of = np.array(seeds, np.uint64)
-        if self._segments:
-            seed_of = seed_of[np.minimum(positions // self._segment_tokens, len(seeds) - 1)]
+        if self.segments:
+            seed_of = seed_of[np.minimum(positions // (self.segment_tokens or 1), len(seeds) - 1)]
         noise = _mix(seed_of, positions.astype(np.uint64))
-        tokens: list[int] = (noise % np.uint64(self._vocab)).tolist()
+        tokens: list[int] = (noise % np.uint64(self.vocab)).tolist()
         return tokens
 
 
 def _mix(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """32 bits of noise for each pair, with SplitMix64's constants."""
+    """Return 32 bits of noise for each seed and position, with SplitMix64's constants."""
     mixed: NDArray[np.uint64] = seeds * np.uint64(0x9E3779B97F4A7C15) + positions
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -72,7 +64,7 @@ def _mix(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np
 def text_prompts(
     lengths: Sequence[int], shared_prefix: int, encode: Encode, random: np.random.Generator
 ) -> list[list[int]]:
-    """Each is a numbered extract of passages.txt, from a sentence's start, cut to its length."""
+    """Return prompts that are numbered extracts of passages.txt, each cut to its length."""
     text = files(__package__).joinpath("passages.txt").read_text("utf-8")
     sentences = [encode(f" {sentence}") for sentence in re.split(r"(?<=[.?])\s+", text.strip())]
 
@@ -97,7 +89,7 @@ def text_prompts(
 
 
 def estimating_encoder(vocab: int) -> Encode:
-    """Stands in for a tokenizer that is not at hand. Texts that share a prefix share tokens."""
+    """Return a stand-in for a tokenizer. Texts that share a prefix share tokens."""
 
     def encode(text: str) -> list[int]:
         raw = text.encode()

@@ -64,5 +64,5 @@ class WorkloadSettings(Section):
 
     @property
     def closed_loop(self) -> bool:
-        """A request arrives when a client becomes free, and not at a time of its own."""
+        """Whether a request arrives when a client becomes free, and not at a time of its own."""
         return self.concurrency is not None and self.rate is None

@@ -2,11 +2,17 @@ import math
 
 import pytest
 
-from batchline_lab.measure.capacity import HIGHEST, Capacity, Trial, search_capacity
+from batchline_lab.measure.capacity import (
+    HIGHEST,
+    Capacity,
+    ProbeLengths,
+    Trial,
+    probe_lengths,
+    search_capacity,
+)
 from batchline_lab.measure.metrics import Limits, measure
-from batchline_lab.measure.probes import ProbeLengths, probe_lengths
 from batchline_lab.measure.replay import replay
-from batchline_lab.results.cautions import misses_mark
+from batchline_lab.results.answers import misses_mark
 from batchline_lab.results.point_result import PointResult
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings

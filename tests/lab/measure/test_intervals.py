@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from batchline_lab.measure.intervals import run_intervals
+from batchline_lab.measure.intervals import combine, resample_trace, run_intervals
 from batchline_lab.measure.metrics import Limits
-from batchline_lab.measure.over_repeats import combine
-from batchline_lab.measure.resample import resample_trace
 from batchline_lab.workloads.traces import Trace, TraceRequest
 
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from batchline_lab.measure.intervals import combine
 from batchline_lab.measure.metrics import Limits, measure
-from batchline_lab.measure.over_repeats import combine
 from batchline_lab.measure.replay import replay
 from batchline_lab.workloads.build import Item
 from support.fake_executor import fake_engine

@@ -6,10 +6,14 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from batchline_lab.results.plots import facets, plot_heat_maps, plot_throughput_latency
-from batchline_lab.results.plots.facets import Names
-from batchline_lab.results.plots.point_labels import number_points
-from batchline_lab.results.plots.throughput_latency import LATENCIES, roles_of
+from batchline_lab.results.plots.heat_maps import plot_heat_maps
+from batchline_lab.results.plots.panels import Names
+from batchline_lab.results.plots.throughput_latency import (
+    LATENCIES,
+    number_points,
+    plot_throughput_latency,
+    roles_of,
+)
 from batchline_lab.results.point_result import PointResult
 
 FOUR_AXES = {
@@ -114,7 +118,7 @@ def test_a_heat_map_has_a_cell_for_each_point_and_names_its_other_settings():
 
 
 def test_a_huge_grid_keeps_its_best_and_says_what_is_left_out(monkeypatch):
-    monkeypatch.setattr(facets, "MOST_FACETS", 1)
+    monkeypatch.setattr("batchline_lab.results.plots.panels.MAX_FACETS", 1)
     axes = {"seed": range(5), "chunk_size": range(50), "max_num_seqs": range(40)}
     plot = scatter(axes)
     assert "1 of 5 rows" in plot.omission

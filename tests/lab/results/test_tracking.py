@@ -39,7 +39,7 @@ def test_a_wandb_failure_loses_nothing_and_is_made_up_on_resume(tmp_path, capsys
     assert len(first["steps"]["running"]) == first["summary"]["steps"]
     assert [len(run["rows"]) for run in sweeps] == [2]
 
-    monkeypatch.setattr(publish, "MOST_RECORD_BYTES", 100)
+    monkeypatch.setattr(publish, "MAX_RECORD_BYTES", 100)
     assert sweep(tmp_path, *overrides[:-1], "block_size=8") == 0  # another table
     assert [file.name for file in sweeps[1]["files"]] == [
         "results.csv",

@@ -13,7 +13,7 @@ import torch
 from batchline.spec.files import ModelFiles
 from batchline_lab import compare, report
 from batchline_lab.simulation import hardware
-from batchline_lab.sweep import identity, launch, machine, publish, resume
+from batchline_lab.sweep import identity, launch, publish, resume
 from support.sweeps import QUIET, ROOT, SIMULATED, column, sweep, table
 
 REUSED = "from an earlier run"
@@ -208,8 +208,8 @@ def test_each_change_to_the_machine_or_the_environment(run, real, monkeypatch):
             "thread count",
             lambda: monkeypatch.setattr(torch, "get_num_threads", lambda: threads + 1),
         ),
-        ("cores", lambda: monkeypatch.setattr(machine, "usable_cores", lambda: [0, 5, 9])),
-        ("the machine", lambda: monkeypatch.setattr(machine.platform, "node", lambda: "another")),
+        ("cores", lambda: monkeypatch.setattr(identity, "usable_cores", lambda: [0, 5, 9])),
+        ("the machine", lambda: monkeypatch.setattr(identity.platform, "node", lambda: "another")),
     ]
     run(*SIMULATED, *TINY)
     run(*real)
@@ -299,5 +299,5 @@ def test_batchlines_own_code_and_libraries(tmp_path):
     assert run("policy=mine.py:Mine,continuous").count("tok/s, simulated") == 2
     write(site / "numpy-0.1.dist-info/METADATA", "Name: numpy\nVersion: 0.1")
     assert "since Batchline's code and numpy changed" in run()
-    write(site / "batchline_lab/results/plots/style.py", "# another style")
+    write(site / "batchline_lab/results/plots/panels.py", "# another style")
     assert REUSED in run()

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import time
 
@@ -45,10 +46,17 @@ def test_ctrl_c_while_plotting_is_no_traceback(tmp_path, monkeypatch, capsys):
     assert len(table(tmp_path)) == 4
 
 
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    assert sweep(folder, *GRID[:-1]) == 0
+    return folder
+
+
 @pytest.mark.parametrize("name", ["requests.csv", "steps.npz", "slots.npz"])
 @pytest.mark.parametrize("kept", [None, 0.0, 0.5, 0.97])
-def test_a_cut_or_lost_file_is_made_again(tmp_path, name, kept):
-    assert sweep(tmp_path, *GRID[:-1]) == 0
+def test_a_cut_or_lost_file_is_made_again(finished, tmp_path, capsys, name, kept):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     (path,) = tmp_path.glob(f"points/*/{name}")
     whole = path.read_bytes()
     path.unlink()
@@ -56,6 +64,7 @@ def test_a_cut_or_lost_file_is_made_again(tmp_path, name, kept):
         path.write_bytes(whole[: int(kept * len(whole))])
     assert sweep(tmp_path, *GRID[:-1]) == 0
     assert len(path.read_bytes()) == len(whole)
+    assert "its records are damaged" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

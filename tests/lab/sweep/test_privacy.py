@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from batchline_lab.results.failures import without_quoted_content
+from batchline_lab.results.migrations import without_quoted_content
 from support.sweeps import COMMAND, QUIET, SIMULATED, column, sweep
 
 SECRET = "my PRIVATE rash"

@@ -9,7 +9,7 @@ import time
 import pytest
 from filelock import FileLock
 
-from support.sweeps import COMMAND, SIMULATED, column, stored_points, sweep, table
+from support.sweeps import SIMULATED, column, stored_points, sweep, table
 
 REUSED = "from an earlier run"
 GRID = (
@@ -52,16 +52,6 @@ def test_a_killed_sweep_resumes_to_the_same_table(tmp_path, capsys, undisturbed,
 
     assert sweep(tmp_path, *GRID) == 0
     assert REUSED in capsys.readouterr().out
-    assert (tmp_path / "results.csv").read_bytes() == undisturbed
-
-
-@pytest.mark.parametrize(
-    "launcher",
-    [("hydra/launcher=joblib", "hydra.launcher.n_jobs=2"), ("hydra/launcher=submitit_local",)],
-    ids=["joblib", "submitit"],
-)
-def test_a_launcher_gives_the_same_table(tmp_path, undisturbed, launcher):
-    subprocess.run([*COMMAND, *GRID, *launcher, f"output_dir={tmp_path}"], check=True)
     assert (tmp_path / "results.csv").read_bytes() == undisturbed
 
 

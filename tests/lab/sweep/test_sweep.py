@@ -89,6 +89,12 @@ def test_bad_input_gets_one_message_that_names_it(tmp_path, capsys, overrides, n
     assert "Traceback" not in error
 
 
+def test_a_repeated_value_is_two_points_each_with_its_own_number(tmp_path, capsys):
+    assert sweep(tmp_path, *SIMULATED, "workload.num_requests=2", "block_size=8,8,16") == 0
+    assert column(tmp_path, "block_size") == ["8", "8", "16"]
+    assert "[2/3] block_size=8:" in capsys.readouterr().out
+
+
 def test_a_studys_own_grid_counts_towards_the_limit(tmp_path, capsys):
     assert sweep(tmp_path, "study=default", "executor=sim", "seed=range(0,1251)") == 2
     assert "at most 10,000 points; narrow seed" in capsys.readouterr().err

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from batchline_lab.measure.resample import resample_trace
-from batchline_lab.workloads.build import build_workload
+from batchline_lab.measure.intervals import resample_trace
+from batchline_lab.workloads.build import build_workload, find_tick, spread_ticks
 from batchline_lab.workloads.settings import WorkloadSettings
-from batchline_lab.workloads.ticks import find_tick, spread_ticks
 from batchline_lab.workloads.traces import Trace, TraceRequest
 
 

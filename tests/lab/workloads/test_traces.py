@@ -10,7 +10,7 @@ import pytest
 from batchline.checks import SettingError
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
-from batchline_lab.workloads.traces import json_rows, read_trace, source, table
+from batchline_lab.workloads.traces import read_trace, table
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 ROWS = [
@@ -269,7 +269,7 @@ def test_whatever_python_writes_in_another_json_column_is_ignored(read, write, o
 
 @pytest.mark.parametrize("part_size", range(1, 9))
 def test_a_long_line_may_be_cut_anywhere(read, monkeypatch, part_size):
-    monkeypatch.setattr(json_rows, "PART_CHARACTERS", part_size)
+    monkeypatch.setattr("batchline_lab.workloads.traces.rows.PART_CHARACTERS", part_size)
     prompts = ['"} NaN \\', "\\", "}"]
     trace = read(as_list([{"prompt": prompt, "score": math.nan} for prompt in prompts]))
     assert [request.prompt for request in trace.requests] == prompts
@@ -412,13 +412,13 @@ def test_the_limit_on_requests(read, monkeypatch):
 
 @pytest.mark.parametrize("opening", [HEADER, JSONL, "[{"], ids=["CSV", "JSONL", "list"])
 def test_a_flood_of_empty_lines_meets_the_limit_on_text(read, monkeypatch, opening):
-    monkeypatch.setattr(source, "MAX_CHARACTERS", 10_000)
+    monkeypatch.setattr("batchline_lab.workloads.traces.rows.MAX_CHARACTERS", 10_000)
     with pytest.raises(SettingError, match="1 GiB"):
         read(gzip.compress(opening.encode() + b"\n" * 1000))
 
 
 def test_the_limit_on_one_item_of_a_list(read, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr("batchline_lab.workloads.traces.rows.MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(SettingError, match=r"line 5: .*over 100 characters"):
         read(as_indented_list([{"prompt": "short"}, {"prompt": "long" * 25}]))
 

@@ -12,32 +12,28 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 
-from batchline_lab.results.answers import CONDITIONS
-from batchline_lab.results.axes import group_of
-from batchline_lab.results.cautions import misses_key
-from batchline_lab.results.numbers import figure_text
-from batchline_lab.results.plots.facets import (
-    Names,
-    facets_of,
-    level_of,
-    levels_of,
-    scope_of_best,
-    standing,
-)
-from batchline_lab.results.plots.style import (
+from batchline_lab.results.answers import CONDITIONS, misses_key
+from batchline_lab.results.plots.panels import (
     DPI,
-    WIDEST_LINEAR_RATIO,
+    Names,
     Plot,
     caption,
+    facets_of,
+    gain_of,
+    level_of,
+    levels_of,
     literal,
+    needs_log_scale,
+    scope_of_best,
+    standing,
     wrapped,
 )
-from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.shown import LABELS, gain_of, interval_text
+from batchline_lab.results.point_result import LABELS, PointResult, figure_text, interval_text
+from batchline_lab.results.record import group_of
 
-MOST_ACROSS = 8
-MOST_DOWN = 12
-MOST_CELLS = 400  # for each metric: their text is slow to draw
+MAX_ACROSS = 8
+MAX_DOWN = 12
+MAX_CELLS = 400  # for each metric: their text is slow to draw
 # In inches.
 CELL_WIDTH = 0.95
 CELL_HEIGHT = 0.42
@@ -51,24 +47,22 @@ class Side:
     labels: list[str]
     total: int  # of levels, before the limit
 
-    def place(self, result: PointResult) -> int | None:
-        level = level_of(result, self.axis)
-        return self.levels.index(level) if level in self.levels else None
-
 
 def plot_heat_maps(results: Sequence[PointResult], axes: Sequence[str]) -> Plot:
     gain = gain_of(results)
     names = Names(results, axes)
     longer, shorter = _mapped_axes(results, axes)
     best = max(results, key=lambda result: standing(result, gain))
-    down = _side(results, longer, names, best, most=MOST_DOWN)
-    across = _side(results, shorter, names, best, most=MOST_ACROSS)
+    down = _side(results, longer, names, best, max_levels=MAX_DOWN)
+    across = _side(results, shorter, names, best, max_levels=MAX_ACROSS)
     mapped = [
-        result for result in results if None not in (down.place(result), across.place(result))
+        result
+        for result in results
+        if all(level_of(result, side.axis) in side.levels for side in (down, across))
     ]
     titled = [axis for axis in axes if axis not in (longer, shorter)]
-    room = MOST_CELLS // (len(down.levels) * len(across.levels))
-    facets = facets_of(mapped, titled, gain, room)
+    max_facets = MAX_CELLS // (len(down.levels) * len(across.levels))
+    facets = facets_of(mapped, titled, gain, max_facets)
     omissions = [
         f"only {len(side.levels)} of {side.total:,} values of {side.axis} are drawn"
         for side in (down, across)
@@ -99,7 +93,7 @@ def plot_heat_maps(results: Sequence[PointResult], axes: Sequence[str]) -> Plot:
 
 
 def _mapped_axes(results: Sequence[PointResult], axes: Sequence[str]) -> tuple[str, str]:
-    """The two with the most values, which leaves the fewest rows. Conditions give way in a tie."""
+    """Choose the two axes with the most values, for the fewest rows. Conditions lose a tie."""
 
     def claim(axis: str) -> tuple[int, bool]:
         return len(levels_of(results, axis)), group_of(axis) not in CONDITIONS
@@ -109,23 +103,21 @@ def _mapped_axes(results: Sequence[PointResult], axes: Sequence[str]) -> tuple[s
 
 
 def _side(
-    results: Sequence[PointResult], axis: str, names: Names, best: PointResult, most: int
+    results: Sequence[PointResult], axis: str, names: Names, best: PointResult, max_levels: int
 ) -> Side:
-    """Of too many values, those around the best point's."""
+    """Return a map's side. If the axis has too many values, it keeps those around the best's."""
     levels = levels_of(results, axis)
-    centred = levels.index(level_of(best, axis)) - most // 2
-    first = max(0, min(centred, len(levels) - most))
-    kept = levels[first : first + most]
+    centred = levels.index(level_of(best, axis)) - max_levels // 2
+    first = max(0, min(centred, len(levels) - max_levels))
+    kept = levels[first : first + max_levels]
     labels = [names.level(axis, level) for level in kept]
     return Side(axis=axis, levels=kept, labels=labels, total=len(levels))
 
 
 def _scale(results: Sequence[PointResult], metric: str) -> Normalize:
     values = [result.figure(metric) for result in results]
-    least = min(values)
-    most = max(values)
-    kind = LogNorm if 0 < WIDEST_LINEAR_RATIO * least < most else Normalize
-    return kind(least, most)
+    kind = LogNorm if needs_log_scale(values) else Normalize
+    return kind(min(values), max(values))
 
 
 def _draw_map(

@@ -10,41 +10,49 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import Bbox
 
-from batchline_lab.results.answers import CONDITIONS
-from batchline_lab.results.axes import group_of
-from batchline_lab.results.cautions import misses_key
-from batchline_lab.results.plots.facets import (
-    Names,
-    facets_of,
-    level_of,
-    levels_of,
-    scope_of_best,
-    split,
-    standing,
-)
-from batchline_lab.results.plots.point_labels import number_points
-from batchline_lab.results.plots.style import (
+from batchline_lab.results.answers import CONDITIONS, misses_key
+from batchline_lab.results.plots.panels import (
     DPI,
     PALETTE,
-    WIDEST_LINEAR_RATIO,
+    Names,
     Plot,
     caption,
     colour_of,
+    facets_of,
+    gain_of,
+    level_of,
+    levels_of,
+    needs_log_scale,
+    scope_of_best,
+    split,
+    standing,
     wrapped,
 )
-from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.shown import LABELS, gain_of
+from batchline_lab.results.point_result import LABELS, PointResult
+from batchline_lab.results.record import group_of
 
 LATENCIES = ("p99_ttft_ms", "p99_itl_ms", "p99_e2el_ms")
 LOADS = ("workload.rate", "workload.concurrency", "workload.time_scale")
-MOST_IN_PANEL = 20
-MOST_IN_KEY_LINE = 64
-ROOM_FOR_BARS = 2  # as a factor of the point's own value
+MAX_IN_PANEL = 20
+MAX_IN_KEY_LINE = 64
+MAX_BAR_REACH = 2  # as a factor of the point's own value
+
+FONT_SIZE = 8
+# Lengths are in points, of 1/72 inch.
+CHARACTER_WIDTH = 5.3
+LABEL_HEIGHT = 9.5
+MARKER_RADIUS = 3.5
+DISTANCES = (11, 19, 28, 40, 56, 75, 100)
+ANGLES = np.radians([45, 135, -45, -135, 0, 180, 90, -90, 22, 158, -22, -158, 68, 112, -68, -112])
+MAX_IN_LABEL = 4  # numbers in a line
+LEADER = {"arrowstyle": "-", "color": "0.2", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 3}
+BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0}
 
 
 class Roles(NamedTuple):
-    """Each swept setting is in a row's title or in its key."""
+    """Where each swept setting is shown: in a row's title, or in its key."""
 
     titled: list[str]
     keyed: list[str]
@@ -71,8 +79,8 @@ def plot_throughput_latency(
     facets = facets_of(results, roles.titled, gain)
     rows = [_chosen(group, gain) for group in facets.groups]
     omissions = [facets.omission()]
-    if any(len(group) > MOST_IN_PANEL for group in facets.groups):
-        omissions.append(f"a row draws only {MOST_IN_PANEL} points: its front, then the highest")
+    if any(len(group) > MAX_IN_PANEL for group in facets.groups):
+        omissions.append(f"a row draws only {MAX_IN_PANEL} points: its front, then the highest")
     omission = "; ".join(filter(None, omissions)) or None
 
     keys = [[_key_entry(result, encoding) for result in row] for row in rows]
@@ -117,7 +125,7 @@ def roles_of(results: Sequence[PointResult], axes: Sequence[str]) -> Roles:
 
 
 def _colours(results: Sequence[PointResult], roles: Roles) -> dict[str, str]:
-    """By policy where it is swept, or else by the key's setting with the most values."""
+    """Colour the points by policy if it is swept, or else by the key's setting with most values."""
     candidates = [axis for axis in roles.keyed if axis != roles.load]
     axis = max(candidates, key=lambda axis: len(levels_of(results, axis)), default=None)
     if axis is None or "policy" in roles.keyed:
@@ -127,7 +135,7 @@ def _colours(results: Sequence[PointResult], roles: Roles) -> dict[str, str]:
 
 
 def _chosen(group: Sequence[PointResult], gain: str) -> list[PointResult]:
-    """As many as a key can name, in the grid's order."""
+    """Choose as many points as a key can name, and return them in the grid's order."""
     fronts = {result.point for latency in LATENCIES for result in _front(group, latency, gain)}
 
     def priority(index: int) -> tuple[object, ...]:
@@ -135,11 +143,11 @@ def _chosen(group: Sequence[PointResult], gain: str) -> list[PointResult]:
         return result.best, result.point in fronts, standing(result, gain)
 
     ranked = sorted(range(len(group)), key=priority, reverse=True)
-    return [group[index] for index in sorted(ranked[:MOST_IN_PANEL])]
+    return [group[index] for index in sorted(ranked[:MAX_IN_PANEL])]
 
 
 def _front(row: Sequence[PointResult], latency: str, gain: str) -> list[PointResult]:
-    """By latency, each point that gains more than every quicker one."""
+    """Return the Pareto front by latency: each point that gains more than every quicker one."""
     front: list[PointResult] = []
     for result in sorted(row, key=lambda each: (each.figure(latency), -each.figure(gain))):
         if not front or result.figure(gain) > front[-1].figure(gain):
@@ -187,13 +195,13 @@ def _draw_point(panel: Axes, result: PointResult, latency: str, encoding: Encodi
     panel.add_line(marker)
     # An interval may be endless, and should not squeeze the points into a corner.
     for x_end in result.interval(latency) or ():
-        panel.update_datalim([(np.clip(x_end, x / ROOM_FOR_BARS, x * ROOM_FOR_BARS), y)])
+        panel.update_datalim([(np.clip(x_end, x / MAX_BAR_REACH, x * MAX_BAR_REACH), y)])
     for y_end in result.interval(encoding.gain) or ():
-        panel.update_datalim([(x, np.clip(y_end, y / ROOM_FOR_BARS, y * ROOM_FOR_BARS))])
+        panel.update_datalim([(x, np.clip(y_end, y / MAX_BAR_REACH, y * MAX_BAR_REACH))])
 
 
 def _annotate(panel: Axes, row: Sequence[PointResult], latency: str, encoding: Encoding) -> None:
-    """Intervals and numbers, once the limits are fixed."""
+    """Draw the intervals and the points' numbers, once the panel's limits are fixed."""
     panel.set_autoscale_on(False)
     places = {}
     for result in row:
@@ -230,7 +238,7 @@ def _marker(result: PointResult, encoding: Encoding) -> Line2D:
 def _key_entry(result: PointResult, encoding: Encoding) -> str:
     settings = encoding.names.describe(result, encoding.roles.keyed) or "the only point"
     bound = " (upper bound)" if result.capacity_is_upper_bound else ""
-    return wrapped(f"{encoding.numbers[result.point]}: {settings}{bound}", width=MOST_IN_KEY_LINE)
+    return wrapped(f"{encoding.numbers[result.point]}: {settings}{bound}", width=MAX_IN_KEY_LINE)
 
 
 def _draw_key(
@@ -254,7 +262,7 @@ def _draw_key(
 
 
 def _scale(panel: Axes, latencies: Sequence[float]) -> None:
-    if 0 < WIDEST_LINEAR_RATIO * min(latencies) < max(latencies):
+    if needs_log_scale(latencies):
         panel.set_xscale("log")
         panel.xaxis.set_major_locator(LogLocator(numticks=6))
         panel.xaxis.set_minor_formatter(NullFormatter())
@@ -276,3 +284,58 @@ def _explanation(drawn: Sequence[PointResult], encoding: Encoding) -> str:
         f"lines: along {encoding.roles.load}": encoding.roles.load is not None,
     }
     return "; ".join(part for part, applies in parts.items() if applies)
+
+
+def number_points(panel: Axes, points: Mapping[int, tuple[float, float]]) -> None:
+    """Number the points of a finished layout, so that no label covers another label or a point.
+
+    Points that coincide share a label, as in "7, 8".
+    """
+    per_pixel = 72 / panel.figure.dpi
+    numbers = np.array(list(points))
+    places = panel.transData.transform(list(points.values())) * per_pixel
+    frame = Bbox(panel.get_window_extent().get_points() * per_pixel)
+    taken = [Bbox([place - MARKER_RADIUS, place + MARKER_RADIUS]) for place in places]
+
+    unlabelled = np.ones(len(points), bool)
+    for index, point in enumerate(points.values()):
+        if not unlabelled[index]:
+            continue
+        coincide = unlabelled & (np.hypot(*(places - places[index]).T) < MARKER_RADIUS)
+        unlabelled &= ~coincide
+        members = [str(number) for number in numbers[coincide]]
+        lines = [
+            ", ".join(members[first : first + MAX_IN_LABEL])
+            for first in range(0, len(members), MAX_IN_LABEL)
+        ]
+        width = CHARACTER_WIDTH * max(map(len, lines))
+        height = LABEL_HEIGHT * len(lines)
+        if box := _free_box(places[index], width, height, frame, taken):
+            taken.append(box.padded(CHARACTER_WIDTH, 0))  # or "6" beside "2" reads as 62
+            panel.annotate(
+                "\n".join(lines),
+                xy=point,
+                xytext=tuple(box.get_points().mean(axis=0) - places[index]),
+                textcoords="offset points",
+                ha="center",
+                va="center",
+                fontsize=FONT_SIZE,
+                arrowprops=LEADER,
+                bbox=BACKING,
+            )
+
+
+def _free_box(
+    place: np.ndarray, width: float, height: float, frame: Bbox, taken: list[Bbox]
+) -> Bbox | None:
+    """Return the nearest box for a label that lies inside the frame and overlaps nothing."""
+    half = np.array([width, height]) / 2
+    for distance in DISTANCES:
+        for angle in ANGLES:
+            direction = np.array([np.cos(angle), np.sin(angle)])
+            centre = place + direction * distance + direction / abs(direction).max() * half
+            box = Bbox([centre - half, centre + half])
+            inside = frame.contains(*box.min) and frame.contains(*box.max)
+            if inside and not box.count_overlaps(taken):
+                return box
+    return None

@@ -4,11 +4,15 @@ A row with a valid time and lengths is a request. Any other row stops the run, b
 empty rows and a labelled last total. What has two readings is refused, with the setting for it.
 """
 
-from itertools import chain, islice, repeat
+import math
+import re
+from collections import defaultdict
+from itertools import accumulate, chain, islice, pairwise, repeat
 from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
-from batchline_lab.workloads.settings import MAX_REQUESTS, ColumnNames
+from batchline_lab.workloads.settings import MAX_REQUESTS, NO_COLUMN, ColumnNames
 from batchline_lab.workloads.traces.columns import (
     Format,
     choose_columns,
@@ -17,21 +21,57 @@ from batchline_lab.workloads.traces.columns import (
     refuse_latencies,
     refuse_what_may_be_missed,
 )
-from batchline_lab.workloads.traces.csv_rows import read_csv_rows
-from batchline_lab.workloads.traces.hashes import Hashes, read_hashes, tokens_per_hash
-from batchline_lab.workloads.traces.json_rows import json_titles, read_json_rows
-from batchline_lab.workloads.traces.numbers import Notation, read_counts, read_numbers
-from batchline_lab.workloads.traces.prompts import first_exchange, read_prompts
-from batchline_lab.workloads.traces.sessions import group_sessions, join_turns, refuse_whole_prompts
-from batchline_lab.workloads.traces.source import TraceError, open_source
-from batchline_lab.workloads.traces.table import ABSENT, Column, Table
-from batchline_lab.workloads.traces.times import Clock, Times, read_times
-from batchline_lab.workloads.traces.totals import ends_in_a_total, row_like_a_total
-from batchline_lab.workloads.traces.trace import Trace, TraceRequest
-
-__all__ = ["Trace", "TraceRequest", "read_trace"]
+from batchline_lab.workloads.traces.prompts import (
+    Hashes,
+    first_exchange,
+    read_hashes,
+    read_prompts,
+    tokens_per_hash,
+)
+from batchline_lab.workloads.traces.rows import (
+    TraceError,
+    json_titles,
+    open_source,
+    read_csv_rows,
+    read_json_rows,
+)
+from batchline_lab.workloads.traces.table import ABSENT, BLANK, Column, Table
+from batchline_lab.workloads.traces.values import (
+    Clock,
+    Notation,
+    Times,
+    read_counts,
+    read_numbers,
+    read_times,
+)
 
 MAX_LISTED = 12
+
+LABEL = re.compile(r"\W{0,9}((grand )?totals?\b.{0,30}|sum\W{0,9})", re.IGNORECASE)
+MIN_ROWS_SUMMED = 2  # a single row may simply have been repeated
+
+
+class TraceRequest(NamedTuple):
+    time: float | None  # in seconds; a later turn has its session's
+    input_len: int
+    output_len: int | None  # None where the trace does not say
+    hashes: tuple[int, ...] = ()
+    prompt: str | tuple[int, ...] | None = None
+    reply: str | None = None  # its token count is the output length
+    # For a later turn of the request before: the wait after that one's answer.
+    # Its length, hashes and prompt are then only what it adds.
+    think_s: float | None = None
+    after_s: float = 0.0  # a later turn is not sent sooner than this after its session's first
+
+
+class Trace(NamedTuple):
+    format: str
+    requests: list[TraceRequest]  # in order of time, which starts at 0, or is None throughout
+    hash_tokens: int
+    account: tuple[str, ...] = ()  # of how the file was understood; it quotes nothing from it
+
+    def has_text(self) -> bool:
+        return any(isinstance(request.prompt, str) for request in self.requests)
 
 
 def read_trace(
@@ -77,7 +117,7 @@ class _Reading:
             self._table = table = Table(islice(islice(rows, skip, None), num_requests), mapping)
             self._notation = Notation(source.delimiter, decimal)
             self._used = choose_columns(table, mapping) if table.lines else {}
-            is_total = ends_in_a_total(table, self._used, self._notation, is_whole=not skip)
+            is_total = _ends_in_a_total(table, self._used, self._notation, is_whole=not skip)
             if is_total and next(rows, None) is None:
                 self._remarks.append(f"Line {table.lines.pop():,} is a total, and was skipped.")
                 for column in self._used.values():
@@ -117,10 +157,10 @@ class _Reading:
         return Trace(trace_format.name, requests, hash_tokens, self._account(times, unused))
 
     def _sessions(self, trace_format: Format) -> list[list[int]]:
-        """Only aiperf's rows add to their session. Other formats' hold their whole prompts."""
+        """Return each session's rows if they add to its prompt, as only aiperf's do by default."""
         column = self._used.get("session")
         if column and (column.is_stated or trace_format.name == "aiperf"):
-            sessions = group_sessions(column)
+            sessions = _group_sessions(column)
             if len(sessions) < len(column.cells):
                 return sessions
         self._used.pop("session", None)
@@ -150,7 +190,7 @@ class _Reading:
         return counts
 
     def _requests(self, seconds: list[float | None]) -> list[TraceRequest]:
-        """Return one for each row, in file order."""
+        """Return a request for each row, in file order."""
         used = self._used
         inputs = self._lengths("input_len")
         outputs = self._lengths("output_len")
@@ -170,7 +210,7 @@ class _Reading:
                 f"{lacking:,} requests state no output length, and get workload.output_len."
             )
         lengths = [length or 0 for length in inputs]
-        if row_of_sums := row_like_a_total(lengths, outputs):
+        if row_of_sums := _row_like_a_total(lengths, outputs):
             self._remarks.append(
                 f"Line {self._table.lines[row_of_sums]:,} was read as a request, though its "
                 "lengths are the sums of those above it. Remove it if it is a total."
@@ -211,7 +251,7 @@ class _Reading:
     ) -> list[TraceRequest]:
         column = self._used["session"]
         if not column.is_stated:
-            refuse_whole_prompts(column, sessions, requests, has_dates)
+            _refuse_whole_prompts(column, sessions, requests, has_dates)
         delays: list[float | None] = [None] * len(requests)
         if "delay" in self._used:
             delays = read_numbers(self._used["delay"], self._notation)
@@ -219,7 +259,7 @@ class _Reading:
             f"{len(requests) - len(sessions):,} rows are later turns, which add to their session's "
             "prompts and answers so far; workload.columns.session=none reads each row alone."
         )
-        return join_turns(sessions, requests, delays)
+        return _join_turns(sessions, requests, delays)
 
     def _account(self, times: Times, unused: list[Column]) -> tuple[str, ...]:
         used = [
@@ -231,3 +271,91 @@ class _Reading:
             numbers = ", ".join(str(column.number) for column in unused[:MAX_LISTED])
             sentence += f" Not used: {numbers}{' and more' if len(unused) > MAX_LISTED else ''}."
         return (sentence, *self._remarks)
+
+
+def _group_sessions(column: Column) -> list[list[int]]:
+    """Return each session's rows. A row without an id is a session of its own."""
+    sessions: dict[str | int, list[int]] = defaultdict(list)
+    for row, cell in enumerate(column.cells):
+        sessions[row if cell in BLANK else str(cell)].append(row)
+    return list(sessions.values())
+
+
+def _refuse_whole_prompts(
+    column: Column, sessions: list[list[int]], requests: list[TraceRequest], has_dates: bool
+) -> None:
+    """Refuse sessions whose rows may hold whole prompts, as in logs that use aiperf's keys."""
+    pairs = [(requests[one], requests[two]) for rows in sessions for one, two in pairwise(rows)]
+    repeats_a_prefix = any(one.hashes and one.hashes[:1] == two.hashes[:1] for one, two in pairs)
+    holds_the_history = all(
+        two.time is not None and two.input_len >= one.input_len + (one.output_len or 0) > 0
+        for one, two in pairs
+    )
+    if has_dates or repeats_a_prefix or holds_the_history:
+        raise column.error(
+            f"ambiguous: set workload.columns.session={column.number} if a session's later rows "
+            f"hold only new tokens, or workload.columns.session={NO_COLUMN} if whole prompts"
+        )
+
+
+def _join_turns(
+    sessions: list[list[int]], requests: list[TraceRequest], delays_ms: list[float | None]
+) -> list[TraceRequest]:
+    # aiperf's delay comes before its turn. GenAI-Perf's comes after, so no last turn has one.
+    is_after = all(delays_ms[rows[-1]] is None for rows in sessions) and any(
+        delays_ms[rows[0]] is not None for rows in sessions
+    )
+    turns = []
+    for rows in sessions:
+        if all(requests[row].time is not None for row in rows):
+            rows.sort(key=lambda row: requests[row].time or 0.0)
+        first = requests[rows[0]]
+        turns.append(first)
+        for before, row in pairwise(rows):
+            turn = requests[row]
+            think_s = max(0.0, delays_ms[before if is_after else row] or 0.0) / 1000
+            after_s = 0.0
+            if turn.time is not None and first.time is not None:
+                after_s = max(0.0, round(turn.time - first.time, 6))
+            turns.append(turn._replace(time=first.time, think_s=think_s, after_s=after_s))
+    return turns
+
+
+def _ends_in_a_total(
+    table: Table, columns: dict[str, Column], notation: Notation, is_whole: bool
+) -> bool:
+    """Return whether the last row is a total. Its label may be a name, so it must hold sums too.
+
+    The sums can be checked exactly only if the table `is_whole`, with no rows skipped.
+    """
+    if not any(map(_is_label, table.last_row)):
+        return False
+    time = columns.get("time")
+    lengths = [columns[field] for field in ("input_len", "output_len") if field in columns]
+    if any(_is_label(column.cells[-1]) for column in (time, *lengths) if column):
+        return True
+    has_a_time = time is not None and bool(re.search(r"\d", str(time.cells[-1])))
+    if (has_a_time or not time) and len(table.lines) <= MIN_ROWS_SUMMED:
+        return False
+    if time and has_a_time and (":" in str(time.cells[-1]) or not is_whole):
+        return False
+    matches = []
+    for column in [*lengths, time] if time and has_a_time else lengths:
+        *above, last = read_numbers(column, notation, whole=column is not time)
+        if last is not None:
+            total = sum(filter(None, above))
+            matches.append(math.isclose(last, total) or (last > total and not is_whole))
+    return all(matches) and bool(matches or time)
+
+
+def _row_like_a_total(inputs: list[int], outputs: list[int | None]) -> int | None:
+    """Return the first row whose lengths are the sums of all those above it."""
+    for row, above in enumerate(accumulate(inputs[:-1]), start=1):
+        is_sum = inputs[row] == above > 0 and row >= MIN_ROWS_SUMMED
+        if is_sum and (outputs[row] or 0) == sum(filter(None, outputs[:row])):
+            return row
+    return None
+
+
+def _is_label(cell: object) -> bool:
+    return isinstance(cell, str) and bool(LABEL.fullmatch(cell))

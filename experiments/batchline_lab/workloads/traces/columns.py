@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from batchline_lab.workloads.settings import NO_COLUMN, ColumnNames
 from batchline_lab.workloads.traces.names import OUT, Rank, normalise, words_of
-from batchline_lab.workloads.traces.numbers import is_rising
-from batchline_lab.workloads.traces.source import TraceError
+from batchline_lab.workloads.traces.rows import TraceError
 from batchline_lab.workloads.traces.table import ABSENT, Column, Table
-from batchline_lab.workloads.traces.times import holds_moments
+from batchline_lab.workloads.traces.values import holds_moments, is_rising
 
 MIN_RISING = 10  # latencies do not rise so many times in a row
 # These are searched for in the words of an unused column's name, with spaces between them.
@@ -76,7 +75,7 @@ def choose_columns(table: Table, mapping: ColumnNames) -> dict[str, Column]:
 
 
 def _best(field: str, candidates: list[tuple[Rank, Column]]) -> Column:
-    """JSON records may spell a field differently, so the others fill the best one's gaps."""
+    """Choose a field's best column, and fill its gaps from JSON keys with other spellings."""
     (best_rank, best), *others = sorted(candidates, key=lambda candidate: candidate[0])
     for rank, other in others:
         pairs = list(zip(best.cells, other.cells, strict=True))
@@ -109,7 +108,7 @@ def _doubt_about(column: Column, field: str, reading: str) -> TraceError:
 def refuse_what_may_be_missed(
     unused: list[Column], used: dict[str, Column], mapping: ColumnNames
 ) -> None:
-    """Without it, requests would arrive at once, at their latencies, or with a default length."""
+    """Refuse an unused column that may hold the arrival times or the output lengths."""
     time = used.get("time")
     lacks_time = time is None and mapping.time is None
     lacks_output = not used.keys() & {"output_len", "conversation"} and mapping.output_len is None
@@ -131,13 +130,13 @@ def refuse_what_may_be_missed(
 
 
 def _may_hold_latencies(time: Column) -> bool:
-    """Beside a column of dates, plain numbers under `time` or `timestamp` are in doubt."""
+    """Return whether the time column has plain numbers under a name like `time` or `timestamp`."""
     is_vague = time.meaning == ("time", Rank.VAGUE) or normalise(time.name) == "timestamp"
     return is_vague and not time.is_stated and not holds_moments(time)
 
 
 def refuse_latencies(time: Column, seconds: list[float | None], is_unit_set: bool) -> None:
-    """Numbers under a vague name are arrivals only if they rise, and hardly by chance."""
+    """Refuse numbers under a vague name as arrivals, unless they rise, and hardly by chance."""
     if time.meaning != ("time", Rank.VAGUE) or holds_moments(time):
         return
     starts_at_zero = not str(time.cells[0]).strip(" 0.,")

@@ -85,7 +85,7 @@ def words_of(name: str) -> list[str]:
 
 
 def split_unit(name: str) -> tuple[str, str | None]:
-    """`Arrival time (ms, UTC)` gives `arrivaltime` and `ms`."""
+    """Split a name from its unit: `Arrival time (ms, UTC)` gives `arrivaltime` and `ms`."""
     words = [word for word in words_of(name) if word not in QUALIFIERS]
     if len(words) > 1 and words[-1] in UNIT_OF:
         return "".join(words[:-1]), UNIT_OF[words[-1]]
@@ -95,7 +95,7 @@ def split_unit(name: str) -> tuple[str, str | None]:
 
 
 def meaning_of(name: str, number: int, mapping: ColumnNames) -> Meaning | None:
-    """The user's choice for a field, by name or by number, rules out all others."""
+    """Return what a column holds. The user's choice of column for a field rules out all others."""
     stated = mapping.stated()
     for field, wanted in stated.items():
         is_named = wanted == name or normalise(str(wanted)) == normalise(name) != ""
@@ -125,7 +125,7 @@ def _by_name(name: str) -> Meaning | None:
 
 
 def _by_last_key(name: str) -> Meaning | None:
-    """`usage.prompt_tokens` is the request's, but `user.created_at` and `response.text` are not."""
+    """Read a nested key. `usage.prompt_tokens` is the request's, but `user.created_at` is not."""
     parent, _, key = name.rpartition(".")
     meaning = _by_name(key) if parent else None
     if meaning and (meaning.field in ("input_len", "output_len") or parent in REQUEST_BODIES):

@@ -1,14 +1,19 @@
-"""Reads prompts and conversations. Exports often mask or cut a prompt, and keep its length."""
+"""Reads prompts, conversations and the hashes of prompts' blocks.
+
+Exports often mask or cut a prompt, and keep its length.
+"""
 
 import json
+import math
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import count, pairwise
 
 from batchline_lab.workloads.traces.names import normalise
-from batchline_lab.workloads.traces.numbers import parse_ids
 from batchline_lab.workloads.traces.table import ABSENT, Column
+from batchline_lab.workloads.traces.values import parse_ids
 
 MASKED = "redacted|masked|omitted|removed|deleted|hidden|scrubbed|anonymi[sz]ed|withheld|private"
 PLACEHOLDER = re.compile(
@@ -26,6 +31,12 @@ SPECIAL_TOKENS = 2  # that a list of ids may lack
 ASKERS = ("human", "user")
 
 Prompt = str | tuple[int, ...] | None
+
+SIZES = [2**power for power in range(15)]
+MIN_SHARE = 0.9  # of rows that a size must fit
+DISTINCT_SEEDS = 2**63  # that SyntheticPrompt tells apart
+
+Hashes = tuple[int, ...]
 
 
 def read_prompts(
@@ -105,9 +116,9 @@ def _fits(prompt: Prompt, stated: int) -> bool:
     if _is_placeholder(prompt):
         return False
     size = len(prompt.encode())
-    fewest = size / MAX_BYTES_PER_TOKEN - TEMPLATE_TOKENS
-    most = size / MIN_BYTES_PER_TOKEN + TEMPLATE_TOKENS
-    return fewest <= stated <= most or stated == len(prompt)  # some count characters
+    min_tokens = size / MAX_BYTES_PER_TOKEN - TEMPLATE_TOKENS
+    max_tokens = size / MIN_BYTES_PER_TOKEN + TEMPLATE_TOKENS
+    return min_tokens <= stated <= max_tokens or stated == len(prompt)  # some count characters
 
 
 def _is_placeholder(text: str) -> bool:
@@ -132,3 +143,40 @@ def _parse_turn(turn: object) -> tuple[str, object]:
         if isinstance(turn, dict) and speaker in turn and text in turn:
             return normalise(str(turn[speaker])), turn[text]
     raise ValueError("each turn needs `from` and `value`, or `role` and `content`")
+
+
+def read_hashes(column: Column) -> list[Hashes]:
+    """Read each row's hashes. Any too wide to be seeds are renumbered, so that none collide."""
+    rows = column.parse(parse_ids)
+    if all(min(hashes) >= 0 and max(hashes) < DISTINCT_SEEDS for hashes in rows if hashes):
+        return rows
+    numbers: dict[int, int] = defaultdict(count().__next__)
+    return [tuple(numbers[block] for block in hashes) for hashes in rows]
+
+
+def tokens_per_hash(column: Column, rows: list[tuple[int, int]], customary: int) -> tuple[int, str]:
+    """Return the size and its reason, from each row's prompt tokens and number of hashes.
+
+    `customary` is the format's size, or 0.
+    """
+    telling = [(tokens, hashes) for tokens, hashes in rows if hashes > 1]  # one fits a larger size
+    if not rows or (customary and (not telling or _size_fits(telling, customary))):
+        return customary, "the format's"
+
+    fitting = [size for size in SIZES if telling and _size_fits(telling, size)]
+    surplus = [hashes - math.ceil(tokens / (customary or 1)) for tokens, hashes in telling]
+    if len(fitting) == 1 and (not customary or fitting[0] < customary):
+        return fitting[0], "from the rows' lengths"
+    # Hashes may cover only a prefix, or one more block for the output.
+    if customary and not fitting and max(surplus) <= 1:
+        return customary, "the format's, though the rows' lengths do not fit it"
+    raise column.error(
+        "ambiguous: the prompts' lengths do not settle the size of a block; "
+        "set workload.hash_tokens to the tokens that one hash covers"
+    )
+
+
+def _size_fits(rows: list[tuple[int, int]], size: int) -> bool:
+    """Return whether a block size fits most rows. A last, partial block may have a hash or not."""
+    fitting = sum(tokens // size <= hashes <= math.ceil(tokens / size) for tokens, hashes in rows)
+    return fitting >= MIN_SHARE * len(rows)

@@ -14,7 +14,7 @@ from batchline_lab.workloads.traces.names import (
     meaning_of,
     normalise,
 )
-from batchline_lab.workloads.traces.source import Row, TraceError
+from batchline_lab.workloads.traces.rows import Row, TraceError
 
 Parsed = TypeVar("Parsed")
 ABSENT = ...  # the cell of a JSON record that lacks the key
@@ -51,7 +51,7 @@ class Column:
         return self.error(cause, row)
 
     def parse(self, parse_cell: Callable[[object], Parsed]) -> list[Parsed]:
-        """A cell for which `parse_cell` raises ValueError stops the run with its line."""
+        """Parse every cell. A ValueError from `parse_cell` refuses the trace at that line."""
         parsed = []
         try:
             for cell in self.cells:

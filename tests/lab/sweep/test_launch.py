@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import pytest
 
-from batchline_lab.sweep.machine import alone_on_its_cores
+from batchline_lab.sweep.launch import alone_on_its_cores
 from support.sweeps import COMMAND, QUIET, stored_points
 
 OTHER_POINT = """
-from batchline_lab.sweep.machine import alone_on_its_cores
+from batchline_lab.sweep.launch import alone_on_its_cores
 with alone_on_its_cores(lambda: print("waits", flush=True)):
     print("runs")
 """

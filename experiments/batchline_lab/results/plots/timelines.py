@@ -1,4 +1,7 @@
-"""Which request held which slot, step by step."""
+"""Plots over time: which request held which slot, and a real run beside its simulated replay."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,32 +10,31 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from batchline_lab.measure.records import SLOT_STATES, Columns
-from batchline_lab.results.plots.style import DPI, Plot, caption, colour_of, wrapped
-from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.shown import clip
+from batchline_lab.results.plots.panels import DPI, Plot, caption, colour_of, wrapped
+from batchline_lab.results.point_result import PointResult, clip
 
 DECODE = SLOT_STATES.index("decode")
 PADDING = SLOT_STATES.index("padding")
-MOST_NUMBERED_SLOTS = 32
+MAX_NUMBERED_SLOTS = 32
 DIGITS_ACROSS = 130  # that fit side by side in the panel
-MOST_IN_TITLE = 300
+MAX_IN_TITLE = 300
 
 
 def plot_timeline(slots: Columns, result: PointResult, label: str) -> Plot:
-    """`label` names the point's values on the grid's axes."""
-    numbered_slots = min(int(slots["slot"].max()) + 1, MOST_NUMBERED_SLOTS)
+    """Plot which request held which slot. `label` names the point's values on the grid's axes."""
+    numbered_slots = min(int(slots["slot"].max()) + 1, MAX_NUMBERED_SLOTS)
     figure = Figure((10, max(3.6, 1.7 + 0.125 * numbered_slots)), dpi=DPI, layout="constrained")
     key = draw_timeline(figure.subplots(), slots, colour_of(result))
     figure.legend(handles=key, loc="outside lower center", ncols=4, frameon=False)
     unswept = [name for name in ("policy", "chunk_size", "max_num_seqs") if f"{name}=" not in label]
-    settings = clip(f"{result.describe(unswept)} {label}".strip(), MOST_IN_TITLE)
+    settings = clip(f"{result.describe(unswept)} {label}".strip(), MAX_IN_TITLE)
     title = wrapped(f"Which request held which slot: {settings}", caption([result]))
     figure.suptitle(title, fontsize=10)
     return Plot(figure)
 
 
 def draw_timeline(panel: Axes, slots: Columns, colour: str, numbered: bool = True) -> list[Patch]:
-    """Neighbouring requests in a slot alternate in shade. Returns the key."""
+    """Draw the slots, with neighbouring requests in alternate shades, and return the key."""
     shade_of = {
         "prefill": (0.1, 0.1, 0.1),
         "decode": to_rgb(colour),
@@ -51,7 +53,7 @@ def draw_timeline(panel: Axes, slots: Columns, colour: str, numbered: bool = Tru
         is_paler = (held["state"] == DECODE) & (changes_hands.cumsum() % 2 == 0)
         image[slot, held["step"]] = shades[held["state"]]
         image[slot, held["step"][is_paler]] = paler_decode
-        if numbered and height <= MOST_NUMBERED_SLOTS:
+        if numbered and height <= MAX_NUMBERED_SLOTS:
             _number_requests(panel, slot, held, steps_per_digit=width / DIGITS_ACROSS)
 
     panel.imshow(image, aspect="auto", interpolation="nearest")
@@ -62,7 +64,7 @@ def draw_timeline(panel: Axes, slots: Columns, colour: str, numbered: bool = Tru
 
 
 def _number_requests(panel: Axes, slot: int, held: Columns, steps_per_digit: float) -> None:
-    """Each stay in the slot that is long enough to hold its number."""
+    """Write a request's number on each of its stays in the slot that is long enough to hold it."""
     working = held["state"] != PADDING
     steps = held["step"][working]
     requests = held["request"][working]
@@ -80,3 +82,28 @@ def _number_requests(panel: Axes, slot: int, held: Columns, steps_per_digit: flo
                 color="white",
                 in_layout=False,
             )
+
+
+class ReplaySample(NamedTuple):
+    time_s: float
+    real_waiting: float
+    simulated_waiting: float
+    real_pool_percent: float
+    simulated_pool_percent: float
+
+
+def draw_replay(
+    series: Sequence[ReplaySample],
+    waiting: Axes,
+    pool: Axes,
+    simulated_colour: str,
+) -> None:
+    """Draw a real run's queue and KV pool beside the simulator's, with labels for a legend."""
+    times, real_waiting, simulated_waiting, real_pool, simulated_pool = zip(*series, strict=True)
+    for panel, label, real, simulated in (
+        (waiting, "Requests waiting", real_waiting, simulated_waiting),
+        (pool, "KV pool in use (%)", real_pool, simulated_pool),
+    ):
+        panel.plot(times, real, "-", color="k", label="real")
+        panel.plot(times, simulated, "--", color=simulated_colour, label="simulated")
+        panel.set(xlabel="Time (s)", ylabel=label)

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from batchline_lab.results.page import timelines
+from batchline_lab.results import page as report_page
 from batchline_lab.results.store import Store
 from batchline_lab.results.table import build_table
 from support.sweeps import SIMULATED, column, stored_points, sweep, table
@@ -99,15 +99,15 @@ def test_one_slow_step_in_a_long_run_stays_in_sight(out):
     (point, *_) = column(out, "point")
     steps = {name: np.zeros(500_000) for name in Store(out).columns(point, "steps")}
     steps["model_s"][123_457] = 2
-    peaks = timelines.binned(steps, most_bins=500)["peaks"]["Step time (ms)"]
+    peaks = report_page.binned(steps, max_bins=500)["peaks"]["Step time (ms)"]
     assert peaks == [0] * 123 + [2000] + [0] * 376
 
 
 def test_the_points_of_a_large_sweep_share_a_fixed_number_of_bins(out, monkeypatch):
-    monkeypatch.setattr(timelines, "BINS_IN_PAGE", 500)
+    monkeypatch.setattr(report_page, "BINS_IN_PAGE", 500)
     ran = [result for result in build_table(stored_points(out)) if result.ran]
     results = [replace(ran[0], best=True), *[replace(ran[1], best=False)] * 49]
-    best, *others = timelines.timelines_of(Store(out), results)
+    best, *others = report_page.timelines_of(Store(out), results)
     assert {len(timeline["start_s"]) for timeline in others} == {10}
     assert len(best["start_s"]) == best["steps"] > 10
 
@@ -119,7 +119,7 @@ def test_damaged_records_cost_only_their_timeline(out, tmp_path):
     folder.mkdir(parents=True)
     for length in (0, 10, len(whole) // 2):
         (folder / "steps.npz").write_bytes(whole[:length])
-        assert timelines.timelines_of(Store(tmp_path), [result]) == [None]
+        assert report_page.timelines_of(Store(tmp_path), [result]) == [None]
 
 
 def test_a_sweep_without_plots_ends_with_its_report(tmp_path, capsys):

@@ -1,9 +1,17 @@
-"""A simulation overlaps steps by default, unless that would compare unlike engines."""
+"""Which numbers the settings take, and when a sweep overlaps its steps by default."""
+
+import math
+from copy import deepcopy
+from functools import reduce
+from operator import getitem
 
 import pytest
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 
+from batchline.checks import SettingError
 from batchline_lab.simulation.hardware import load_hardware
-from batchline_lab.sweep.settings import in_one_overlap_mode
+from batchline_lab.sweep.settings import in_one_overlap_mode, parse_settings
 from support.sweeps import ROOT, SIMULATED, sweep, table
 
 SMALL = (*SIMULATED, "workload=fixed", "workload.num_requests=4", "workload.output_len=8")
@@ -44,3 +52,36 @@ def test_overheads_that_were_fitted_without_overlap_are_not_hidden_by_default(tm
     assert sweep(tmp_path / "out", *SMALL, f"hardware.path={profile}", "overlap=null,false") == 0
     default, off = table(tmp_path / "out")
     assert default["mean_tpot_ms"] == off["mean_tpot_ms"]
+
+
+def settings_in(section):
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in settings_in(value))
+        else:
+            yield key
+
+
+@pytest.fixture(scope="module")
+def config():
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        composed = compose("config", ["executor=sim", "workload=multi_turn"])
+    del composed.output_dir
+    return OmegaConf.merge(OmegaConf.to_container(composed), {"study": "single"})
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -1])
+def test_no_setting_takes_it(config, value):
+    parse_settings(OmegaConf.to_container(config))
+    taken = []
+    plain = OmegaConf.to_container(config)
+    for name in settings_in(plain):
+        changed = deepcopy(plain)
+        *groups, key = name.split(".")
+        reduce(getitem, groups, changed)[key] = value
+        try:
+            parse_settings(changed)
+        except SettingError:
+            continue
+        taken.append(name)
+    assert taken == ["policy"] + ["workload.rate"] * (value == math.inf)  # a policy loads later

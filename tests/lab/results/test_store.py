@@ -1,4 +1,4 @@
-from batchline_lab.results.files import write_rows
+from batchline_lab.results.store import write_rows
 from support.sweeps import table
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchline_lab.sweep import launch, steady_trace
+from batchline_lab.sweep import launch, point
 from support.sweeps import SIMULATED, column, sweep
 
 ROWS = "input_len,output_len\n5,2\n9,3\n"
@@ -21,8 +21,8 @@ def sweep_trace(trace, *overrides):
 
 def test_a_refused_trace_is_read_once_in_each_launch(trace, monkeypatch, capsys):
     reads = []
-    read = steady_trace.TraceQuery.read
-    monkeypatch.setattr(steady_trace.TraceQuery, "read", lambda self: reads.append(1) or read(self))
+    read = point.read_trace
+    monkeypatch.setattr(point, "read_trace", lambda **query: reads.append(1) or read(**query))
     trace.write_text(ROWS + "many,1\n")
     assert sweep_trace(trace, "chunk_size=32,64,128") == 1
     assert len(reads) == 1

@@ -1,14 +1,27 @@
-"""Reads a column of times, as dates or as numbers. What has two readings is refused."""
+"""Reads a column of numbers, times or ids by one rule. What has two readings is refused."""
 
+import math
 import re
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
+from batchline_lab.workloads.settings import MAX_TOKENS
 from batchline_lab.workloads.traces.names import split_unit
-from batchline_lab.workloads.traces.numbers import Notation, read_numbers
-from batchline_lab.workloads.traces.source import TraceError
-from batchline_lab.workloads.traces.table import BLANK, Column
+from batchline_lab.workloads.traces.rows import TraceError
+from batchline_lab.workloads.traces.table import BLANK, Column, Parsed
+
+MARKS = {"point": ".", "comma": ","}
+AMBIGUOUS_MARK = "ambiguous: decimals or thousands; set workload.decimal to point or comma"
+# By decimal mark. Thousands come in threes, after the other mark, a space or an apostrophe.
+GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}([,\s'\u2019]\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}([.\s'\u2019]\d{3})+(,\d*)?"),
+}
+LIST_AS_TEXT = re.compile(r"(?:tensor|array)\(\[([^\]]*)\][^)]*\)|[\[({](.*)[\])}]|(.*)", re.DOTALL)
+BETWEEN_IDS = re.compile(r"[\s,;|'\"]+")
+WHOLE_NUMBER = re.compile(r"-?\d{1,100}|\d{1,15}\.0")  # a longer float has lost digits
 
 DAY = 86_400
 SECONDS_PER = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "days": DAY}
@@ -31,6 +44,108 @@ DATE_AND_TIME = re.compile(
     r" *(?P<zone>Z|UTC|[+-][\d:]+)?",
     re.IGNORECASE,
 )
+
+
+class Notation(NamedTuple):
+    """What is known of a file's numbers, apart from the cells themselves."""
+
+    delimiter: str
+    decimal: str | None  # as the user set it
+
+
+def read_numbers(column: Column, notation: Notation, whole: bool = False) -> list[float | None]:
+    """Return the one reading that fits every cell. A blank cell gives None."""
+    if notation.decimal:
+        return column.parse(partial(parse_number, MARKS[notation.decimal], whole))
+    text = "".join([cell for cell in column.cells if isinstance(cell, str)])
+    marks = ".," if "." in text or "," in text else "."
+    readings = _readings(column, {mark: partial(parse_number, mark, whole) for mark in marks})
+    is_european = notation.delimiter == ";"
+    has_commas = "," in text
+    is_unclear = len(readings) == 2
+    # A count of 1.200 may be an average, unless the file is European.
+    if not is_unclear and ("." in readings or is_european or not (whole and "." in text)):
+        return readings.popitem()[1]
+    # The delimiter decides only what is plain in a file of its kind.
+    if is_unclear and has_commas and notation.delimiter == ("," if whole else ";"):
+        return readings["." if whole else ","]
+    has_plain_points = not (whole or has_commas or is_european)
+    if has_plain_points and (is_rising(readings["."]) or not is_rising(readings[","])):
+        return readings["."]
+    row = next(row for row, cell in enumerate(column.cells) if re.search("[.,]", str(cell)))
+    raise column.error(AMBIGUOUS_MARK, row)
+
+
+def _readings(
+    column: Column, parsers: Mapping[str, Callable[[object], Parsed]]
+) -> dict[str, list[Parsed]]:
+    """Parse the column in each way that fits. If none does, raise the error that came latest."""
+    readings = {}
+    errors = []
+    for way, parse_cell in parsers.items():
+        try:
+            readings[way] = column.parse(parse_cell)
+        except TraceError as error:
+            errors.append(error)
+    if not readings:
+        raise max(errors, key=lambda error: error.line or 0)
+    return readings
+
+
+def is_rising(numbers: list[float | None]) -> bool:
+    stated = [number for number in numbers if number is not None]
+    return stated == sorted(stated)
+
+
+def read_counts(column: Column, notation: Notation) -> list[int | None]:
+    counts = read_numbers(column, notation, whole=True)
+    for row, count in enumerate(counts):
+        if count and not 0 <= count <= MAX_TOKENS:
+            raise column.error(f"the value is not a whole number from 0 to {MAX_TOKENS:,}", row)
+    return [None if count is None else int(count) for count in counts]
+
+
+def parse_number(mark: str, whole: bool, cell: object) -> float | None:
+    if isinstance(cell, str):
+        if cell.isdecimal() and len(cell) < 20:
+            return int(cell)
+        if mark == "." and cell.replace(".", "", 1).isdecimal() and len(cell) < 20 and not whole:
+            return float(cell)
+        cell = cell.strip()
+    if cell in BLANK:
+        return None
+    try:
+        number = float(_plain(cell, mark) if isinstance(cell, str) else repr(cell))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        if re.fullmatch(r"[\d.,]+", str(cell)):
+            raise ValueError("the value's decimal or thousands marks are unlike its column's")
+        raise ValueError("the value is not a number")
+    if whole and not number.is_integer():
+        raise ValueError("the value is not a whole number")
+    return number
+
+
+def _plain(text: str, mark: str) -> str:
+    if GROUPED[mark].fullmatch(text):
+        text = re.sub(rf"[^-\d{mark}]", "", text)
+    elif "_" in text or (mark == "," and "." in text):  # float() would take these
+        return ""
+    return text.replace(mark, ".")
+
+
+def parse_ids(cell: object) -> tuple[int, ...]:
+    """Parse a list of ids, which may be text: bare, or as JSON, NumPy, PyTorch or SQL prints it."""
+    ids = [] if cell in BLANK else cell
+    if isinstance(ids, str) and (match := LIST_AS_TEXT.fullmatch(ids.strip())):
+        ids = [item for item in BETWEEN_IDS.split("".join(match.groups(default=""))) if item]
+    if isinstance(ids, list):
+        if set(map(type, ids)) <= {int}:
+            return tuple(ids)
+        if all(WHOLE_NUMBER.fullmatch(str(item)) for item in ids):
+            return tuple(int(str(item).removesuffix(".0")) for item in ids)
+    raise ValueError("the value is not a list of integers")
 
 
 class Clock(NamedTuple):
@@ -67,7 +182,7 @@ def read_times(column: Column, clock: Clock, notation: Notation) -> Times:
 
 
 def holds_moments(column: Column) -> bool:
-    """Whether one of its first cells is a date, or a number the size of a time since 1970."""
+    """Return whether one of a column's first cells is a date, or the size of a time since 1970."""
     texts = [str(cell) for cell in column.samples if isinstance(cell, str | int | float)]
     return any(
         A_DATE.match(text) or (re.fullmatch(r"\d+([.,]\d+)?", text) and _is_epoch(text))
@@ -126,22 +241,16 @@ def _choose_unit(numbers: list[float], clock: Clock, named: str | None) -> tuple
 
 
 def _read_dates(column: Column, date_order: str | None, has_points: bool) -> list[float | None]:
-    readings: list[list[datetime | None]] = []
-    errors = []
     if all(cell[:4].isdigit() for cell in column.cells if isinstance(cell, str)):
         date_order = "ymd"
-    for order in [date_order] if date_order else DATE_ORDERS:
-        try:
-            readings.append(column.parse(partial(_parse_date, order)))
-        except TraceError as error:
-            errors.append(error)
-    if not readings:
-        raise max(errors, key=lambda error: error.line or 0)
-    seconds = _since_first(column, readings[0])
-    for other in readings[1:]:
+    orders = [date_order] if date_order else DATE_ORDERS
+    parsers = {order: partial(_parse_date, order) for order in orders}
+    first, *others = _readings(column, parsers).values()
+    seconds = _since_first(column, first)
+    for other in others:
         # With points the day nearly always leads, so only a change to the gaps is a doubt.
-        if other != readings[0] and not (has_points and _since_first(column, other) == seconds):
-            row = next(row for row, moment in enumerate(other) if moment != readings[0][row])
+        if other != first and not (has_points and _since_first(column, other) == seconds):
+            row = next(row for row, moment in enumerate(other) if moment != first[row])
             cause = (
                 "ambiguous: the dates fit two orders; set workload.date_order to ymd, dmy or mdy"
             )

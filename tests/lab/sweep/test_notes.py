@@ -47,9 +47,9 @@ def test_a_profile_of_ones_own_has_no_known_error(tmp_path):
     assert (row["expected_tpot_error"], row["outside_validation"]) == ("", "this hardware profile")
 
 
-@pytest.mark.parametrize(("card", "costs_time"), [("h100", False), ("a100", True)])
-def test_a_sweep_of_block_size_says_whether_it_costs_time(tmp_path, capsys, card, costs_time):
-    assert sweep(tmp_path, *SMALL, f"hardware={card}", "block_size=8,16") == 0
+@pytest.mark.parametrize(("gpu", "costs_time"), [("h100", False), ("a100", True)])
+def test_a_sweep_of_block_size_says_whether_it_costs_time(tmp_path, capsys, gpu, costs_time):
+    assert sweep(tmp_path, *SMALL, f"hardware={gpu}", "block_size=8,16") == 0
     small, usual = (float(row["mean_tpot_ms"]) for row in table(tmp_path))
     assert (small > usual) == costs_time
     assert ("changes no simulated kernel time" in capsys.readouterr().out) != costs_time

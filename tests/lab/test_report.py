@@ -24,7 +24,7 @@ def test_a_lost_table_comes_back_as_it_was(tmp_path):
     assert {name: (tmp_path / name).read_bytes() for name in before} == before
 
 
-def test_points_that_a_release_resumed_across_commits_are_no_rivals(tmp_path):
+def test_points_that_a_release_resumed_across_commits_are_ranked_apart(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "results")
     path = folder / "points" / column(folder, "point")[0] / "point.json"
     record = json.loads(path.read_bytes())
