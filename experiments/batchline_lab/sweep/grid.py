@@ -88,10 +88,11 @@ def _compose_each_point_once() -> None:
 
     def compose_once(master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         key = repr(sweep_overrides)
-        if key in checked:
-            return checked.pop(key)
-        checked[key] = compose(master_config, sweep_overrides)
-        return checked[key]
+        config = checked.pop(key, None)
+        # A config with a job's number has already run, as the first of block_size=8,8 has.
+        if config is None or not OmegaConf.is_missing(config.hydra.job, "num"):
+            config = checked[key] = compose(master_config, sweep_overrides)
+        return config
 
     loader.load_sweep_config = compose_once  # type: ignore[method-assign]
 
