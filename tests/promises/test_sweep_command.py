@@ -159,7 +159,8 @@ def test_a_released_study_gives_a_point_that_can_run(study, tmp_path, monkeypatc
 
 def test_the_help_offers_the_studies_that_exist_and_runs_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert sweep("out", "--help") == 0
+    with pytest.raises(SystemExit, match="0"):
+        sweep("out", "--help")
     (listed,) = re.findall(r"^study: (.*)", capsys.readouterr().out, re.MULTILINE)
     assert listed.split(", ") == sorted(path.stem for path in ROOT.glob("conf/study/*.yaml"))
     assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,1 @@
+from batchline_lab.measure.replay import Clients  # MOVED
