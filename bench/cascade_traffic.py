@@ -5,10 +5,8 @@ kernels, in the interpreter. The prompts are scheduled but not computed: the cac
 """
 
 import argparse
-import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -24,13 +22,13 @@ from batchline.runtime.backends import triton_backend
 from batchline.runtime.executor import ModelExecutor
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan
-from batchline.spec.loading import load_config
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
 from batchline_lab.simulation.executor import zero_tokens
-from helpers.findings import Finding, report
-from helpers.host_steps import NARROW
-from helpers.shared_prefix_cases import Sharers, shared_case
+from harness.findings import Finding, report
+from harness.models import NARROW, model_folder
+from harness.workloads import integer_from
+from micro.problems import Sharers, shared_case
 
 GROUP = 4
 HEAD_SIZE = 128
@@ -61,17 +59,14 @@ def one_layer(batch: Sharers, kv_heads: int, cascade: bool) -> ModelExecutor:
         random_weights=True,
         cascade=cascade,
     )
-    fields = dict(load_config("meta-llama/Llama-3.1-8B", prefer_built_in=True).fields)
     heads = {"num_attention_heads": GROUP * kv_heads, "num_key_value_heads": kv_heads}
-    with tempfile.TemporaryDirectory() as folder:
-        shape = fields | NARROW | heads | {"num_hidden_layers": 1}
-        Path(folder, "config.json").write_text(json.dumps(shape))
+    with model_folder(NARROW | heads | {"num_hidden_layers": 1}) as folder:
         backend = triton_backend(config, torch.device("cpu"), torch.float16)
         return ModelExecutor(folder, config, backend)
 
 
 def first_decode(executor: ModelExecutor, batch: Sharers) -> Plan:
-    """The step in which every sequence has `own` keys after the shared ones."""
+    """Plan the step in which every sequence has `own` keys after the shared ones."""
     scheduler = make_scheduler(executor.config, executor.num_blocks, executor.max_model_len)
     shared = [0] * batch.shared
     scheduler.add(Request(-1, [*shared, 0], SamplingParams(max_tokens=1)))
@@ -130,14 +125,14 @@ def findings(batch: Sharers, kv_heads: int) -> Iterator[Finding]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seqs", type=int, default=TARGET_BATCH.seqs)
-    parser.add_argument("--shared", type=int, default=TARGET_BATCH.shared)
-    parser.add_argument("--own", type=int, default=TARGET_BATCH.own)
-    parser.add_argument("--kv-heads", type=int, default=8, help=f"each has {GROUP} query heads")
+    parser.add_argument("--seqs", type=integer_from(2), default=TARGET_BATCH.seqs)
+    parser.add_argument("--shared", type=integer_from(BLOCK_SIZE), default=TARGET_BATCH.shared)
+    parser.add_argument("--own", type=integer_from(2), default=TARGET_BATCH.own)
+    parser.add_argument(
+        "--kv-heads", type=integer_from(1), default=8, help=f"each has {GROUP} query heads"
+    )
     parser.add_argument("--csv", type=Path, help="also write the findings here")
     options = parser.parse_args()
-    if min(options.seqs, options.own) < 2 or options.kv_heads < 1 or options.shared < BLOCK_SIZE:
-        parser.error(f"--seqs and --own start at 2, --kv-heads at 1 and --shared at {BLOCK_SIZE}")
     batch = Sharers(options.seqs, options.shared, options.own)
     return report(findings(batch, options.kv_heads), options.csv)
 

@@ -14,8 +14,9 @@ from batchline_kernels.gpu.emulation import EMULATE_VARIABLE, EMULATED_ARCHS, em
 from batchline_kernels.kernel_file import KernelFileError
 from batchline_kernels.verification.problem import Problem
 from batchline_kernels.verification.scenarios import SCENARIOS
-from helpers.file_check import FileCheck, Runner
-from helpers.file_worker import Worker
+from harness.workloads import integer_from
+from kernel_check.stages import FileCheck, Runner
+from kernel_check.worker import Worker
 
 ARCHS = ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")  # offline.GPUS, which imports Triton
 Workers = Callable[[str], Worker]  # by mode
@@ -25,6 +26,7 @@ def check_all(options: argparse.Namespace, runners: list[Runner], workers: Worke
     first = runners[0].worker
     check = FileCheck([sys.executable, str(Path(__file__).resolve()), first.path])
     kernels = first.functions()
+    first.attempt(Problem(kernels[0], kv_lens=[3]))  # only a launch shows that a file uses Triton
     if first.uses_triton() and not options.interpret:
         print("Each form of a kernel compiles first, so this takes minutes.", file=sys.stderr)
     for runner in runners:
@@ -77,25 +79,16 @@ def _case(text: str) -> Problem:
     return problem
 
 
-def _integer_from(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return int(text)
-
-    return integer
-
-
 def _parse() -> argparse.Namespace:
     has_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="defines any of the four kernel functions")
     parser.add_argument(
-        "--cases", type=_integer_from(0), default=25, help="random ones for each function"
+        "--cases", type=integer_from(0), default=25, help="random ones for each function"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")
     parser.add_argument(
-        "--scale", type=_integer_from(1), default=1, help="multiplies the traffic count's lengths"
+        "--scale", type=integer_from(1), default=1, help="multiplies the traffic count's lengths"
     )
     parser.add_argument(
         "--arch",

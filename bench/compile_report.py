@@ -12,13 +12,17 @@ from typing import NamedTuple
 
 os.environ.pop("TRITON_INTERPRET", None)
 
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
 import torch
 import triton
 
 import batchline_kernels
+from baselines.vllm_triton import where_installed
 from batchline_kernels.cascade import Cascade
-from batchline_kernels.gpu import mixed_attention
-from batchline_kernels.gpu.launch import Launch
+from batchline_kernels.gpu.attention import chunked_prefill
+from batchline_kernels.gpu.attention.launch import Launch
 from batchline_kernels.gpu.tiles import short_rows
 from batchline_kernels.options import HEAD_SIZES, KERNELS, ChunkOptions, Features, Tile, resolve
 from batchline_kernels.verification.caches import Cache
@@ -27,15 +31,13 @@ from batchline_kernels.verification.hot_loops import Loop
 from batchline_kernels.verification.machine_code import Evidence, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiling_for
 from batchline_kernels.verification.trees import make_parents
-from helpers.fused_cases import FUSED_CASES, FusedShape
-from helpers.fused_contestants import triton_kernels
-from helpers.loop_report import LoopReport, report_loops
-from helpers.shared_prefix_cases import SharedCase, Sharers, shared_case
-from helpers.vllm_kernel import where_installed
-from helpers.vllm_loops import compile_vllm
+from evidence.loops import LoopReport, compile_vllm, report_loops
+from micro.fused import FUSED_CASES, FusedShape, triton_kernels
+from micro.problems import SharedCase, Sharers, shared_case
 
 HEADS = 32
 KV_HEADS = 8
+SHAPE = CaseOptions(heads=HEADS, kv_heads=KV_HEADS, dim=128, dtype=torch.bfloat16)
 KV_LENS = (1100, 70)
 Q_LENS = (40, 70)
 ATTENTION_KERNELS = (*KERNELS, "mixed_attention")
@@ -47,6 +49,12 @@ DECODE_LOOP_TARGETS = LOOP_TARGETS | {"fp16+fp8": 600, "bf16+fp8": 750}
 # These are held to every target. The rest must compile and fit.
 ARCHS_HELD_TO_SPEED = ("sm_80", "sm_90")
 VARIANTS_HELD_TO_SPEED = ("bf16", "fp16", "bf16+tree")
+# Each use of vLLM's kernel: its name here, our kernel for the same job, and whether it splits.
+VLLM_USES = (
+    ("vllm_prefill", "chunked_prefill", False),
+    ("vllm_decode", "paged_decode", False),
+    ("vllm_split", "paged_decode", True),
+)
 HEADER = (
     "arch    kernel            head variant        tile           "
     "regs spills  shared matrix   async-bits load-bits"
@@ -61,19 +69,6 @@ class Build(NamedTuple):
     head_size: int
     variant: str
     tile: str
-
-
-class VllmUse(NamedTuple):
-    name: str
-    kernel: str
-    split: bool
-
-
-VLLM_USES = (
-    VllmUse("vllm_prefill", "chunked_prefill", split=False),
-    VllmUse("vllm_decode", "paged_decode", split=False),
-    VllmUse("vllm_split", "paged_decode", split=True),
-)
 
 
 class Compiled(NamedTuple):
@@ -104,9 +99,9 @@ class Compiled(NamedTuple):
         if build.variant in VARIANTS_HELD_TO_SPEED and not report.loop.pipelined:
             yield "has a loop that is not pipelined"
         targets = DECODE_LOOP_TARGETS if build.kernel == "paged_decode" else LOOP_TARGETS
-        most = targets.get(build.variant)
-        if build.kernel in KERNELS and most is not None and report.cost > most:
-            yield f"its loop costs {report.cost:g} instructions, over {most}"
+        limit = targets.get(build.variant)
+        if build.kernel in KERNELS and limit is not None and report.cost > limit:
+            yield f"its loop costs {report.cost:g} instructions, over {limit}"
 
     def _kernel_misses(self) -> Iterator[str]:
         build, evidence, _ = self
@@ -166,43 +161,26 @@ def variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, CaseOp
     return found
 
 
-def compile_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[Compiled]:
-    shape = CaseOptions(heads=HEADS, kv_heads=KV_HEADS, dim=dim, dtype=torch.bfloat16)
-    for variant, options in variants(arch, kernel, dim, subset).items():
-        with compiling_for(arch) as binaries:
-            tile = launch_once(kernel, shape | options)
-        for binary in binaries:
-            name = binary.name.removesuffix("_kernel")
-            build = Build(
-                arch=arch,
-                kernel=name,
-                head_size=dim,
-                variant=variant,
-                tile=describe(tile) if name == kernel else "-",
-            )
-            loops = []
-            if name == kernel and arch in ARCHS_WITH_LOOPS and variant != "fp32":
-                loops = list(report_loops(binary, branch_tiles(kernel, tile, dim)))
-            yield Compiled(build, read_evidence(binary), loops)
-
-
-def compile_cascade(arch: str) -> Iterator[Compiled]:
-    """Its two passes, which give LSEs, and its merge."""
+def compile_attention(
+    arch: str, kernel: str, dim: int, variant: str, launch: Callable[[], Tile]
+) -> Iterator[Compiled]:
+    """Yield all that `launch` compiles. It returns the tile of `kernel`, whose loops are read."""
     with compiling_for(arch) as binaries:
-        tile = launch_cascade_once(dim=128)
+        tile = launch()
     for binary in binaries:
         name = binary.name.removesuffix("_kernel")
-        is_prefix_pass = name == "chunked_prefill"
-        build = Build(arch, name, 128, "bf16+cascade", describe(tile) if is_prefix_pass else "-")
+        if name == "chunked_prefill":  # mixed attention is this kernel with a flag
+            name = kernel
+        build = Build(arch, name, dim, variant, tile=describe(tile) if name == kernel else "-")
         loops = []
-        if is_prefix_pass and arch in ARCHS_WITH_LOOPS:
-            loops = list(report_loops(binary, branch_tiles(name, tile, 128)))
+        if name == kernel and arch in ARCHS_WITH_LOOPS and variant != "fp32":
+            loops = list(report_loops(binary, branch_tiles(kernel, tile, dim)))
         yield Compiled(build, read_evidence(binary), loops)
 
 
 def launch_cascade_once(dim: int) -> Tile:
-    """Returns the tile of the pass over prefixes."""
-    shape = CaseOptions(heads=HEADS, kv_heads=KV_HEADS, dim=dim, dtype=torch.bfloat16)
+    """Launch a cascade's two passes and its merge. Return the tile of the pass over prefixes."""
+    shape = SHAPE | CaseOptions(dim=dim)
     plain, cascade = shared_case([Sharers(seqs=2, shared=512, own=5)], **shape)
     case = on_device(plain, "meta")
     SharedCase(case, Cascade._make(each.to("meta") for each in cascade)).prepared_in_triton()()
@@ -229,34 +207,30 @@ def fused_variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, 
     return found
 
 
-def compile_fused_variants(arch: str, kernel: str, dim: int, subset: bool) -> Iterator[Compiled]:
-    for variant, shape in fused_variants(arch, kernel, dim, subset).items():
-        with compiling_for(arch) as binaries:
-            FUSED_CASES[kernel](triton_kernels(), shape, "meta").run()
-        (binary,) = binaries
-        build = Build(arch, kernel, head_size=dim, variant=variant, tile="-")
-        yield Compiled(build, read_evidence(binary), loops=[])
-
-
 def compile_everything(arch: str, subset: bool) -> Iterator[Compiled]:
     head_sizes = (128,) if subset else HEAD_SIZES
-    for kernel, dim in product((*ATTENTION_KERNELS, *FUSED_CASES), head_sizes):
-        compile_all = compile_fused_variants if kernel in FUSED_CASES else compile_variants
-        yield from compile_all(arch, kernel, dim, subset)
-    yield from compile_cascade(arch)
+    for kernel, dim in product(ATTENTION_KERNELS, head_sizes):
+        for variant, options in variants(arch, kernel, dim, subset).items():
+            launch = partial(launch_once, kernel, SHAPE | CaseOptions(dim=dim) | options)
+            yield from compile_attention(arch, kernel, dim, variant, launch)
+    for kernel, dim in product(FUSED_CASES, head_sizes):
+        for variant, shape in fused_variants(arch, kernel, dim, subset).items():
+            with compiling_for(arch) as binaries:
+                FUSED_CASES[kernel](triton_kernels(), shape, "meta").run()
+            (binary,) = binaries
+            yield Compiled(Build(arch, kernel, dim, variant, "-"), read_evidence(binary), loops=[])
+    launch = partial(launch_cascade_once, dim=128)
+    yield from compile_attention(arch, "chunked_prefill", 128, "bf16+cascade", launch)
 
 
 def compile_vllm_variants(archs: list[str], subset: bool) -> Iterator[Compiled]:
-    """Its one kernel serves prompts, chunks and decodes."""
-    shape = CaseOptions(heads=HEADS, kv_heads=KV_HEADS, dim=128, dtype=torch.bfloat16)
+    """Compile each use of vLLM's one kernel, which serves prompts, chunks and decodes."""
     for arch, (name, kernel, split) in product(archs, VLLM_USES):
         for variant, options in variants(arch, kernel, dim=128, subset=subset).items():
             if variant in DECODE_LOOP_TARGETS and "parents" not in options:
-                case = shape_only_case(kernel, KV_LENS, Q_LENS, **(shape | options))
+                case = shape_only_case(kernel, KV_LENS, Q_LENS, **(SHAPE | options))
                 binary, report = compile_vllm(arch, case, split)
-                build = Build(
-                    arch, name, head_size=128, variant=variant, tile=describe(report.tile)
-                )
+                build = Build(arch, name, 128, variant, tile=describe(report.tile))
                 yield Compiled(build, read_evidence(binary), [report])
 
 
@@ -265,11 +239,11 @@ def describe(tile: Tile) -> str:
 
 
 def launch_once(kernel: str, options: CaseOptions) -> Tile:
-    """With a context long enough to be split. Returns the tile that the launcher chose."""
+    """Launch on a context long enough to be split. Return the tile that the launcher chose."""
     is_mixed = kernel == "mixed_attention"
     case = shape_only_case("chunked_prefill" if is_mixed else kernel, KV_LENS, Q_LENS, **options)
     if is_mixed:
-        replace(case, kernel=kernel).run(mixed_attention)
+        replace(case, kernel=kernel).run(chunked_prefill)
     else:
         case.run(batchline_kernels)
     if kernel == "paged_decode":
@@ -286,7 +260,7 @@ def branch_tiles(kernel: str, tile: Tile, dim: int) -> list[Tile]:
 
 
 def write_to_cache(case: Case) -> None:
-    """K and V are slices of a wider tensor, as they are of the engine's fused projection."""
+    """Write K and V from slices of a wider tensor, as the engine's fused projection gives them."""
     cache = Cache(case.k, case.v, case.options.get("k_scale"), case.options.get("v_scale"))
     k = case.q[:, :KV_HEADS]
     v = case.q[:, KV_HEADS : 2 * KV_HEADS]
@@ -294,23 +268,21 @@ def write_to_cache(case: Case) -> None:
     cache.write(batchline_kernels, k, v, slots)
 
 
-def write_csv(path: Path, kernels: list[Compiled]) -> None:
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with path.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(Build._fields + Evidence._fields)
-        writer.writerows(build + evidence for build, evidence, _ in kernels)
+        csv.writer(file, lineterminator="\n").writerows([columns, *rows])
 
 
-def write_loops_csv(path: Path, kernels: list[Compiled]) -> None:
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow((*Build._fields, "rows", *Loop._fields, "cost", "pipelined"))
-        for build, _, loops in kernels:
-            for report in loops:
-                loop = report.loop
-                writer.writerow(
-                    (*build, report.tile.rows, *loop.counts, report.cost, loop.pipelined)
-                )
+def loop_rows(kernels: Iterable[Compiled]) -> Iterator[tuple[object, ...]]:
+    for build, _, loops in kernels:
+        for report in loops:
+            yield (
+                *build,
+                report.tile.rows,
+                *report.loop.counts,
+                report.cost,
+                report.loop.pipelined,
+            )
 
 
 def main() -> int:
@@ -343,9 +315,11 @@ def main() -> int:
         print(compiled, *compiled.loops, sep="\n", flush=True)
         vllm_kernels.append(compiled)
     if arguments.csv:
-        write_csv(arguments.csv, kernels)
+        rows = [build + evidence for build, evidence, _ in kernels]
+        write_csv(arguments.csv, Build._fields + Evidence._fields, rows)
     if arguments.loops_csv:
-        write_loops_csv(arguments.loops_csv, kernels + vllm_kernels)
+        columns = (*Build._fields, "rows", *Loop._fields, "cost", "pipelined")
+        write_csv(arguments.loops_csv, columns, loop_rows(kernels + vllm_kernels))
     print(f"{len(kernels)} kernels compiled, {missed} targets missed")
     return int(arguments.check and missed > 0)
 

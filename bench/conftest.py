@@ -1,24 +1,29 @@
-"""Adds ceilings, rates, targets and W&B to pytest-benchmark's report."""
+"""Selects the microbenchmarks, and adds ceilings, rates, targets and W&B to their report."""
 
 import os
 from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)  # the interpreter is never timed
 
+from typing import Any
+
 import pytest
 import torch
 from _pytest.terminal import TerminalReporter
 
+from batchline.checks import SettingError
+from batchline_kernels.kernel_file import KernelFileError
 from batchline_lab.results.provenance import processor_name, provenance
 from batchline_lab.results.tracking import Tracking, log_run
-from helpers.findings import Finding
-from helpers.harness import ON_GPU, Harness
-from helpers.measurements import OURS, PLAIN, YOURS
-from helpers.selection import Selection, add_flags, select
-from helpers.targets import judge
+from harness.findings import Finding
+from micro.bench_kernels import Harness, benchmark_id
+from micro.results import YOURS, Results, measurement_entry
+from micro.selection import Selection, add_flags, select
 
 HARNESS = pytest.StashKey[Harness]()
 SELECTION = pytest.StashKey[Selection]()
+ON_GPU = torch.cuda.is_available()
+STORED_KERNEL_NAMES = {"noise_race": "gumbel_max"}
 
 
 def _device_name() -> str:
@@ -35,42 +40,38 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "kernel(name): runs on what the flags select for it")
-    config.stash[SELECTION] = select(config, ON_GPU)
+    try:
+        config.stash[SELECTION] = select(config.option, "gpu" if ON_GPU else "cpu")
+    except (SettingError, KernelFileError) as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if (marker := metafunc.definition.get_closest_marker("kernel")) is None:
-        return
-    selection = metafunc.config.stash[SELECTION]
-    (kernel,) = marker.args
-    if kernel == "write_kv":
-        names = [OURS, YOURS, PLAIN] if selection.file else [OURS, PLAIN]
-        metafunc.parametrize("contestant", names)
+    if "harness" not in metafunc.fixturenames:
         return
     pairs = [
-        pytest.param(problem, name, id=f"{problem.name}-{name}")
-        for problem in selection.problems
-        if problem.kernel == kernel
-        for name in selection.contestants()
+        pytest.param(row, name, id=benchmark_id(row.entry(name)))
+        for row in metafunc.config.stash[SELECTION].rows
+        for name in row.implementations
     ]
     metafunc.parametrize(("problem", "contestant"), pairs)
 
 
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    selection = config.stash[SELECTION]
-
-    def is_selected(item: pytest.Item) -> bool:
-        marker = item.get_closest_marker("kernel")
-        return selection.covers(marker.args[0]) if marker else selection.is_standard
-
-    items[:] = filter(is_selected, items)
-
-
 @pytest.fixture(scope="session")
 def harness(pytestconfig: pytest.Config) -> Harness:
-    pytestconfig.stash[HARNESS] = Harness(pytestconfig.stash[SELECTION].file)
+    selection = pytestconfig.stash[SELECTION]
+    pytestconfig.stash[HARNESS] = Harness(selection.table, selection.file)
     return pytestconfig.stash[HARNESS]
+
+
+def pytest_benchmark_compare_machine_info(compared_benchmark: dict[str, Any]) -> None:
+    """Give a stored run's rows today's test names, by which --benchmark-compare pairs them."""
+    for row in compared_benchmark["benchmarks"]:
+        if "contestant" not in row["extra_info"]:  # some other benchmark
+            continue
+        entry = measurement_entry(row["extra_info"])
+        entry = entry._replace(kernel=STORED_KERNEL_NAMES.get(entry.kernel, entry.kernel))
+        row["fullname"] = f"bench/micro/bench_kernels.py::test_kernel[{benchmark_id(entry)}]"
 
 
 def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, object]) -> None:
@@ -96,7 +97,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 def _verdicts(config: pytest.Config, harness: Harness) -> list[Finding]:
     selection = config.stash[SELECTION]
     if selection.is_standard:
-        return judge(harness.measurements, ON_GPU)
+        return Results(harness.measurements).targets(ON_GPU)
     verdicts = [
         Finding(f"{entry.kernel} {entry.problem}, your speed over ours", batchline_ms / rates.ms)
         for entry, rates, batchline_ms in harness.measurements

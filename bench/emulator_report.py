@@ -12,7 +12,7 @@ import batchline_kernels
 from batchline_kernels.gpu.emulation import EMULATED_ARCHS, use_emulator
 from batchline_kernels.verification.cases import Case, CaseOptions, make_case
 from batchline_kernels.verification.tolerance import assert_matches
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
 
 SHAPE = CaseOptions(heads=4, kv_heads=1, dim=128, dtype=torch.bfloat16)
 SECTOR_BYTES = 32
@@ -27,7 +27,7 @@ def small_cases() -> list[Case]:
 
 
 def looping_cases() -> list[Case]:
-    """Each loop goes round its ring of buffers, and then has a partial tile after it."""
+    """Return cases in which each loop goes round its ring of buffers, and then a partial tile."""
     return [
         make_case("paged_decode", [420], **SHAPE | CaseOptions(num_splits=1)),
         make_case("ragged_prefill", [620], [32], **SHAPE),
@@ -55,7 +55,7 @@ def count_findings(case: Case) -> Iterator[Finding]:
 
 
 def removal_findings() -> Iterator[Finding]:
-    from helpers.sync_removal import remove_each
+    from evidence.sync_removal import remove_each
 
     caught = []
     for case in looping_cases():

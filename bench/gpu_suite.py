@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in under ten minutes, with no installation and no network.
 
 Each stage is its own process with a time limit, and saves after every measurement. A failure, a
-crash or a time-out costs only the rest of that stage. Several cards add a stage of four minutes.
+crash or a time-out costs only the rest of that stage. Several GPUs add a stage of four minutes.
 """
 
 import argparse
@@ -17,13 +17,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from helpers.stage_command import stage_command
+from gpu_stages import stage_command
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / name) for name in ("kernels", "engine", "bench")]
 # Seconds. Time that a stage leaves unused goes to the next.
 STAGES = {"tests": 120, "ceilings": 20, "microbenchmarks": 195, "engine": 190, "tiles": 55}
-RANKS = "ranks"  # a stage for a machine with several cards
+RANKS = "ranks"  # a stage for a machine with several GPUs
 RANKS_SECONDS = 240  # on top of the others'
 
 Status = Literal["ok", "failed", "timed out"]
@@ -45,12 +45,9 @@ class Summary(TypedDict):
 
 @contextmanager
 def started(
-    stage: str,
-    out: Path,
-    rehearse: bool,
-    seconds: float,
+    stage: str, out: Path, rehearse: bool, seconds: float
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """The stage's process. It and its workers do not outlive the block."""
+    """Start a stage's process. It and its workers do not outlive the block."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(SOURCES),
         "HF_HUB_OFFLINE": "1",
@@ -89,15 +86,14 @@ def run_stage(stage: str, out: Path, rehearse: bool, seconds: float) -> Status:
 
 
 def report_speeds(out: Path) -> None:
-    """From the saved rows, so that a stage cut short is judged on what it did measure."""
-    from helpers.gpu_race_stage import planned_entries
-    from helpers.measurements import load_measurements
-    from helpers.targets import compare, judge
+    """Compare the saved rows with peers and targets, even if their stage was cut short."""
+    from gpu_stages.microbenchmarks import planned_entries
+    from micro.results import Results, load_measurements
 
     saved = out / "microbenchmarks.json"
-    measurements = load_measurements(saved) if saved.exists() else []
-    lines = [f"speed: {ratio}" for ratio in compare(measurements, planned_entries("gpu"))]
-    lines += [f"target: {verdict}" for verdict in judge(measurements, on_gpu=True)]
+    results = Results(load_measurements(saved) if saved.exists() else [])
+    lines = [f"speed: {results.over_best_peer(entry)}" for entry in planned_entries("gpu")]
+    lines += [f"target: {finding}" for finding in results.targets(on_gpu=True)]
     with (out / "log.txt").open("a") as log:
         for line in lines:
             print(line, file=log)
@@ -105,7 +101,7 @@ def report_speeds(out: Path) -> None:
 
 
 def time_limits(chosen: list[str]) -> dict[str, float]:
-    """The chosen stages in the suite's order, with the time of the others shared out among them."""
+    """Return the chosen stages' seconds, in order, with the others' time shared among them."""
     shares = {stage: seconds for stage, seconds in STAGES.items() if stage in chosen}
     stretch = sum(STAGES.values()) / max(1, sum(shares.values()))
     limits = {stage: seconds * stretch for stage, seconds in shares.items()}
@@ -131,8 +127,8 @@ def main() -> int:
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU here; --rehearse runs the suite on the CPU")
     if options.stages is None:
-        has_several_cards = not options.rehearse and torch.cuda.device_count() > 1
-        options.stages = [*STAGES, RANKS] if has_several_cards else list(STAGES)
+        has_several_gpus = not options.rehearse and torch.cuda.device_count() > 1
+        options.stages = [*STAGES, RANKS] if has_several_gpus else list(STAGES)
     out.mkdir(parents=True, exist_ok=True)
     if options.rehearse:
         device = "CPU rehearsal: no figure here is a timing"

@@ -16,28 +16,35 @@ from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)  # the interpreter has a dispatch of its own
 
+from contextlib import contextmanager
+from itertools import count
+from unittest.mock import patch
+
 import torch
+import triton
 
 from batchline import SamplingParams
 from batchline.clock import VirtualClock
+from batchline.config import EngineConfig
 from batchline.engine import Engine, Executed
 from batchline.runtime.batch_builder import BatchBuilder
 from batchline.runtime.executor import ModelExecutor
 from batchline.runtime.sampler import sample
 from batchline.runtime.stream import Routing
 from batchline.scheduling import Request, make_scheduler
-from batchline.scheduling.plan import Plan
+from batchline.scheduling.plan import Plan, synthetic_span
+from batchline_kernels.gpu.attention import launch
+from batchline_kernels.gpu.tiles import Target
 from batchline_kernels.layer_reference import Rotation
+from batchline_kernels.verification.offline import GPUS, AbsentDriver
 from batchline_lab.simulation.executor import zero_tokens
-from helpers.findings import Finding, report
-from helpers.host_counter import Counts, counting, launches_stubbed
-from helpers.host_dispatch import IdleDriver, dispatching
-from helpers.host_steps import BLOCK_SIZE, long_decodes, narrow_llama, step_of
+from evidence.meta_device import Counts, counting, launches_stubbed, narrow_llama
+from harness.findings import Finding, report
 
-STEPS = {
-    "decode": step_of(decodes=64),
-    "mixed": step_of(decodes=64, prompts=2, chunks=1),
-}
+ARCH = "sm_90"
+BLOCK_SIZE = 16
+CONTEXT = 4096
+SAMPLING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, logprobs=5)
 MIXED_LAYER = (
     "add and norm",
     "rotate and store",
@@ -48,6 +55,59 @@ MIXED_LAYER = (
 )
 
 
+class IdleDriver(AbsentDriver):
+    """Loads any kernel, and counts launches in place of making them."""
+
+    def __init__(self) -> None:
+        super().__init__(ARCH, device=f"{ARCH}, idle")
+        self.launches = 0
+
+    def launcher_cls(self, *_: object) -> Callable[..., None]:
+        return self._launch
+
+    def _launch(self, *_: object) -> None:
+        self.launches += 1
+
+
+@contextmanager
+def dispatching() -> Iterator[IdleDriver]:
+    """Take launches through Triton's own dispatch for an H100, and stop them at the driver.
+
+    Their tensors may be on the CPU, where they are allocated faster than on the "meta" device.
+    """
+    driver = IdleDriver()
+    with (
+        patch.object(triton.runtime.driver, "_active", driver),
+        patch.object(launch, "current_target", lambda _: Target(ARCH, GPUS[ARCH].sms)),
+    ):
+        yield driver
+
+
+def step_of(decodes: int = 0, prompts: int = 0, chunks: int = 0) -> Plan:
+    """Return a step whose contexts are long enough for every split and merge to be launched."""
+    shapes = [(CONTEXT, 1)] * decodes + [(0, 64)] * prompts + [(CONTEXT, 64)] * chunks
+    spans = []
+    for number, (start, length) in enumerate(shapes):
+        blocks = tuple(range(-(-(start + length) // BLOCK_SIZE)))
+        span = synthetic_span(start, length, blocks, number)
+        spans.append(span._replace(params=SAMPLING))
+    return Plan(tuple(spans))
+
+
+def long_decodes(seqs: int) -> Iterator[Plan]:
+    """Yield the scheduler's steps, over contexts of about CONTEXT that take new blocks in turn."""
+    config = EngineConfig(block_size=BLOCK_SIZE, chunk_size=None, max_num_seqs=seqs)
+    scheduler = make_scheduler(config, num_blocks=seqs * CONTEXT, max_model_len=2 * CONTEXT)
+    for index in range(seqs):
+        prompt = [0] * (CONTEXT + index % BLOCK_SIZE)
+        scheduler.add(Request(index, prompt, SamplingParams(max_tokens=CONTEXT)))
+    for step in count():
+        plan = scheduler.plan(step)
+        if step:
+            yield plan
+        scheduler.commit(plan, zero_tokens(plan), step)
+
+
 def count_step(executor: ModelExecutor, plan: Plan) -> Counts:
     with counting() as counts:
         executor.submit(plan).result()
@@ -55,7 +115,8 @@ def count_step(executor: ModelExecutor, plan: Plan) -> Counts:
 
 
 def step_findings() -> Iterator[Finding]:
-    for name, plan in STEPS.items():
+    steps = {"decode": step_of(decodes=64), "mixed": step_of(decodes=64, prompts=2, chunks=1)}
+    for name, plan in steps.items():
         shallow, deep = (count_step(narrow_llama(layers, "meta"), plan) for layers in (2, 4))
         per_layer = (deep.launches - shallow.launches) / 2
         yield Finding(f"{name} step: launches a layer", per_layer, most=12)
@@ -78,7 +139,7 @@ def sampler_findings() -> Iterator[Finding]:
 
 
 def graph_and_overlap_findings() -> Iterator[Finding]:
-    """A run of the real engine loop. Only the device's part is left out."""
+    """Run the real engine loop, with only the device's part left out, and count its steps."""
     executor = narrow_llama(1, "cpu", num_blocks=1024, chunk_size=512, max_num_seqs=32)
     shapes = executor.use_graphs(capture=lambda forward: forward).shapes
     mixed_fits = []
@@ -182,7 +243,7 @@ def batch_findings() -> Iterator[Finding]:
 
 @torch.inference_mode()
 def build_ms(plans: Iterable[Plan]) -> float:
-    """It includes the table's update and gather, which on a GPU are only launched."""
+    """Time building a batch, with the table's update and gather, which a GPU only launches."""
     batches = BatchBuilder(BLOCK_SIZE, torch.device("cpu"), Routing())
     seconds = []
     for plan in plans:

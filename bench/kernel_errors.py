@@ -11,7 +11,7 @@ import batchline_kernels
 from batchline_kernels.gpu.interpreter import use_interpreter
 from batchline_kernels.verification.cases import KERNELS, make_case
 from batchline_kernels.verification.tolerance import assert_matches
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 KV_LENS = (1000, 300, 37)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from batchline import LLM
 from batchline.scheduling.plan import synthetic_span
-from engine_peers import MODEL
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
+from harness.workloads import MODEL
 
 
 @torch.inference_mode()
 def log_probabilities(model: str, kv_dtype: str) -> tuple[Tensor, Tensor]:
-    """The model's distribution after each token of the text, and the tokens that really follow."""
+    """Return the model's distribution after each token of a text, and the tokens that follow."""
     llm = LLM(model, kv_dtype=kv_dtype)
     text = files("batchline_lab.workloads").joinpath("passages.txt").read_text("utf-8")
     tokens = tuple(llm.check_prompt(text))
@@ -47,7 +47,11 @@ def findings(model: str) -> Iterator[Finding]:
         yield Finding(f"{kv_dtype}: same likeliest token, %", 100 * agreement)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     report(findings(parser.parse_args().model))
+
+
+if __name__ == "__main__":
+    main()

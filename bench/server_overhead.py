@@ -7,25 +7,26 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
-from engine_peers import MODEL, Job, Settings, Workload, batchline, load_workload, speed_findings
-from helpers.findings import Finding, report
+from batchline import LLM
+from harness.findings import Finding, report, speed_findings
+from harness.models import generate_tokens
+from harness.workloads import BenchRequest, add_workload_flags, load_workload
 
 SERVE = (sys.executable, "-c", "from batchline.serving.cli import main; raise SystemExit(main())")
 SEND_GAP_S = 0.002  # keeps the order of arrival, on which the schedule's length depends
 
 
-def stream(address: str, index: int, job: Job) -> int:
-    """Returns the number of tokens generated."""
+def stream(address: str, index: int, request: BenchRequest) -> int:
+    """Stream one completion, and return the number of tokens generated."""
     time.sleep(index * SEND_GAP_S)
     body = {
-        "prompt": job.prompt_ids,
-        "max_tokens": job.max_new_tokens,
+        "prompt": request.prompt_ids,
+        "max_tokens": request.max_new_tokens,
         "temperature": 0,
         "ignore_eos": True,
         "stream": True,
@@ -40,21 +41,15 @@ def stream(address: str, index: int, job: Job) -> int:
     return int(events[-1]["usage"]["completion_tokens"])
 
 
-def through_http(address: str, workload: Workload) -> int:
+def through_http(address: str, workload: Sequence[BenchRequest]) -> int:
     with ThreadPoolExecutor(len(workload)) as clients:
         counts = clients.map(partial(stream, address), range(len(workload)), workload)
         return sum(counts)
 
 
-def start_server(settings: Settings, cleanup: ExitStack) -> str:
-    """Returns the host and port that it listens on."""
-    command = [
-        *SERVE,
-        f"--model={settings.model}",
-        "--port=0",
-        "--backend=cpu",
-        f"--max-num-seqs={settings.slots}",
-    ]
+def start_server(model: str, slots: int, cleanup: ExitStack) -> str:
+    """Start the server, and return the host and port that it listens on."""
+    command = [*SERVE, f"--model={model}", "--port=0", "--backend=cpu", f"--max-num-seqs={slots}"]
     server = cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     cleanup.callback(server.terminate)
     assert server.stdout is not None
@@ -72,21 +67,18 @@ def tokens_per_s(serve: Callable[[], int]) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", type=Path, help="as in engine_peers.py")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--slots", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=5)
+    add_workload_flags(parser, repeats=5)
     options = parser.parse_args()
     workload = load_workload(options.workload)
-    settings = Settings(model=options.model, slots=options.slots)
+    llm = LLM(options.model, max_num_seqs=options.slots, backend="cpu", dtype="float32")
+    llm.executor.warm_up()
 
     direct = []
     served = []
     with ExitStack() as cleanup:
-        generate = batchline(settings, cleanup)
-        address = start_server(settings, cleanup)
+        address = start_server(options.model, options.slots, cleanup)
         for _ in range(options.repeats):
-            direct.append(tokens_per_s(lambda: sum(map(len, generate(workload)))))
+            direct.append(tokens_per_s(lambda: sum(map(len, generate_tokens(llm, workload)))))
             served.append(tokens_per_s(lambda: through_http(address, workload)))
 
     ratio = statistics.median(served) / statistics.median(direct)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from batchline import LLM, SamplingParams
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
+from harness.workloads import MODEL, integer_from
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENS = 64
 GREEDY = SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)
@@ -23,7 +23,7 @@ NOTICE = (
 REPEATING = [(NOTICE * 2 + "The ferry leaves", GREEDY)]
 OPEN_ENDED = [("The three states of water are", GREEDY), ("def fibonacci(n):", SEEDED)]
 
-Job = tuple[str, SamplingParams]
+Prompts = Sequence[tuple[str, SamplingParams]]
 
 
 class Run(NamedTuple):
@@ -32,12 +32,12 @@ class Run(NamedTuple):
     seconds: float
 
 
-def run(llm: LLM, jobs: Sequence[Job]) -> Run:
-    """One request at a time. The prompts' time is included."""
+def run(llm: LLM, prompts: Prompts) -> Run:
+    """Run one request at a time. The prompts' time is included."""
     tokens = []
     steps = 0
     start = time.perf_counter()
-    for prompt, params in jobs:
+    for prompt, params in prompts:
         llm.add_request(prompt, params)
         while llm.has_unfinished_requests():
             steps += 1
@@ -45,19 +45,16 @@ def run(llm: LLM, jobs: Sequence[Job]) -> Run:
     return Run(tokens, steps, time.perf_counter() - start)
 
 
-def race(
-    model: str,
-    jobs: Sequence[Job],
-    contestants: Mapping[str, Mapping[str, object]],
-    repeats: int,
+def compare(
+    model: str, prompts: Prompts, methods: Mapping[str, Mapping[str, object]], repeats: int
 ) -> Iterator[Finding]:
-    """Each takes turns with plain decoding, after a turn that is not timed."""
+    """Time each method in turns with plain decoding, after a turn that is not timed."""
     plain = LLM(model, dtype="float32", max_model_len=512)
-    run(plain, jobs[:1])
-    for key, settings in contestants.items():
+    run(plain, prompts[:1])
+    for key, settings in methods.items():
         llm = LLM(model, dtype="float32", max_model_len=512, **settings)
-        run(llm, jobs[:1])
-        turns = [(run(plain, jobs), run(llm, jobs)) for _ in range(repeats)]
+        run(llm, prompts[:1])
+        turns = [(run(plain, prompts), run(llm, prompts)) for _ in range(repeats)]
         without, ours = turns[0]
         speeds = [theirs.seconds / own.seconds for theirs, own in turns]
         has_targets = settings["speculation"] == "ngram"
@@ -84,21 +81,19 @@ def race(
 
 
 def findings(model: str, draft_model: str, repeats: int) -> Iterator[Finding]:
-    yield from race(draft_model, REPEATING, {"ngram": {"speculation": "ngram"}}, repeats)
+    yield from compare(draft_model, REPEATING, {"ngram": {"speculation": "ngram"}}, repeats)
     chain = {"speculation": "draft", "draft_model": draft_model, "draft_tokens": 3}
-    contestants = {"draft": chain, "draft_tree": chain | {"draft_branches": 2}}
-    yield from race(model, OPEN_ENDED, contestants, repeats)
+    methods = {"draft": chain, "draft_tree": chain | {"draft_branches": 2}}
+    yield from compare(model, OPEN_ENDED, methods, repeats)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE)
-    parser.add_argument("--draft-model", default=SMALL, help="n-grams are timed on this one")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--draft-model", default=MODEL, help="n-grams are timed on this one")
+    parser.add_argument("--repeats", type=integer_from(1), default=3)
     parser.add_argument("--csv", type=Path, help="also write the findings here")
     options = parser.parse_args()
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
     return report(findings(options.model, options.draft_model, options.repeats), options.csv)
 
 

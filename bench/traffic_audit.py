@@ -11,24 +11,30 @@ from collections.abc import Iterator
 from itertools import chain, product
 from math import ceil
 from pathlib import Path
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, Unpack
 
 os.environ["TRITON_INTERPRET"] = "1"
 
+from dataclasses import replace
+
 import torch
-from torch import Tensor
 
 import batchline_kernels
+from baselines.vllm_triton import where_installed
 from batchline_kernels.gpu.tiles import choose_tile
 from batchline_kernels.verification.balance import H100_SMS, balance, bytes_moved
-from batchline_kernels.verification.cases import KERNELS, Case, heavy_tailed_lengths, make_case
+from batchline_kernels.verification.cases import (
+    KERNELS,
+    Case,
+    CaseOptions,
+    heavy_tailed_lengths,
+    make_case,
+)
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import Trace, trace_launches
 from batchline_kernels.verification.trees import make_parents
-from helpers.findings import Finding, report
-from helpers.first_head import trace_through_first_head
-from helpers.vllm_kernel import where_installed
-from helpers.vllm_traffic import trace_vllm
+from evidence.traffic import trace_through_first_head, trace_vllm
+from harness.findings import Finding, report
 
 GROUP = 4
 KV_HEADS = 8
@@ -39,12 +45,6 @@ CHUNKS = ((64, 8192), (64, 32768), (256, 8192), (256, 32768))  # tokens, on a co
 VLLM_CHUNKS = ((64, 8192), (256, 8192))
 
 
-class KernelOptions(TypedDict, total=False):
-    num_splits: int
-    window: int
-    parents: Tensor | None
-
-
 class DecodeBatch(NamedTuple):
     key: str
     name: str
@@ -52,48 +52,30 @@ class DecodeBatch(NamedTuple):
 
 
 def audited_case(
-    kernel: str,
-    kv_lens: list[int],
-    q_lens: list[int] | None = None,
-    kv_heads: int = 1,
-    **options: Unpack[KernelOptions],
+    kernel: str, kv_lens: list[int], q_lens: list[int] | None = None, **options: Unpack[CaseOptions]
 ) -> Case:
-    """4:1 GQA at head size 128. KV heads share no data, so one is enough for a ratio of traffic."""
-    return make_case(
-        kernel,
-        kv_lens=kv_lens,
-        q_lens=q_lens,
-        heads=GROUP * kv_heads,
-        kv_heads=kv_heads,
-        dim=HEAD_SIZE,
-        dtype=torch.float16,
-        **options,
-    )
+    """Make a case of 4:1 GQA. Only one KV head is interpreted, so the others are views of it."""
+    kv_heads = options.pop("kv_heads", 1)
+    shape = CaseOptions(heads=GROUP, kv_heads=1, dim=HEAD_SIZE, dtype=torch.float16)
+    case = make_case(kernel, kv_lens, q_lens, **(shape | options))
+    size = (*case.k.shape[:-2], kv_heads, HEAD_SIZE)
+    q = case.q.repeat(1, kv_heads, 1)
+    return replace(case, q=q, k=case.k.expand(size), v=case.v.expand(size))
 
 
-def audit(
-    kernel: str,
-    kv_lens: list[int],
-    q_lens: list[int] | None = None,
-    kv_heads: int = 1,
-    **options: Unpack[KernelOptions],
-) -> tuple[Case, Trace]:
-    case = audited_case(kernel, kv_lens, q_lens, kv_heads, **options)
-    if kv_heads > 1:
-        return case, trace_through_first_head(case)
+def audit(case: Case) -> Trace:
+    """Trace our kernel on a case, and check its output."""
+    if case.k.shape[-2] > 1:
+        return trace_through_first_head(case)
     with trace_launches(checks=False) as trace:
         out = case.run(batchline_kernels)
     assert_matches(case, out)
-    return case, trace
+    return trace
 
 
-def balance_finding(name: str, key: str, trace: Trace) -> Finding:
-    return Finding(
-        name=f"{name}: balance on {H100_SMS} SMs",
-        value=balance(trace),
-        least=0.85,
-        key=f"{key}.balance",
-    )
+def balance_finding(name: str, key: str, trace: Trace, target: float | None = 0.85) -> Finding:
+    label = f"{name}: balance on {H100_SMS} SMs"
+    return Finding(label, balance(trace), least=target, key=f"{key}.balance")
 
 
 def decode_batches(quick: bool) -> list[DecodeBatch]:
@@ -109,16 +91,17 @@ def decode_batches(quick: bool) -> list[DecodeBatch]:
 
 
 def decode_findings(quick: bool) -> Iterator[Finding]:
-    case, trace = audit("paged_decode", kv_lens=[1000, 777, 2049], num_splits=1)
+    case = audited_case("paged_decode", kv_lens=[1000, 777, 2049], num_splits=1)
     yield Finding(
         name="decode, unsplit: bytes loaded / minimum",
-        value=trace.total("loaded") / case.minimum_bytes(),
+        value=audit(case).total("loaded") / case.minimum_bytes(),
         most=1.05,
         key="decode_unsplit.bytes",
     )
     kv_heads = 1 if quick else KV_HEADS
     for batch in decode_batches(quick):
-        case, trace = audit("paged_decode", kv_lens=batch.kv_lens, kv_heads=kv_heads)
+        case = audited_case("paged_decode", batch.kv_lens, kv_heads=kv_heads)
+        trace = audit(case)
         yield Finding(
             name=f"decode, split, {batch.name}: bytes moved / minimum",
             value=bytes_moved(trace) / case.minimum_bytes(),
@@ -130,7 +113,7 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
 
 
 def chunk_minimum(case: Case) -> int:
-    """Each of our tiles of queries needs the whole context, so this is one reading for each."""
+    """Return the bytes of Q, and of one reading of the context for each of our query tiles."""
     rows = choose_tile("chunked_prefill", "sm_90", HEAD_SIZE, element_bytes=2).rows
     readings = ceil(len(case.q) * GROUP / rows)
     return case.q.nbytes + readings * (case.minimum_bytes() - case.q.nbytes)
@@ -140,9 +123,8 @@ def chunk_findings() -> Iterator[Finding]:
     for tokens, context in CHUNKS:
         name = f"{tokens}-token chunk on {context // 1024}k"
         key = f"chunk_{tokens}_on_{context // 1024}k"
-        case, trace = audit(
-            "chunked_prefill", kv_lens=[context], q_lens=[tokens], kv_heads=KV_HEADS
-        )
+        case = audited_case("chunked_prefill", [context], q_lens=[tokens], kv_heads=KV_HEADS)
+        trace = audit(case)
         yield Finding(
             name=f"{name}: bytes loaded / minimum for its tiles",
             value=trace.total("loaded") / chunk_minimum(case),
@@ -153,7 +135,7 @@ def chunk_findings() -> Iterator[Finding]:
 
 
 def draft_findings(quick: bool) -> Iterator[Finding]:
-    """Four tokens, which are 16 rows."""
+    """Audit the verification of four draft tokens, which are 16 rows."""
     kv_heads = 1 if quick else KV_HEADS
     batches = {"1k": [1024 + DRAFTS]}
     if not quick:
@@ -161,31 +143,32 @@ def draft_findings(quick: bool) -> Iterator[Finding]:
     for (size, kv_lens), shape in product(batches.items(), ("chain", "tree")):
         q_lens = [DRAFTS] * len(kv_lens)
         parents = make_parents("binary", q_lens) if shape == "tree" else None
-        case, trace = audit("chunked_prefill", kv_lens, q_lens, kv_heads, parents=parents)
+        case = audited_case("chunked_prefill", kv_lens, q_lens, kv_heads=kv_heads, parents=parents)
+        trace = audit(case)
         name = f"a {shape} of {DRAFTS} drafts on {size.replace('_', ' ')}"
         key = f"drafts_{shape}_on_{size}"
         flops = trace.total("flops") / case.useful_flops()
         yield Finding(f"{name}: FLOPs / useful", flops, most=1.15, key=f"{key}.flops")
         loaded = trace.total("loaded") / case.minimum_bytes()
         yield Finding(f"{name}: bytes loaded / minimum", loaded, most=1.15, key=f"{key}.bytes")
-        if size != "1k":  # that has four pieces at the most
-            yield balance_finding(name, key, trace)._replace(least=None)
+        if size != "1k":  # that has at most four KV splits
+            yield balance_finding(name, key, trace, target=None)
 
 
 def prefill_findings(quick: bool) -> Iterator[Finding]:
     lengths = [1025] if quick else [1000, 1024, 1025, 4096]
     for length in lengths:
-        case, trace = audit("ragged_prefill", kv_lens=[length])
+        case = audited_case("ragged_prefill", kv_lens=[length])
         yield Finding(
             name=f"causal prefill of {length}: FLOPs / useful",
-            value=trace.total("flops") / case.useful_flops(),
+            value=audit(case).total("flops") / case.useful_flops(),
             most=1.10,
             key=f"prefill_{length}.flops",
         )
-    case, trace = audit("chunked_prefill", kv_lens=[1024 + 128], q_lens=[128])
+    case = audited_case("chunked_prefill", kv_lens=[1024 + 128], q_lens=[128])
     yield Finding(
         name="128-token chunk over 1k: useful FLOP per byte loaded",
-        value=case.useful_flops() / trace.total("loaded"),
+        value=case.useful_flops() / audit(case).total("loaded"),
         least=80,
         key="chunk.intensity",
     )
@@ -193,8 +176,8 @@ def prefill_findings(quick: bool) -> Iterator[Finding]:
 
 def window_findings() -> Iterator[Finding]:
     for kernel in KERNELS:
-        _, short = audit(kernel, kv_lens=[1024], q_lens=[128], window=256)
-        _, long = audit(kernel, kv_lens=[8192], q_lens=[128], window=256)
+        short = audit(audited_case(kernel, kv_lens=[1024], q_lens=[128], window=256))
+        long = audit(audited_case(kernel, kv_lens=[8192], q_lens=[128], window=256))
         growths = [long.total(counter) / short.total(counter) for counter in ("loaded", "flops")]
         yield Finding(
             name=f"{kernel}, window 256: work at 8k context / at 1k",
@@ -205,7 +188,7 @@ def window_findings() -> Iterator[Finding]:
 
 
 def vllm_findings(quick: bool) -> Iterator[Finding]:
-    """Bytes and balance on our cases, over the same minimums."""
+    """Yield vLLM's bytes and balance on our cases, over the same minimums."""
     for batch in decode_batches(quick):
         case = audited_case("paged_decode", batch.kv_lens)
         trace = trace_vllm(case, copies=KV_HEADS)
@@ -213,7 +196,7 @@ def vllm_findings(quick: bool) -> Iterator[Finding]:
         key = f"vllm.{batch.key}"
         moved = bytes_moved(trace) / KV_HEADS / case.minimum_bytes()
         yield Finding(f"{name}: bytes moved / minimum", moved, key=f"{key}.bytes")
-        yield balance_finding(name, key, trace)._replace(least=None)
+        yield balance_finding(name, key, trace, target=None)
     for tokens, context in () if quick else VLLM_CHUNKS:
         case = audited_case("chunked_prefill", kv_lens=[context], q_lens=[tokens])
         trace = trace_vllm(case, copies=KV_HEADS)
@@ -221,13 +204,15 @@ def vllm_findings(quick: bool) -> Iterator[Finding]:
         key = f"vllm.chunk_{tokens}_on_{context // 1024}k"
         loaded = trace.total("loaded") / KV_HEADS / chunk_minimum(case)
         yield Finding(f"{name}: bytes loaded / minimum for our tiles", loaded, key=f"{key}.bytes")
-        yield balance_finding(name, key, trace)._replace(least=None)
+        yield balance_finding(name, key, trace, target=None)
 
 
 def count_compilations() -> int:
-    """Counted in another process, because this one has the interpreter on."""
-    command = [sys.executable, "-m", "helpers.count_compilations"]
-    return int(subprocess.check_output(command, cwd=Path(__file__).parent))
+    """Count the compilations in another process, because this one has the interpreter on."""
+    script = "from evidence.meta_device import count_compilations; print(count_compilations())"
+    variables = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-c", script]
+    return int(subprocess.check_output(command, cwd=Path(__file__).parent, env=variables))
 
 
 def all_findings(quick: bool) -> Iterator[Finding]:

@@ -15,10 +15,10 @@ from batchline.runtime.batch_builder import BatchBuilder
 from batchline.runtime.graph_shapes import GraphShapes
 from batchline.runtime.static_batch import StaticBatch
 from batchline.runtime.triton_attention import TritonAttention
-from helpers import engine_check, gpu_engine_stage
-from helpers.engine_check import Agreement, generate_watched, saved_model, workload
-from helpers.gpu_engine_stage import CASCADE_MODES, CHECKS, check_engine
-from helpers.gpu_stage_file import Stage
+from gpu_stages import engine, engine_check
+from gpu_stages.engine import CASCADE_MODES, CHECKS, check_engine
+from gpu_stages.engine_check import Agreement, generate_watched, saved_model, workload
+from gpu_stages.stage import Stage
 from support.stand_in_gpu import stand_in_gpu
 
 EVERYTHING_ON = CASCADE_MODES[0]
@@ -113,7 +113,7 @@ def checked_row(folder, dtype, fault):
             return real(*args)
 
     stage = Stage("engine", folder, rehearse=True, deadline=time.time())
-    with wrapped(gpu_engine_stage, "generate_watched", generate):
+    with wrapped(engine, "generate_watched", generate):
         check_engine(stage, [(dtype, EVERYTHING_ON)])
     (row,) = stage.rows()
     assert stage.failed == ("error" in row)
@@ -182,7 +182,7 @@ def test_the_gpus_requests_reach_every_path_that_the_scheduler_decides(overlap):
         in_each_batch(lambda batch: cascades.append(batch.cascade is not None)),
         patch.object(llm.executor, "warm_up"),
     ):
-        _, usage = generate_watched(llm, load.jobs, graphs=False)
+        _, usage = generate_watched(llm, load.requests, graphs=False)
     assert usage.chunked_steps >= 4 and usage.prefix_hit_steps >= 4
     assert bool(usage.overlapped_steps) == overlap
     assert sum(cascades) >= 10
@@ -190,4 +190,4 @@ def test_the_gpus_requests_reach_every_path_that_the_scheduler_decides(overlap):
 
 def test_both_dtypes_are_checked_with_everything_on_and_every_timed_mode_is_checked():
     assert {dtype for dtype, mode in CHECKS if all(mode)} == {"bfloat16", "float32"}
-    assert {mode for dtype, mode in CHECKS if dtype == "bfloat16"} >= set(gpu_engine_stage.MODES)
+    assert {mode for dtype, mode in CHECKS if dtype == "bfloat16"} >= set(engine.MODES)

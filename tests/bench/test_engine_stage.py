@@ -11,11 +11,10 @@ from batchline import SamplingParams
 from batchline.config import EngineConfig
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import SpanResult
+from gpu_stages.engine import give_vllm_its_turn, idle_share, measure_idle_share
+from gpu_stages.engine_loads import loads, mixed_load, settings, throughput
+from gpu_stages.stage import Stage
 from gpu_suite import SOURCES
-from helpers.device_idle import Interval, idle_share, with_idle_share
-from helpers.engine_loads import loads, mixed_load, settings, throughput
-from helpers.gpu_engine_stage import give_vllm_its_turn
-from helpers.gpu_stage_file import Stage
 from support.sweeps import ROOT
 
 STAND_IN = ROOT / "tests/support/peers/whole_engine"
@@ -26,7 +25,7 @@ def test_the_idle_share_is_that_of_moments_which_no_interval_covers(origin):
     draw = random.Random(0).randint
     for count in range(1, 40):
         starts = [origin + draw(0, 90) for _ in range(count)]
-        work = [Interval(start, start + draw(1, 10)) for start in starts]
+        work = [(start, start + draw(1, 10)) for start in starts]
         busy = {moment for interval in work for moment in range(*interval)}
         assert idle_share(work, wall_ns=100) == pytest.approx(1 - len(busy) / 100)
 
@@ -42,10 +41,8 @@ def test_a_sleep_counts_as_idle():
         torch.ones(64, 64).sum()
         worked = time.perf_counter() - start
         time.sleep(0.05 + 10 * worked)
-        return "done"
 
-    result, share = with_idle_share(work_then_sleep, torch.device("cpu"))
-    assert result == "done"
+    share = measure_idle_share(work_then_sleep, torch.device("cpu"))
     assert 0.9 < share < 1
 
 
@@ -53,9 +50,9 @@ def test_a_sleep_counts_as_idle():
 def test_the_mixed_load_has_mixed_steps(toy):
     config = EngineConfig(**settings(toy)._asdict())
     scheduler = make_scheduler(config, config.num_blocks, config.max_model_len)
-    for number, job in enumerate(mixed_load(toy).jobs):
-        params = SamplingParams(max_tokens=job.output_tokens)
-        scheduler.add(Request(id=number, prompt=job.prompt, params=params, arrival=0))
+    for number, request in enumerate(mixed_load(toy).requests):
+        params = SamplingParams(max_tokens=request.max_new_tokens)
+        scheduler.add(Request(id=number, prompt=request.prompt_ids, params=params, arrival=0))
     mixed = []
     while scheduler.has_work():
         plan = scheduler.plan(0, False)
@@ -67,13 +64,17 @@ def test_the_mixed_load_has_mixed_steps(toy):
 
 def test_no_two_prompts_of_a_load_are_alike():
     for load in loads(toy=False):
-        assert len({tuple(job.prompt[:16]) for job in load.jobs}) == len(load.jobs)
-        assert all(len(set(job.prompt)) > len(job.prompt) / 2 for job in load.jobs)
+        assert len({tuple(request.prompt_ids[:16]) for request in load.requests}) == len(
+            load.requests
+        )
+        assert all(
+            len(set(request.prompt_ids)) > len(request.prompt_ids) / 2 for request in load.requests
+        )
 
 
 def test_an_engine_that_stops_early_gets_no_speed():
     with pytest.raises(RuntimeError, match="number of tokens"):
-        throughput(lambda jobs: [1] * len(jobs), mixed_load(toy=True))
+        throughput(lambda requests: [[0]] * len(requests), mixed_load(toy=True))
 
 
 def vllm_rows(folder, monkeypatch, package_folder, seconds):

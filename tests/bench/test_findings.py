@@ -11,9 +11,10 @@ from pydantic import TypeAdapter
 
 import kernel_errors
 import validate_simulator
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
 from helpers.left_out import LeftOutError
 from helpers.rtx4090_replay import Comparison, Means
+from support.commands import run_main
 from support.sweeps import ROOT, table
 from validate_simulator import TraceCost
 
@@ -51,7 +52,9 @@ def assert_as_committed(tmp_path):
         return [row | {"value": None} for row in table(folder, file)]
 
     def check(findings, file):
-        report(findings, tmp_path / file)
+        """`findings` is None where a command has written the file."""
+        if findings is not None:
+            report(findings, tmp_path / file)
         assert without_values(tmp_path, file) == without_values(COMMITTED, file)
         keys = [row["key"] for row in table(tmp_path, file)]
         assert all(keys)
@@ -60,23 +63,30 @@ def assert_as_committed(tmp_path):
     return check
 
 
-def test_kernel_errors_keys(assert_as_committed, monkeypatch):
+def test_kernel_errors_writes_small_errors_under_its_keys(
+    assert_as_committed, monkeypatch, tmp_path
+):
     monkeypatch.setattr(kernel_errors, "KV_LENS", (5,))
     monkeypatch.setattr(kernel_errors, "Q_LENS", (5,))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    assert_as_committed(kernel_errors.errors(device), "kernel_errors.csv")
+    run_main(kernel_errors, "--csv", tmp_path / "kernel_errors.csv")
+    assert_as_committed(None, "kernel_errors.csv")
+    assert all(0 < float(row["value"]) < 0.1 for row in table(tmp_path, "kernel_errors.csv"))
 
 
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="importing the audit turns on the interpreter"
 )
-def test_traffic_audit_keys(assert_as_committed, monkeypatch):
+def test_traffic_audit_keys(assert_as_committed, monkeypatch, tmp_path):
     import traffic_audit
 
-    toy = traffic_audit.audit("paged_decode", kv_lens=[5])
-    monkeypatch.setattr(traffic_audit, "audit", lambda kernel, *lengths, **sizes: toy)
+    toy = traffic_audit.audited_case("paged_decode", kv_lens=[5])
+    trace = traffic_audit.audit(toy)
+    monkeypatch.setattr(traffic_audit, "audited_case", lambda *_, **__: toy)
+    monkeypatch.setattr(traffic_audit, "audit", lambda case: trace)
+    monkeypatch.setattr(traffic_audit, "where_installed", lambda vllm_findings: [])
     monkeypatch.setattr(traffic_audit, "count_compilations", lambda: 1)
-    assert_as_committed(traffic_audit.all_findings(quick=False), "traffic_audit.csv")
+    assert run_main(traffic_audit, "--csv", tmp_path / "traffic_audit.csv") == 1  # no balance
+    assert_as_committed(None, "traffic_audit.csv")
 
 
 def test_rtx4090_keys(assert_as_committed):

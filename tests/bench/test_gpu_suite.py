@@ -9,24 +9,17 @@ from collections import Counter
 
 import pytest
 
+import gpu_suite
 from batchline_kernels.gpu.tuning_table import load_tuning_table
 from batchline_kernels.options import Tile
+from gpu_stages.microbenchmarks import give_turn, planned_entries
+from gpu_stages.stage import Failure, Stage
+from gpu_stages.tiles import TileSearch
 from gpu_suite import SOURCES, STAGES, report_speeds, run_stage
-from helpers.fused_cases import FUSED_CASES
-from helpers.gpu_race_stage import give_turn, planned_entries
-from helpers.gpu_stage_file import Stage
-from helpers.gpu_tile_stage import TileSearch
-from helpers.measurements import (
-    MIXED,
-    OURS,
-    OURS_SEPARATELY,
-    PLAIN,
-    Entry,
-    load_measurements,
-    rates,
-)
-from helpers.microbench import Ceilings
-from helpers.peer_process import Failure
+from harness.timing import Ceilings
+from micro.fused import FUSED_CASES
+from micro.results import MIXED, OURS, OURS_SEPARATELY, PLAIN, Entry, load_measurements, rates
+from support.commands import run_main
 from support.sweeps import ROOT
 
 RELEASED_MICROBENCHMARKS = ROOT / "tests/promises/release_8417835/microbenchmarks.json"
@@ -72,8 +65,8 @@ sys.exit(gpu_suite.main())
     assert set(timed) >= {
         Entry(kernel, "toy", name) for kernel in FUSED_CASES for name in (OURS, PLAIN)
     }
-    raced = {entry for entry in timed if entry.contestant == OURS and entry.kernel != "write_kv"}
-    assert raced == set(planned_entries("toy"))
+    compared = {entry for entry in timed if entry.contestant == OURS and entry.kernel != "write_kv"}
+    assert compared == set(planned_entries("toy"))
     assert "4 passed, 0 skipped, 0 failed, 0 unfinished" in (out / "log.txt").read_text()
     engine = json.loads((out / "engine.json").read_text())
     assert not engine["is_timing"]
@@ -89,9 +82,19 @@ sys.exit(gpu_suite.main())
     ]
 
 
-def test_a_stage_that_fails_or_overruns_is_reported(tmp_path):
-    assert run_stage("no_such_stage", tmp_path, rehearse=True, seconds=120) == "failed"
-    assert run_stage("tests", tmp_path, rehearse=True, seconds=0.01) == "timed out"
+def test_a_stage_that_fails_or_overruns_is_reported_and_the_next_one_runs(tmp_path, monkeypatch):
+    scripts = {"tests": "exit(1)", "ceilings": "pass", "tiles": "import time; time.sleep(600)"}
+    monkeypatch.setattr(
+        gpu_suite, "stage_command", lambda stage, *_: [sys.executable, "-c", scripts[stage]]
+    )
+    flags = ["--rehearse", "--out", tmp_path, "--stages", "ceilings", "tests"]
+    assert run_main(gpu_suite, *flags) == 1
+    stages = json.loads((tmp_path / "summary.json").read_text())["stages"]
+    assert [(name, each["status"]) for name, each in stages.items()] == [
+        ("tests", "failed"),
+        ("ceilings", "ok"),
+    ]
+    assert run_stage("tiles", tmp_path, rehearse=True, seconds=0.01) == "timed out"
 
 
 def test_the_stages_fit_in_ten_minutes():
@@ -132,7 +135,7 @@ def test_a_peer_that_overruns_costs_only_its_turn(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_installed_peers_join_the_race(tmp_path, monkeypatch):
+def test_installed_peers_are_timed(tmp_path, monkeypatch):
     monkeypatch.setattr("gpu_suite.SOURCES", [*SOURCES, *STAND_INS])
     for stage in ("compile_flashinfer", "microbenchmarks"):
         status = run_stage(stage, tmp_path, rehearse=True, seconds=600)

@@ -1,0 +1,1 @@
+"""Other libraries' attention kernels, which the microbenchmarks time beside ours."""

@@ -1,0 +1,1 @@
+"""The stages of check_kernel.py, which checks a user's file of kernels."""

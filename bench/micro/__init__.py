@@ -1,0 +1,1 @@
+"""The kernels' microbenchmarks, which `pytest bench` and the GPU suite both run."""
