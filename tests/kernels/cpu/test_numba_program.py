@@ -11,6 +11,9 @@ from batchline_kernels.cpu.kernel import Variable
 from batchline_kernels.cpu.linear import Arena, PackedLinear
 from batchline_kernels.verification.cases import make_case
 
+# Starting Numba's threads must leave PyTorch's count alone.
+assert cpu.follow_torch_threads() == cpu.follow_torch_threads() == torch.get_num_threads() == 1
+
 torch.manual_seed(0)
 linear = PackedLinear(torch.randn(192, 192) / 14, None, Arena())
 x, staged, rows = Variable(torch.float32), Variable(torch.float32), Variable(int)
@@ -37,7 +40,7 @@ for threads in (2, 7):
 
 
 def test_any_number_of_threads_gives_the_same_bits():
-    variables = {"NUMBA_NUM_THREADS": "7", "OMP_WAIT_POLICY": "passive"}
+    variables = {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "7", "OMP_WAIT_POLICY": "passive"}
     subprocess.run(
         [sys.executable, "-c", SCRIPT], env=os.environ | variables, check=True, timeout=600
     )
