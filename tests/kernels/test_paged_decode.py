@@ -1,11 +1,12 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from batchline_kernels.verification.cases import Pages
-from support.kernel_checks import case_for, every_fast_dtype, run, verify
+from support.kernel_checks import case_for, every_fast_dtype, in_the_interpreter, run, verify
 
 
 @every_fast_dtype
@@ -43,3 +44,11 @@ def test_batch_invariance(backend, dtype, window):
         outputs.append(torch.cat(one_by_one))
     first, *others = outputs
     assert all(torch.equal(output, first) for output in others)
+
+
+@in_the_interpreter
+def test_the_example_of_the_walk_through():
+    page = (Path(__file__).parents[2] / "docs/paged-decode.md").read_text()
+    example = page.split("```python\n")[1].split("```")[0]
+    assert "assert plan.cu_splits" in example
+    exec(example, {})
