@@ -9,10 +9,16 @@ import pytest
 
 from batchline_lab import compare, report
 from batchline_lab.simulation import hardware
+from batchline_lab.simulation.fitting import own_gpu
 from batchline_lab.sweep import publish
 from support.sweeps import QUIET, column, sweep, table
 
 RELEASE = Path(__file__).with_name("release_8417835")
+LATER_RELEASE = Path(__file__).with_name("release_42ae1b0")
+# Where each release's GPU suite left its files.
+SUITES = pytest.mark.parametrize(
+    "suite", [RELEASE, LATER_RELEASE / "suite"], ids=["8417835", "42ae1b0"]
+)
 COMMANDS = dict(enumerate((RELEASE / "sweeps.txt").read_text().splitlines(), start=1))
 SIMULATED = [line for line, command in COMMANDS.items() if "executor=sim" in command]
 DRAWN_RATE = 4  # its arrivals now have exactly the rate
@@ -26,7 +32,7 @@ WINDOWED = 3  # the release kept the blocks behind a window
 
 @pytest.fixture
 def copy_of_release(tmp_path, monkeypatch):
-    """With the release's built-in profiles, since today's are refitted."""
+    """Copy the first release, and use its built-in profiles, since today's are refitted."""
     folder = shutil.copytree(RELEASE, tmp_path / "release")
     monkeypatch.chdir(folder)
     monkeypatch.setattr(hardware, "PROFILES", folder / "profiles")
@@ -78,10 +84,10 @@ def test_a_released_folder_is_shown_whole_and_stays_as_it_was(release, tmp_path,
 
 
 @pytest.mark.parametrize("line", UNCHANGED)
-def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
+def test_profiles_of_format_1_give_the_released_figures(line, copy_of_release):
     fresh = copy_of_release / "fresh"
     overrides = ["free_behind_window=false"] if line == WINDOWED else []
-    run(line, fresh, "overlap=false", *overrides)  # the release had no overlap
+    run(line, fresh, *overrides)  # a profile of format 1 does not overlap, as the release did not
     ignoring = ["point"]
     assert_holds_the_released_table(fresh, line, ignoring, corrections=CORRECTED.get(line, ()))
     for row, released_row in zip(
@@ -97,6 +103,52 @@ def test_a_simulated_sweep_gives_the_released_figures(line, copy_of_release):
                 np.testing.assert_allclose(columns[name], expected, rtol=1e-9, err_msg=name)
 
 
+@pytest.mark.parametrize("line", [1, 2, 3], ids=["every GPU", "every engine", "stored profiles"])
+def test_todays_defaults_give_what_the_later_release_gave_with_overlap(line, tmp_path, monkeypatch):
+    """Today's profiles, overheads and default mode are used as they are."""
+    monkeypatch.chdir(LATER_RELEASE)
+    load = ["num_requests=6", "concurrency=3", "output_len=16"]
+    overrides = ["study=single", "executor=sim", "workload=fixed", *QUIET]
+    overrides += [f"workload.{setting}" for setting in load]
+    overrides += Path("simulated.txt").read_text().splitlines()[line - 1].split()
+    assert sweep(tmp_path, *overrides) == 0
+    for row, released in zip(table(tmp_path), table("simulated", f"{line}.csv"), strict=True):
+        del released["point"], released["cost_model"], released["overlap"]  # none is a figure
+        assert {name: row[name] for name in released} == released
+
+
+@pytest.mark.parametrize("name", ["h100", "l40s"])
+def test_a_released_profile_of_format_2_opens_whole(name, tmp_path):
+    stored = LATER_RELEASE / f"profiles/{name}.json"
+    hardware.load_hardware(str(stored)).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(stored.read_bytes())
+
+
+@pytest.mark.parametrize(
+    "name", ["profiles/a100", "profiles/h100", "profiles/rtx4090", "inputs/profile"]
+)
+def test_a_released_profile_of_format_1_migrates_whole(name, tmp_path):
+    stored = json.loads((RELEASE / f"{name}.json").read_bytes())
+    migrated = hardware.load_hardware(str(RELEASE / f"{name}.json"))
+    migrated.save(tmp_path / "new.json")
+    assert hardware.load_hardware(str(tmp_path / "new.json")) == migrated
+
+    new = json.loads((tmp_path / "new.json").read_bytes())
+    assert (stored.pop("format_version"), new["format_version"]) == (1, 2)
+    for engine, overhead in stored.pop("overheads").items():
+        assert overhead.items() <= new["overheads"][engine].items()
+    assert stored.items() <= new.items()
+
+
+def test_a_released_suite_makes_a_profile():
+    suite = own_gpu.read_suite(LATER_RELEASE / "suite")
+    rows = json.loads((LATER_RELEASE / "suite/microbenchmarks.json").read_bytes())["rows"]
+    assert [row.ms for row in suite.kernels] == [row.get("ms") for row in rows]
+    assert suite.ceilings.memory_bytes
+    profile = own_gpu.with_suite_timings(hardware.load_hardware("h100"), suite)
+    assert "prefill and decode attention as timed there" in profile.source
+
+
 def test_released_points_are_kept_apart_from_new_ones(tmp_path, capsys):
     results = shutil.copytree(RELEASE / "results", tmp_path / "results")
     released = {path.name for path in results.glob("points/*")}
@@ -110,10 +162,11 @@ def test_released_points_are_kept_apart_from_new_ones(tmp_path, capsys):
     assert f"{len(released)} from other code" in capsys.readouterr().out
 
 
-def test_a_released_tuning_table_gives_its_tiles(monkeypatch):
+@SUITES
+def test_a_released_tuning_table_gives_its_tiles(suite, monkeypatch):
     from batchline_kernels.gpu.tiles import choose_tile
 
-    path = RELEASE / "tuning_table.json"
+    path = suite / "tuning_table.json"
     monkeypatch.setenv("BATCHLINE_TUNING_TABLE", str(path))
     entries = json.loads(path.read_bytes())["tiles"]
     assert len(entries) == 3
@@ -122,18 +175,32 @@ def test_a_released_tuning_table_gives_its_tiles(monkeypatch):
         assert {name: getattr(tile, name) for name in entry["tile"]} == entry["tile"]
 
 
-def test_released_gpu_timings_reach_the_papers_figure(tmp_path, monkeypatch):
+@SUITES
+def test_released_gpu_timings_reach_the_papers_figure(suite, tmp_path, monkeypatch):
+    import committed_tables
     import evidence_figures
-    import study_tables
 
-    tables = shutil.copytree(study_tables.TABLES, tmp_path / "tables")
+    tables = shutil.copytree(committed_tables.TABLES, tmp_path / "tables")
     (tables / "gpu").mkdir(exist_ok=True)
-    rehearsal = json.loads((RELEASE / "microbenchmarks.json").read_bytes())
+    rehearsal = json.loads((suite / "microbenchmarks.json").read_bytes())
     (tables / "gpu/microbenchmarks.json").write_text(json.dumps(rehearsal | {"is_timing": True}))
-    monkeypatch.setattr(study_tables, "TABLES", tables)
+    monkeypatch.setattr(committed_tables, "TABLES", tables)
     (panel,) = [
         axes
         for axes in evidence_figures.kernels().axes
         if "rehearsal" in axes.get_title("left") + axes.get_title()
     ]
     assert panel.patches or panel.collections or panel.lines
+
+
+def test_released_cpu_timings_reach_the_papers_table(tmp_path, monkeypatch):
+    import committed_tables
+    import reproduce
+
+    shutil.copy(LATER_RELEASE / "benchmark.json", tmp_path / "all.json")
+    monkeypatch.setattr(committed_tables, "TABLES", tmp_path)
+    reproduce.write_benchmark("microbenchmarks", tmp_path)
+    (row,) = table(tmp_path, "microbenchmarks.csv")
+    (stored,) = json.loads((tmp_path / "all.json").read_bytes())["benchmarks"]
+    assert row.keys() == {*stored["extra_info"], "device"}
+    assert float(row["ms"]) == pytest.approx(stored["extra_info"]["ms"], rel=0.01)
