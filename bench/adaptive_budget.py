@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = (

@@ -6,8 +6,7 @@ from pathlib import Path
 from batchline_lab.simulation.expected_error import VALIDATION
 from batchline_lab.simulation.fitting.curves import fit_gpus
 from batchline_lab.simulation.fitting.overheads import OverheadFit
-from batchline_lab.simulation.fitting.published_runs import read_runs
-from batchline_lab.simulation.fitting.scheduled_runs import schedule_runs
+from batchline_lab.simulation.fitting.published_runs import read_runs, schedule_runs
 from batchline_lab.simulation.hardware import (
     ENGINE_OVERHEADS,
     PROFILE_FORMAT_VERSION,
@@ -34,16 +33,6 @@ def calibrate_published(data: Path) -> None:
     print(*engines.items(), sep="\n")
 
 
-def calibrate_here(profile: Path, model: str, random_weights: bool, rounds: int) -> None:
-    from calibration.local_profile import Calibration  # torch
-
-    calibration = Calibration(model=model, random_weights=random_weights)
-    for _ in range(rounds):
-        calibration.time_round()
-    calibration.fit().save(profile)
-    print(f"Use it with: executor=sim hardware.path={profile}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
@@ -68,7 +57,13 @@ def main() -> None:
         if options.local.is_dir():
             parser.error(f"--local {options.local} is a folder; name the JSON file to write")
         options.local.parent.mkdir(parents=True, exist_ok=True)
-        calibrate_here(options.local, options.model, options.random_weights, options.rounds)
+        from calibration.local_profile import Calibration  # torch
+
+        calibration = Calibration(options.model, options.random_weights)
+        for _ in range(options.rounds):
+            calibration.time_round()
+        calibration.fit().save(options.local)
+        print(f"Use it with: executor=sim hardware.path={options.local}")
     elif (options.data / "gpu/ops").is_dir():
         calibrate_published(options.data)
     else:

@@ -37,8 +37,7 @@ def _data_sheet(
     figures: dict[str, float | None] = {}
     if suite is not None:
         figures["--memory-gb"] = suite.ceilings.memory_bytes
-        figures["--bandwidth-gb-s"] = suite.peak_bandwidth(references)
-        figures["--bf16-tflops"] = suite.peak_flops(references)
+        figures["--bandwidth-gb-s"], figures["--bf16-tflops"] = suite.sheet_figures(references)
 
     def required(flag: str, stated: float | None, unit: float) -> float:
         value = figures.get(flag) if stated is None else stated * unit

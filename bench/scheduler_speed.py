@@ -9,7 +9,7 @@ from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.plan import SpanResult
 from batchline.scheduling.scheduler import Scheduler
-from helpers.findings import Finding, report
+from harness.findings import Finding, report
 
 RUNNING = 256
 STEPS = 1000

@@ -16,13 +16,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchline_lab.results.files import write_csv
-from batchline_lab.results.replay_plot import ReplaySample
-from batchline_lab.simulation.fitting.curves import Change, read_changes
+from batchline_lab.results.plots.timelines import ReplaySample
+from batchline_lab.results.store import write_csv
+from batchline_lab.simulation.fitting.curves import read_changes
 from batchline_lab.simulation.fitting.overheads import OverheadFit
 from batchline_lab.simulation.fitting.own_gpu import REFERENCE_GPUS
-from batchline_lab.simulation.fitting.published_runs import read_runs
-from batchline_lab.simulation.fitting.scheduled_runs import Prediction, schedule_runs
+from batchline_lab.simulation.fitting.published_runs import (
+    predict,
+    read_runs,
+    schedule_runs,
+)
 from batchline_lab.simulation.hardware import ENGINES, Paging, load_hardware, load_overhead
 from batchline_lab.simulation.validation import replays
 from batchline_lab.simulation.validation.left_out import (
@@ -32,14 +35,20 @@ from batchline_lab.simulation.validation.left_out import (
     percentiles,
 )
 from batchline_lab.simulation.validation.replays import Comparison
-from helpers.findings import Finding, report
-from helpers.peak_memory import peak_gb
+from harness.findings import Finding, peak_gb, report
 
 SCHEMES = {
     "model": "model left out",
     "card": "card left out",
     "data_sheet": "card from its data sheet",
     "nothing": "the fit itself",
+}
+# By key: the name, and the targets for the P50 and P90 error in percent.
+METRICS = {
+    "tpot": ("TPOT", 8, 20),
+    "known_tpot": ("known protocol, TPOT", 8, 20),
+    "ttft": ("known protocol, TTFT", 20, None),
+    "batch_latency": ("batch latency", None, None),
 }
 # Calibration times single synthetic steps, so it has seen none of these schedules.
 LOCAL_SCHEDULES: dict[str, dict[str, object]] = {
@@ -57,57 +66,24 @@ class TraceCost(NamedTuple):
     peak_gb: float
 
 
-def _error_findings(
-    name: str,
-    key: str,
-    errors: Sequence[float],
-    median: float | None = None,
-    p90: float | None = None,
-) -> Iterator[Finding]:
-    found = percentiles(errors)
-    yield Finding(f"{name}: runs", found.runs, key=f"{key}.count")
-    yield Finding(f"{name}: P50 error %", 100 * found.median, most=median, key=f"{key}.p50_error")
-    yield Finding(f"{name}: P90 error %", 100 * found.p90, most=p90, key=f"{key}.p90_error")
-
-
 def left_out_findings(errors: Sequence[LeftOutError]) -> Iterator[Finding]:
     for scheme in sorted({error.left_out for error in errors}, key=list(SCHEMES).index):
-        title = SCHEMES[scheme]
         own = [error for error in errors if error.left_out == scheme]
-        tpot = [error.error for error in own if error.metric == "TPOT"]
-        known = [error.error for error in own if error.known_protocol]
-        ttft = [error.ttft_error for error in own if error.ttft_error is not None]
-        batch = [error.error for error in own if error.metric == "batch latency"]
-        is_judged = scheme in ("model", "card")
-        tpot_targets = (8, 20) if is_judged else ()
-        ttft_targets = (20,) if is_judged else ()
-        yield from _error_findings(f"{title}, TPOT", f"{scheme}.tpot", tpot, *tpot_targets)
-        yield from _error_findings(
-            f"{title}, known protocol, TPOT", f"{scheme}.known_tpot", known, *tpot_targets
-        )
-        yield from _error_findings(
-            f"{title}, known protocol, TTFT", f"{scheme}.ttft", ttft, *ttft_targets
-        )
-        yield from _error_findings(f"{title}, batch latency", f"{scheme}.batch_latency", batch)
-
-
-def sweep_findings(quick_and_swept: Sequence[tuple[Prediction, Prediction]]) -> Iterator[Finding]:
-    quick, swept = np.array(quick_and_swept).transpose(1, 2, 0)
-    latency, ttft = 100 * np.abs(quick / swept - 1).max(axis=1)
-    yield Finding("runs repeated with the sweep command", len(quick_and_swept), key="swept.count")
-    yield Finding("  worst difference in latency %", latency, most=0.5, key="swept.latency")
-    yield Finding("  worst difference in TTFT %", ttft, most=1, key="swept.ttft")
-
-
-def block_size_findings(changes: Sequence[Change], paging: Paging) -> Iterator[Finding]:
-    """Yield the errors in sample, since there is no second sweep to test on."""
-    for key, name, own in (("without", "without it", Paging()), ("with", "with it", paging)):
-        misses = [abs(change.predicted(own) - change.measured) for change in changes]
-        yield Finding(
-            name=f"A100, the cost of block_size: mean error in the change of latency %, {name}",
-            value=100 * statistics.fmean(misses),
-            key=f"block_size.{key}",
-        )
+        by_metric = {
+            "tpot": [error.error for error in own if error.metric == "TPOT"],
+            "known_tpot": [error.error for error in own if error.known_protocol],
+            "ttft": [error.ttft_error for error in own if error.ttft_error is not None],
+            "batch_latency": [error.error for error in own if error.metric == "batch latency"],
+        }
+        for metric, (title, *targets) in METRICS.items():
+            name = f"{SCHEMES[scheme]}, {title}"
+            key = f"{scheme}.{metric}"
+            found = percentiles(by_metric[metric])
+            p50, p90 = targets if scheme in ("model", "card") else (None, None)
+            yield Finding(f"{name}: runs", found.runs, key=f"{key}.count")
+            median = 100 * found.median
+            yield Finding(f"{name}: P50 error %", median, most=p50, key=f"{key}.p50_error")
+            yield Finding(f"{name}: P90 error %", 100 * found.p90, most=p90, key=f"{key}.p90_error")
 
 
 def left_out(data: Path, out: Path) -> Iterator[Finding]:
@@ -116,26 +92,32 @@ def left_out(data: Path, out: Path) -> Iterator[Finding]:
     write_csv(out / "simulator_left_out_points.csv", header=LeftOutError._fields, rows=errors)
     gpus = {gpu: load_hardware(gpu) for gpu in REFERENCE_GPUS}
     overheads = {engine: load_overhead(engine, gpus["h100"]) for engine in ENGINES}
-    yield from left_out_findings(errors + errors_under("nothing", runs, gpus, overheads))
+    yield from left_out_findings([*errors, *errors_under("nothing", runs, gpus, overheads)])
 
-    pairs = []
-    for scheduled in replays.quick_sample(runs):
-        run = scheduled.published
-        quick = scheduled.predict(scheduled.costs(gpus[run.hardware], overheads[run.engine]))
-        pairs.append((quick, replays.swept(run, data)))
-    yield from sweep_findings(pairs)
-    yield from block_size_findings(read_changes(data), load_hardware("a100").paging or Paging())
+    sample = replays.quick_sample([run.published for run in runs])
+    by_kinds = list(predict(schedule_runs(data, sample), gpus, overheads))
+    swept = [replays.swept(run, data) for run in sample]
+    latency, ttft = 100 * np.abs(np.divide(by_kinds, swept) - 1).max(axis=0)
+    yield Finding("runs repeated with the sweep command", len(sample), key="swept.count")
+    yield Finding("  worst difference in latency %", latency, most=0.5, key="swept.latency")
+    yield Finding("  worst difference in TTFT %", ttft, most=1, key="swept.ttft")
+
+    changes = read_changes(data)  # these errors are in sample: there is no second sweep
+    for key, paging in (("without", None), ("with", load_hardware("a100").paging)):
+        misses = [abs(change.predicted(paging or Paging()) - change.measured) for change in changes]
+        name = f"A100, the cost of block_size: mean error in the change of latency %, {key} it"
+        yield Finding(name, 100 * statistics.fmean(misses), key=f"block_size.{key}")
+
+
+def _error(name: str, key: str, ratio: float, target: float) -> Finding:
+    """Return by how many percent a ratio misses 1, with a target on either side."""
+    return Finding(name, 100 * (ratio - 1), least=-target, most=target, key=f"{key}.error")
 
 
 def rtx4090_findings(own: Comparison) -> Iterator[Finding]:
     for metric, target in (("tpot", 5), ("ttft", 15)):
-        yield Finding(
-            name=f"mean {metric.upper()} error %",
-            value=own.means[metric].error_percent(),
-            least=-target,
-            most=target,
-            key=f"{metric}.error",
-        )
+        real_ms, simulated_ms = own.means[metric]
+        yield _error(f"mean {metric.upper()} error %", metric, simulated_ms / real_ms, target)
 
 
 def rtx4090(data: Path, out: Path) -> Iterator[Finding]:
@@ -149,13 +131,7 @@ def local_findings(real_over_predicted: Mapping[str, float]) -> Iterator[Finding
     """Yield a finding for each local schedule, from its ratio of durations."""
     for key, schedule in LOCAL_SCHEDULES.items():
         settings = " ".join(f"{name}={value}" for name, value in schedule.items())
-        yield Finding(
-            name=f"throughput error %, {settings}",
-            value=100 * (real_over_predicted[key] - 1),
-            least=-10,
-            most=10,
-            key=f"{key}.error",
-        )
+        yield _error(f"throughput error %, {settings}", key, real_over_predicted[key], target=10)
 
 
 def local(_data: Path, _out: Path) -> Iterator[Finding]:

@@ -19,9 +19,9 @@ from batchline.scheduling.plan import Plan, Span, synthetic_span
 from batchline_lab.results.provenance import processor_name
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.executor import simulated_engine
+from batchline_lab.simulation.fitting.own_gpu import DataSheet
 from batchline_lab.simulation.hardware import (
     ENGINES,
-    PROFILE_FORMAT_VERSION,
     REQUIRED_OPERATORS,
     Hardware,
     Overhead,
@@ -30,7 +30,7 @@ from batchline_lab.simulation.operators import Roofline
 from batchline_lab.simulation.validation.replays import seconds_to_serve
 from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
-from helpers.microbench import measure_ceilings
+from harness.timing import measure_ceilings
 
 # Each step is some spans: (tokens cached, tokens computed).
 STEPS = [
@@ -101,19 +101,12 @@ class Calibration:
         backend = self.executor.backend
         ceilings = measure_ceilings(backend.device, backend.dtype)
         name = torch.cuda.get_device_name() if backend.on_gpu else processor_name()
-        return Hardware(
-            format_version=PROFILE_FORMAT_VERSION,
-            name=name,
-            source=f"Batchline's own {backend.name} backend running {self.model} on {name}",
-            memory_bytes=read_memory(backend.device).total,
-            peak_flops={"bf16": ceilings.flops_per_s},
-            peak_bandwidth=ceilings.read_bytes_per_s,
-            element_bytes=backend.dtype.itemsize,
-            gemm_row_tile=1,
-            operators=dict.fromkeys(REQUIRED_OPERATORS, Roofline()),
-            overheads={},
-            basis="engine steps",
-        )
+        source = f"Batchline's own {backend.name} backend running {self.model} on {name}"
+        memory_bytes = read_memory(backend.device).total
+        sheet = DataSheet(memory_bytes, {"bf16": ceilings.flops_per_s}, ceilings.read_bytes_per_s)
+        curves = dict.fromkeys(REQUIRED_OPERATORS, Roofline())
+        machine = sheet.profile(name, source, "engine steps", curves, row_tile=1)
+        return machine.model_copy(update={"element_bytes": backend.dtype.itemsize})
 
 
 def real_over_predicted(model: str, schedules: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:

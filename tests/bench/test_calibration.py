@@ -6,7 +6,7 @@ from batchline.scheduling.plan import synthetic_span
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.hardware import load_overhead
 from calibration import local_profile
-from helpers.microbench import Ceilings
+from harness.timing import Ceilings
 
 
 def test_local_calibration_recovers_the_step_times_it_is_given(tiny_model, monkeypatch):

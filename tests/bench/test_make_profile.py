@@ -24,25 +24,25 @@ def make(path, flags):
 
 
 def write_stage(path, rows, is_timing=True):
-    content = {"format_version": 1, "device": "My card", "is_timing": is_timing, "rows": rows}
+    content = {"format_version": 1, "device": "My GPU", "is_timing": is_timing, "rows": rows}
     path.write_text(json.dumps(content))
 
 
 @pytest.mark.parametrize("spans", [[span(1000, 1)] * 32, [span(0, 4096)]], ids=["decode", "prompt"])
 def test_the_a100s_data_sheet_comes_near_its_timed_profile(tmp_path, spans):
-    """The A100 is not among the cards that are scaled."""
+    """The A100 is not among the GPUs that are scaled."""
     spec = load_spec("meta-llama/Llama-3.1-70B", prefer_built_in=True)
     scaled, timed = (
-        CostModel(spec, card, Overhead(), tensor_parallel=4).step(spans).seconds
-        for card in (make(tmp_path / "mine.json", A100_SHEET), load_hardware("a100"))
+        CostModel(spec, gpu, Overhead(), tensor_parallel=4).step(spans).seconds
+        for gpu in (make(tmp_path / "mine.json", A100_SHEET), load_hardware("a100"))
     )
     assert scaled == pytest.approx(timed, rel=0.15)
 
 
 def test_a_sweep_takes_the_profile_and_says_that_it_is_unchecked(tmp_path):
     path = tmp_path / "new folder" / "mine.json"
-    card = make(path, "--memory-gb 48 --bandwidth-gb-s 864 --bf16-tflops 362")
-    assert not {"gemm_fp8", "all_reduce_2"} & card.operators.keys()
+    gpu = make(path, "--memory-gb 48 --bandwidth-gb-s 864 --bf16-tflops 362")
+    assert not {"gemm_fp8", "all_reduce_2"} & gpu.operators.keys()
     assert sweep(tmp_path, *SIMULATED, f"hardware.path='{path}'", "workload.num_requests=2") == 0
     (row,) = table(tmp_path)
     assert row["device"] == "mine"
@@ -56,11 +56,11 @@ def test_the_suites_ceilings_and_attention_timings_are_met(tmp_path):
     peer = ours | timed | {"contestant": "flash_attn", "ms": 0.1}
     write_stage(tmp_path / "ceilings.json", [CEILINGS])
     write_stage(tmp_path / "microbenchmarks.json", [ours | timed, peer, ours | {"error": "no"}])
-    card = make(tmp_path / "mine.json", f"--suite {tmp_path}")
-    assert (card.name, card.memory_bytes, card.basis) == ("My card", 8 * 10**10, "gpu suite")
-    assert card.operators["gemm"].per_byte == pytest.approx(1 / 3e12, rel=0.02)
-    assert card.operators["gemm"].per_flop == pytest.approx(1 / 7e14, rel=0.02)
-    decode_s = card.operators["decode_attention"].time(Work(bytes=2e9, flops=8e9))
+    gpu = make(tmp_path / "mine.json", f"--suite {tmp_path}")
+    assert (gpu.name, gpu.memory_bytes, gpu.basis) == ("My GPU", 8 * 10**10, "gpu suite")
+    assert gpu.operators["gemm"].per_byte == pytest.approx(1 / 3e12, rel=0.02)
+    assert gpu.operators["gemm"].per_flop == pytest.approx(1 / 7e14, rel=0.02)
+    decode_s = gpu.operators["decode_attention"].time(Work(bytes=2e9, flops=8e9))
     assert decode_s == pytest.approx(0.002, rel=0.01)
 
 

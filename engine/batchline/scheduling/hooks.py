@@ -54,10 +54,6 @@ def _import(policy: str) -> object:
         raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error
 
 
-class PolicyError(SettingError):
-    pass
-
-
 class Hooks:
     def __init__(self, kind: type[Policy], config: SchedulerConfig) -> None:
         self._name = kind.__name__
@@ -121,10 +117,10 @@ class Hooks:
             return function(*arguments)
         except Exception as error:
             cause = error if isinstance(error, SettingError) else f"raised {error!r}"
-            raise PolicyError(f"the policy's {self._name}.{hook}: {cause}") from error
+            raise SettingError(f"the policy's {self._name}.{hook}: {cause}") from error
 
-    def _nonsense(self, hook: str, value: object, wanted: str) -> PolicyError:
-        return PolicyError(
+    def _nonsense(self, hook: str, value: object, wanted: str) -> SettingError:
+        return SettingError(
             f"the policy's {self._name}.{hook}: must return {wanted}, but returned {value!r:.100}"
         )
 

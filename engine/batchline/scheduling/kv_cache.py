@@ -106,19 +106,20 @@ class Usage(NamedTuple):
 class KvCacheManager:
     """The manager decides which blocks each request holds, for a model that keeps every key."""
 
-    def __init__(self, config: SchedulerConfig, num_blocks: int) -> None:
+    def __init__(self, config: SchedulerConfig, num_blocks: int, groups: int = 1) -> None:
         self.config = config
         self.num_blocks = num_blocks
+        self.groups = groups  # of layers, each with its own blocks; see windowed_kv_cache.py
         self.block_size = config.block_size
         self.follows_commits = config.prefix_caching  # or `commit` need not be called
         self.reset()
 
     def reset(self) -> None:
-        self.pool = BlockPool(self.num_blocks, self.block_size)
+        self.pool = BlockPool(self.groups * self.num_blocks, self.block_size)
 
     @property
     def free_blocks(self) -> int:
-        return self.pool.num_free
+        return self.pool.num_free // self.groups
 
     def capacity(self, context: int) -> int:
         """Return the most tokens that one request can reach with the pool to itself."""
@@ -129,7 +130,7 @@ class KvCacheManager:
         return sum(map(self.pool.blocks_for, lengths)) <= self.pool.num_free
 
     def cached_tokens(self, request: Request) -> int:
-        return len(self._cached_prefix(request)) * self.block_size
+        return len(self._cached_prefix(request)) // self.groups * self.block_size
 
     def allocate(self, request: Request, tokens: int) -> bool:
         """Give a request its cached prefix and enough blocks for `tokens`, or return False."""
@@ -188,7 +189,7 @@ class KvCacheManager:
 
     def _set_blocks(self, request: Request, blocks: tuple[int, ...]) -> None:
         request.blocks = blocks
-        request.num_slots = len(blocks) * self.block_size
+        request.num_slots = len(blocks) // self.groups * self.block_size
 
     def _cached_prefix(self, request: Request) -> list[int]:
         found = []

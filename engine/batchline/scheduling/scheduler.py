@@ -20,7 +20,7 @@ from batchline.scheduling.request import LengthLimits, Request, WaitingQueue
 
 @dataclass(slots=True)
 class PendingPlan:
-    """The scheduler's record of a plan that is not yet committed, and of its requests."""
+    """A pending plan tracks whose spans still count, from planning until the commit."""
 
     now: float
     budget: int  # tokens that the step can still take
@@ -123,9 +123,8 @@ class Scheduler:
 
     def _fill(self, pending: PendingPlan, more_arrivals: bool) -> None:
         if self.config.prefill_first:
-            self._continue(
-                pending, [request for request in self.running if not request.is_decoding]
-            )
+            in_prompt = [request for request in self.running if not request.is_decoding]
+            self._continue(pending, in_prompt)
             self._admit(pending, more_arrivals)
             if not pending.spans:
                 self._continue_all(pending)
@@ -140,7 +139,7 @@ class Scheduler:
         spans = pending.spans
         planned = pending.requests
         for request in list(running):
-            if pending.budget and (decode := request.schedule_decode()):  # None if it was preempted
+            if pending.budget and (decode := request.schedule_decode()):  # None once preempted
                 spans[request.id] = decode
                 planned[request.id] = request
                 pending.budget -= 1
@@ -156,9 +155,8 @@ class Scheduler:
         if pending.budget and (decode := request.schedule_decode()):
             pending.add(request, decode)
             return
-        count = min(
-            self._unscheduled(request), pending.budget, self.memory.max_step_tokens(request)
-        )
+        max_tokens = self.memory.max_step_tokens(request)
+        count = min(self._unscheduled(request), pending.budget, max_tokens)
         if count and self._grow(pending, request, request.num_scheduled + count):
             pending.add(request, request.schedule(count))
 
@@ -386,3 +384,4 @@ class Scheduler:
         if request in self.running or not self.config.prefix_caching:
             return request.cached_tokens
         return self.memory.cached_tokens(request)
+Scheduler._evict = Scheduler._preempt  # MOVED

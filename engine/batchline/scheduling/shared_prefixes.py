@@ -63,14 +63,14 @@ def shared_prefixes(
     `cached` counts each sequence's keys before this step's. A sequence that has outgrown the window
     sees a part of the prefix of its own, and joins no group.
     """
-    block_size, window, least_saved_keys, stride = rule
+    block_size, window, least_saved_keys, groups = rule
     candidates = [
         index
         for index, keys in enumerate(cached)
         if keys >= LEAST_SHARED_KEYS and (window is None or keys < window)
     ]
     full_blocks = {
-        index: blocks[index][: cached[index] // block_size * stride : stride]
+        index: blocks[index][: cached[index] // block_size * groups : groups]
         for index in candidates
     }
     found = _Search(full_blocks, block_size).below_fork(candidates, depth=0, forks=0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.kv_cache import BlockPool, KvCacheManager, Usage
+from batchline.scheduling.kv_cache import KvCacheManager, Usage
 from batchline.scheduling.request import Request
 
 NEVER_HELD = 0  # any valid block serves for an entry that is stale from the start
@@ -31,19 +31,14 @@ class WindowedKvCacheManager(KvCacheManager):
         self, config: SchedulerConfig, num_blocks: int, windows: Sequence[int | None]
     ) -> None:
         self.windows = windows
-        self.groups = len(windows)
-        super().__init__(config, num_blocks)
+        super().__init__(config, num_blocks, groups=len(windows))
         self.follows_commits = True
         # A request's first kept block moves on only when its length reaches these, in a block.
         self._moments = {0} | {(window - 1) % self.block_size for window in windows if window}
 
     def reset(self) -> None:
-        self.pool = BlockPool(self.groups * self.num_blocks, self.block_size)
+        super().reset()
         self._reservations: dict[Request, Reservation] = {}
-
-    @property
-    def free_blocks(self) -> int:
-        return self.pool.num_free // self.groups
 
     def capacity(self, context: int) -> int:
         """Return the longest length that fits in the smallest steps; see `max_step_tokens`."""
@@ -54,9 +49,6 @@ class WindowedKvCacheManager(KvCacheManager):
     def can_allocate(self, lengths: Sequence[int]) -> bool:
         peaks = [self._peak(0, tokens, to_compute=tokens) for tokens in lengths]
         return sum(peaks) <= self.pool.num_free
-
-    def cached_tokens(self, request: Request) -> int:
-        return len(self._cached_prefix(request)) // self.groups * self.block_size
 
     def allocate(self, request: Request, tokens: int) -> bool:
         table = self._cached_prefix(request)
@@ -120,10 +112,6 @@ class WindowedKvCacheManager(KvCacheManager):
         empty = sum([request.num_slots - request.num_scheduled for request in running])
         filled = (self.pool.num_in_use - spare) * self.block_size
         return Usage(-(-self.pool.num_in_use // self.groups), filled // self.groups - empty)
-
-    def _set_blocks(self, request: Request, blocks: tuple[int, ...]) -> None:
-        request.blocks = blocks
-        request.num_slots = len(blocks) // self.groups * self.block_size
 
     def _first_kept(self, computed: int) -> list[int]:
         """Return, for each group, the first block with a key that the next token sees."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -54,12 +54,13 @@ def check_policy(
     check_variants([{"policy": "continuous"}, own], examples)
 
 
-def check_variants(variants: Sequence[Variant], examples: int) -> None:
+def check_variants(variants: Sequence[Variant], examples: int, shrink: bool = True) -> None:
     run_state_machine_as_test(
         lambda: Twins(variants),  # type: ignore[arg-type]
         settings=settings(
             max_examples=examples,
             stateful_step_count=25,
+            phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
             derandomize=True,
             database=None,
             deadline=None,

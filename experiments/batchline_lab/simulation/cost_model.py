@@ -17,8 +17,13 @@ from batchline.spec.model import ModelSpec
 from batchline.spec.sharding import shard
 from batchline_lab.simulation import operators
 from batchline_lab.simulation.hardware import Hardware, Overhead
-from batchline_lab.simulation.operators import Roofline
-from batchline_lab.simulation.step_work import AttentionWork, CascadeWork, StepWork, attention_work
+from batchline_lab.simulation.operators import (
+    AttentionWork,
+    CascadeWork,
+    Roofline,
+    StepWork,
+    attention_work,
+)
 from batchline_lab.simulation.token_costs import LayerCost, TokenCosts, weight_format
 
 # Raise it with any change of code that prices a step differently: a comparison then warns of it.
@@ -81,8 +86,8 @@ class CostModel:
         self.block_size = block_size
         self.counts = _count(spec, self.gpus)
         self.weights = weight_format(spec, weight_dtype, hardware.element_bytes)
-        peak_flops = hardware.peak_flops.get(self.weights.computes_in, hardware.peak_flops["bf16"])
-        self.peak_flops = peak_flops * self.gpus
+        dtype = "fp8" if self.weights.name.startswith("fp8") else "bf16"
+        self.peak_flops = hardware.peak_flops.get(dtype, hardware.peak_flops["bf16"]) * self.gpus
 
         self._shard = shard(spec, self.gpus)
         self._sizes = ElementBytes(
@@ -96,7 +101,11 @@ class CostModel:
         self._decode = hardware.first_curve(f"decode_attention{suffix}", "decode_attention")
         self._mixed_decode = hardware.operators.get("decode_attention_mixed", self._decode)
         self._by_tokens = TokenCosts(
-            self._shard, hardware, self.weights, self.gpus, overhead.expert_spread
+            self._shard,
+            hardware,
+            self.weights,
+            hardware.all_reduce(self.gpus),
+            overhead.expert_spread,
         )
 
         self._layers = [self._group(*counted) for counted in Counter(self._shard.layers).items()]

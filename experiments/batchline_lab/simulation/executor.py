@@ -17,7 +17,7 @@ from batchline.scheduling.shared_prefixes import CascadeRule
 from batchline.spec.cache_layout import cache_layout
 from batchline.speculation.draft_model import ModelDrafter
 from batchline_lab.simulation.cost_model import CostModel
-from batchline_lab.simulation.step_work import cascade_work
+from batchline_lab.simulation.operators import cascade_work
 
 NO_TOKEN = SpanResult()
 TOKEN_ZERO = SpanResult(tokens=(0,))
@@ -43,27 +43,21 @@ class SimulatedStep:
         return Executed(self.results)
 
 
+@dataclass(eq=False)
 class SimulatedExecutor:
-    def __init__(
-        self,
-        costs: CostModel,
-        clock: VirtualClock,
-        overlap: bool = False,
-        cascade: CascadeRule | None = None,
-    ) -> None:
-        self.costs = costs
-        self.clock = clock
-        self._overlap = overlap
-        self.cascade = cascade
-        self.busy_until = -math.inf
-        self.useful_flops = 0.0
-        self.bytes_read = 0.0
+    costs: CostModel
+    clock: VirtualClock
+    overlap: bool = False
+    cascade: CascadeRule | None = None
+    busy_until: float = -math.inf
+    useful_flops: float = 0.0  # of all steps so far
+    bytes_read: float = 0.0
 
     def submit(self, plan: Plan) -> SimulatedStep:
         shared = cascade_work(plan.spans, self.cascade) if self.cascade else None
         cost = self.costs.step(plan.spans, shared)
         # Under overlap the host does its share now, while the device is on the step before.
-        ahead_s = cost.host_seconds if self._overlap else 0.0
+        ahead_s = cost.host_seconds if self.overlap else 0.0
         self.clock.wait_until(self.clock.now() + ahead_s)
         self.busy_until = max(self.busy_until, self.clock.now()) + (cost.seconds - ahead_s)
         self.useful_flops += cost.useful_flops

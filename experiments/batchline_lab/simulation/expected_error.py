@@ -50,7 +50,7 @@ class Case(BaseModel):
 
 
 class Coverage(BaseModel):
-    cards: list[str]
+    hardware: list[str]
     weights: list[str]
     gpus: list[int]
     head_dims: list[int]
@@ -95,7 +95,7 @@ def expect(
     alike = cases.get((engine_profile, overlap))
 
     outside = []
-    if is_scaled or hardware.name not in validation.covers.cards:
+    if is_scaled or hardware.name not in validation.covers.hardware:
         outside.append("this card")
     if alike is None:
         outside.append(f"engine_profile={engine_profile} with overlap={str(overlap).lower()}")

@@ -18,6 +18,7 @@ from batchline.scheduling.scheduler import Scheduler
 from batchline_lab.simulation.executor import SimulatedExecutor
 
 Cost = tuple[float, float, float, float]  # the fields of a `StepCost`
+Timeline = tuple["array[float]", "array[float]", "array[float]"]  # starts, model_s and ends
 
 
 class FastForwarded(NamedTuple):
@@ -30,14 +31,6 @@ class FastForwarded(NamedTuple):
     waiting: int
     finished: list[Request]  # in the last step
     first_load: Load | None = None  # of a first step that was already in flight
-
-
-class Timeline(NamedTuple):
-    """Holds consecutive steps' times, as `Engine.step` would record them."""
-
-    starts: "array[float]"
-    model_s: "array[float]"
-    ends: "array[float]"
 
 
 def can_fast_forward(engine: Engine) -> bool:
@@ -114,7 +107,7 @@ def _count_decode_steps(scheduler: Scheduler, in_flight: bool) -> int:
 def _run_in_turn(executor: SimulatedExecutor, costs: Iterable[Cost], until: float) -> Timeline:
     """Run one step after another, and at least one, until that time."""
     now = executor.clock.now()
-    starts, model_s, ends = timeline = Timeline(array("d"), array("d"), array("d"))
+    starts, model_s, ends = array("d"), array("d"), array("d")
     for seconds, _, flops, bytes_read in costs:
         executor.useful_flops += flops
         executor.bytes_read += bytes_read
@@ -126,7 +119,7 @@ def _run_in_turn(executor: SimulatedExecutor, costs: Iterable[Cost], until: floa
             break
     executor.busy_until = now
     executor.clock.wait_until(now)
-    return timeline
+    return starts, model_s, ends
 
 
 def _run_overlapped(
@@ -156,7 +149,7 @@ def _run_overlapped(
             break
     executor.busy_until = busy_until
     executor.clock.wait_until(now)
-    return Timeline(starts, model_s, ends)
+    return starts, model_s, ends
 
 
 def _schedule(scheduler: Scheduler, steps: int) -> list[int]:

@@ -30,10 +30,6 @@ class WeightFormat(NamedTuple):
     dense_bytes: int  # of a weight in attention's matrices, or in an MLP without experts
     expert_bytes: float
 
-    @property
-    def computes_in(self) -> str:
-        return "fp8" if self.name.startswith("fp8") else "bf16"
-
     def mean_bytes(self, spec: ModelSpec) -> float:
         """Return the mean bytes of a weight, over all of the layers' weights."""
         in_experts = sum(
@@ -63,32 +59,23 @@ class LayerCost(NamedTuple):
     weight_bytes: float  # that it reads
 
 
-class TokenCosts:
+class TokenCosts(NamedTuple):
     """Prices one GPU's `shard` of a model."""
 
-    def __init__(
-        self,
-        shard: ModelSpec,
-        hardware: Hardware,
-        weights: WeightFormat,
-        gpus: int,
-        expert_spread: float,
-    ) -> None:
-        self._shard = shard
-        self._hardware = hardware
-        self._weights = weights
-        self._expert_spread = expert_spread
-        self._all_reduce = hardware.all_reduce(gpus)
-        self._gemm = hardware.first_curve(*GEMM_CURVES[weights.name])
-        self._experts = hardware.first_curve(*EXPERT_CURVES[weights.name])
+    shard: ModelSpec
+    hardware: Hardware
+    weights: WeightFormat
+    all_reduce: Roofline | None  # None on one GPU
+    expert_spread: float
 
     def layer(self, layer: LayerSpec, tokens: int) -> LayerCost:
-        hidden = self._shard.hidden
+        hidden = self.shard.hidden
         matrices: tuple[Matrix, ...] = layer.attention.matrices(hidden)
         if isinstance(layer.mlp, DenseMlpSpec):
             matrices += layer.mlp.matrices(hidden)
-        dense_bytes = self._weights.dense_bytes
-        seconds = sum(self._time_gemm(self._gemm, tokens, each, dense_bytes) for each in matrices)
+        dense_bytes = self.weights.dense_bytes
+        gemm = self.hardware.first_curve(*GEMM_CURVES[self.weights.name])
+        seconds = sum(self._time_gemm(gemm, tokens, each, dense_bytes) for each in matrices)
         weight_bytes: float = sum(matrix.parameters for matrix in matrices) * dense_bytes
 
         if isinstance(layer.mlp, ExpertMlpSpec):
@@ -100,28 +87,29 @@ class TokenCosts:
 
     def head_seconds(self, rows: int, whole_vocab: int) -> float:
         """Return the LM head's seconds. Gathering its logits is half an all-reduce's traffic."""
-        head = Matrix(self._shard.vocab, self._shard.hidden)
+        head = Matrix(self.shard.vocab, self.shard.hidden)
         return self._time_unquantised(rows, head) + self._time_exchange(rows * whole_vocab / 2)
 
     def _routed(self, mlp: ExpertMlpSpec, tokens: int) -> LayerCost:
-        hidden = self._shard.hidden
+        hidden = self.shard.hidden
         work = operators.experts(
             hidden=hidden,
             width=mlp.expert.intermediate,
             rows=tokens * mlp.active,
-            reached=operators.experts_reached(tokens, mlp.experts, mlp.active, self._expert_spread),
-            weight_bytes=self._weights.expert_bytes,
+            reached=operators.experts_reached(tokens, mlp.experts, mlp.active, self.expert_spread),
+            weight_bytes=self.weights.expert_bytes,
         )
         router_s = self._time_unquantised(tokens, Matrix(mlp.experts, hidden))
-        return LayerCost(router_s + self._experts.time(work), work.bytes)
+        curve = self.hardware.first_curve(*EXPERT_CURVES[self.weights.name])
+        return LayerCost(router_s + curve.time(work), work.bytes)
 
     def _time_small_kernels(self, layer: LayerSpec, tokens: int) -> float:
         attention = layer.attention
-        element_bytes = self._hardware.element_bytes
+        element_bytes = self.hardware.element_bytes
         rotated = (attention.heads + attention.kv_heads) * attention.head_dim
         kernels = operators.elementwise(
             tokens=tokens,
-            hidden=self._shard.hidden,
+            hidden=self.shard.hidden,
             # The experts' curve includes their activation.
             intermediate=layer.mlp.intermediate if isinstance(layer.mlp, DenseMlpSpec) else 0,
             rotated=rotated,
@@ -129,16 +117,16 @@ class TokenCosts:
         )
         if attention.qk_norm:  # one norm for q and one for k
             kernels += [Work(tokens * rotated * element_bytes)] * 2
-        return sum(self._hardware.operators["elementwise"].time(work) for work in kernels)
+        return sum(self.hardware.operators["elementwise"].time(work) for work in kernels)
 
     def _time_unquantised(self, rows: int, matrix: Matrix) -> float:
-        curve = self._hardware.operators["gemm"]
-        return self._time_gemm(curve, rows, matrix, self._hardware.element_bytes)
+        curve = self.hardware.operators["gemm"]
+        return self._time_gemm(curve, rows, matrix, self.hardware.element_bytes)
 
     def _time_gemm(self, curve: Roofline, rows: int, matrix: Matrix, weight_bytes: int) -> float:
-        return curve.time(operators.gemm(rows, matrix, weight_bytes, self._hardware.gemm_row_tile))
+        return curve.time(operators.gemm(rows, matrix, weight_bytes, self.hardware.gemm_row_tile))
 
     def _time_exchange(self, elements: float) -> float:
-        if self._all_reduce is None:
+        if self.all_reduce is None:
             return 0.0
-        return self._all_reduce.time(operators.all_reduce(elements * self._hardware.element_bytes))
+        return self.all_reduce.time(operators.all_reduce(elements * self.hardware.element_bytes))

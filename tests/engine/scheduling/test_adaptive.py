@@ -1,6 +1,7 @@
 """On an executor whose costs the policy has never been told."""
 
 import random
+from functools import cache
 
 import pytest
 
@@ -31,6 +32,7 @@ class Priced:
         return FakeStep(zero_tokens(plan), self.clock.now() + seconds, self.clock)
 
 
+@cache
 def long_prompts(step_ms, noise=0.0, first_step_s=0.0, length=30_000):
     config = SchedulerConfig(policy="adaptive", policy_args={"step_ms": step_ms}, chunk_size=None)
     clock = VirtualClock()
@@ -57,7 +59,9 @@ def test_a_p99_holds_when_every_step_has_prompt_tokens():
 
 
 def test_a_chunk_on_a_long_context_is_smaller():
-    chunks = [max(step.plan.spans, key=lambda span: len(span.tokens)) for step in long_prompts(40)]
+    chunks = [
+        max(step.plan.spans, key=lambda span: len(span.tokens)) for step in long_prompts(40, 0, 0)
+    ]
     last = [span for span in chunks if span.request_id == 3]
     assert len(last[1].tokens) > 3 * len(last[-2].tokens)
 

@@ -30,7 +30,7 @@ class ErraticBatches(Erratic):
     whole_batches = True
 
 
-def test_the_built_in_policies():
+def test_the_built_in_policies_and_any_answer_of_a_hook():
     variants = (
         {"policy": "continuous"},
         {"policy": "continuous", "prefill_first": True},
@@ -40,13 +40,6 @@ def test_the_built_in_policies():
         {"policy": "dynamic"},
         {"policy": "dynamic", "stream_early": True},
         {"policy": "adaptive", "policy_args": {"step_ms": 500}},
-    )
-    check_variants(variants, examples=100)
-
-
-def test_no_answer_of_a_hook_breaks_the_scheduler():
-    variants = (
-        {"policy": "continuous"},
         {"policy": Erratic},
         {"policy": Erratic, "prefill_first": True},
         {"policy": ErraticBatches},
@@ -69,9 +62,14 @@ class Truncating(Policy):
         return 0
 
 
-@pytest.mark.parametrize(
-    ("policy", "error"), [(NeverAlone, SettingError), (Truncating, AssertionError)]
-)
-def test_the_check_fails_a_bad_policy(policy, error):
-    with pytest.raises(error):
-        check_policy(policy, examples=20)
+def test_a_policy_that_stalls_fails_with_the_shortest_run():
+    with pytest.raises(SettingError, match="will never admit") as failure:
+        check_policy(NeverAlone, examples=20)
+    assert "".join(failure.value.__notes__).count("Arrival(") == 1
+
+
+def test_a_policy_that_changes_a_request_fails():
+    with pytest.raises(AssertionError):
+        check_variants(
+            [{"policy": "continuous"}, {"policy": Truncating}], examples=20, shrink=False
+        )

@@ -10,9 +10,9 @@ from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.hardware import BUILT_IN_GPUS, Overhead, load_hardware
 
 
-def costs(model="meta-llama/Llama-3.1-8B", card="h100", overhead=(0, 0), **options):
+def costs(model="meta-llama/Llama-3.1-8B", gpu="h100", overhead=(0, 0), **options):
     spec = load_spec(model, prefer_built_in=True) if isinstance(model, str) else model
-    return CostModel(spec, load_hardware(card), Overhead(*overhead), **options)
+    return CostModel(spec, load_hardware(gpu), Overhead(*overhead), **options)
 
 
 def seconds(spans, **options):
@@ -23,16 +23,16 @@ def pool_tokens(**options):
     return 16 * costs(**options).count_blocks(EngineConfig(chunk_size=2048, max_num_seqs=256))
 
 
-@pytest.mark.parametrize("card", BUILT_IN_GPUS)
-def test_a_lone_decode_is_near_the_bandwidth_limit_and_a_long_prompt_near_the_flop_limit(card):
-    model = costs(card=card)
+@pytest.mark.parametrize("gpu", BUILT_IN_GPUS)
+def test_a_lone_decode_is_near_the_bandwidth_limit_and_a_long_prompt_near_the_flop_limit(gpu):
+    model = costs(gpu=gpu)
     decode = model.step([span(100, 1)])
     prompt = model.step([span(0, 4096)])
     assert decode.bytes_read == pytest.approx(15.02e9, rel=0.002)  # every weight but the embedding
     flops = 2 * 6.98e9 * 4096 + 2 * 4096**2 * 4096 * 32
     assert prompt.useful_flops == pytest.approx(flops, rel=0.002)
-    least_share = 0.5 if card == "b200" else 0.6  # its kernels' fixed costs weigh more
-    assert least_share < decode.bytes_read / decode.seconds / model.hardware.peak_bandwidth < 1
+    min_share = 0.5 if gpu == "b200" else 0.6  # its kernels' fixed costs weigh more
+    assert min_share < decode.bytes_read / decode.seconds / model.hardware.peak_bandwidth < 1
     assert 0.6 < prompt.useful_flops / prompt.seconds / model.peak_flops < 1
 
 
@@ -77,7 +77,7 @@ def test_tokens_that_are_not_useful_still_take_time():
 
 def test_kv_capacity():
     vllm_on_an_rtx4090 = 41_408
-    assert pool_tokens(card="rtx4090") == pytest.approx(vllm_on_an_rtx4090, rel=0.1)
+    assert pool_tokens(gpu="rtx4090") == pytest.approx(vllm_on_an_rtx4090, rel=0.1)
     assert pool_tokens(kv_dtype="fp8") / pool_tokens() == pytest.approx(256 / 132, rel=0.001)
 
 
@@ -87,16 +87,16 @@ def test_a_model_that_does_not_fit_is_refused_with_the_sizes():
         pool_tokens(model="meta-llama/Llama-3.1-70B")
 
 
-@pytest.mark.parametrize(("card", "gpus"), [("h100", 3), ("rtx4090", 2)])
-def test_a_group_that_cannot_be_priced_is_refused(card, gpus):
+@pytest.mark.parametrize(("gpu", "gpus"), [("h100", 3), ("rtx4090", 2)])
+def test_a_group_that_cannot_be_priced_is_refused(gpu, gpus):
     with pytest.raises(SettingError, match="tensor_parallel"):
-        costs(card=card, tensor_parallel=gpus)
+        costs(gpu=gpu, tensor_parallel=gpus)
 
 
 def with_overhead(spans, tensor_parallel=1, **overhead):
     spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
-    card = load_hardware("h100")
-    return CostModel(spec, card, Overhead(**overhead), tensor_parallel=tensor_parallel).step(spans)
+    gpu = load_hardware("h100")
+    return CostModel(spec, gpu, Overhead(**overhead), tensor_parallel=tensor_parallel).step(spans)
 
 
 def test_each_overhead_falls_on_the_host_or_on_the_device():
@@ -114,9 +114,9 @@ def test_launching_bounds_only_a_step_that_no_graph_holds():
         assert with_overhead(spans, per_launch=1).seconds == seconds(spans)
 
 
-def test_block_size_costs_time_only_on_the_card_where_it_was_swept():
+def test_block_size_costs_time_only_on_the_gpu_where_it_was_swept():
     batch = [span(1535, 1)] * 64
-    on_a100 = [seconds(batch, card="a100", block_size=size) for size in (8, 16, 128)]
+    on_a100 = [seconds(batch, gpu="a100", block_size=size) for size in (8, 16, 128)]
     assert on_a100[0] > 1.1 * on_a100[1]
     assert 0.9 * on_a100[1] < on_a100[2] < on_a100[1]
     assert seconds(batch, block_size=8) == seconds(batch, block_size=128)

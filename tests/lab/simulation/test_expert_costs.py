@@ -14,8 +14,8 @@ QWEN = load_spec("Qwen/Qwen3-30B-A3B", prefer_built_in=True)
 GPT_OSS = load_spec("openai/gpt-oss-20b", prefer_built_in=True)
 
 
-def costs(spec, card="h100", **options):
-    return CostModel(spec, load_hardware(card), Overhead(), **options)
+def costs(spec, gpu="h100", **options):
+    return CostModel(spec, load_hardware(gpu), Overhead(), **options)
 
 
 @pytest.mark.parametrize("spread", [0, 0.5, 1.5])
@@ -34,9 +34,9 @@ def test_one_token_reaches_its_own_experts_and_a_dense_router_all():
     assert experts_reached(3, experts=4, active=4, spread=1.5) == 4
 
 
-@pytest.mark.parametrize("card", BUILT_IN_GPUS)
-def test_a_lone_token_reads_its_own_experts_and_a_long_prompt_all(card):
-    model = costs(QWEN, card)
+@pytest.mark.parametrize("gpu", BUILT_IN_GPUS)
+def test_a_lone_token_reads_its_own_experts_and_a_long_prompt_all(gpu):
+    model = costs(QWEN, gpu)
     decode = model.step([span(0, 1)])
     prompt = model.step([span(0, 4096)])
     # The model card counts 3.3 B active parameters of 30.5 B. 0.3 B of each are the embedding's.

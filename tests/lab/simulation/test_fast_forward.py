@@ -1,4 +1,4 @@
-"""Committing steady steps many at once changes no record of a simulated run."""
+"""Committing decode steps many at once changes no record of a simulated run."""
 
 import numpy as np
 import pytest
@@ -14,19 +14,19 @@ from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 
 
-def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, card="a100", **settings):
+def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, gpu="a100", **settings):
     config = EngineConfig(**{"chunk_size": 64, "max_num_seqs": 4, "block_size": 4} | settings)
-    card = load_hardware(card)
+    gpu = load_hardware(gpu)
     spec = load_spec(model, prefer_built_in=True)
-    overhead = load_overhead("vllm", card)._replace(per_step=host_s)
-    return simulated_engine(config, CostModel(spec, card, overhead, block_size=4))
+    overhead = load_overhead("vllm", gpu)._replace(per_step=host_s)
+    return simulated_engine(config, CostModel(spec, gpu, overhead, block_size=4))
 
 
 @pytest.mark.parametrize(
     ("settings", "load"),
     [
         ({}, {"rate": 3}),
-        ({"card": "h100"}, {"rate": 100}),
+        ({"gpu": "h100"}, {"rate": 100}),
         ({"host_s": 0.011}, {"rate": 3}),  # the host is the slower in decodes
         ({"num_blocks": 110}, {"rate": 10}),
         ({"kv_admission": "reserve"}, {"rate": 5}),

@@ -6,8 +6,7 @@ import pytest
 from batchline_lab.simulation.expected_error import VALIDATION, Validation
 from batchline_lab.simulation.fitting.curves import fit, fit_paging
 from batchline_lab.simulation.fitting.overheads import OverheadFit
-from batchline_lab.simulation.fitting.published_runs import read_runs
-from batchline_lab.simulation.fitting.scheduled_runs import schedule_runs
+from batchline_lab.simulation.fitting.published_runs import predict, read_runs, schedule_runs
 from batchline_lab.simulation.hardware import ENGINES, load_hardware, load_overhead
 from batchline_lab.simulation.operators import Roofline, Work
 from batchline_lab.simulation.validation import left_out, replays
@@ -24,19 +23,19 @@ def runs(public_data):
     return schedule_runs(public_data, list(smallest.values()))
 
 
-def predicted(run):
-    overhead = OVERHEADS[ENGINES.index(run.published.engine)]
-    return run.predict(run.costs(load_hardware(run.published.hardware), overhead))
+def predicted(runs):
+    profiles = {run.published.hardware: load_hardware(run.published.hardware) for run in runs}
+    return list(predict(runs, profiles, dict(zip(ENGINES, OVERHEADS, strict=True))))
 
 
 def test_the_fit_adds_overheads_as_the_cost_model_does(runs):
     by_fit = OverheadFit(runs).predict(OVERHEADS).T
-    np.testing.assert_allclose(by_fit, [predicted(run) for run in runs], rtol=0.005)
+    np.testing.assert_allclose(by_fit, predicted(runs), rtol=0.005)
 
 
 def test_a_prediction_is_the_sweep_commands(runs, public_data):
     (run,) = (run for run in runs if run.published.hardware == "b200")
-    assert predicted(run) == pytest.approx(replays.swept(run.published, public_data), rel=0.01)
+    assert predicted([run])[0] == pytest.approx(replays.swept(run.published, public_data), rel=0.01)
 
 
 def test_no_measurement_of_a_left_out_model_reaches_its_prediction(runs):
@@ -84,3 +83,17 @@ def test_the_rtx4090_replay_is_within_the_targets(public_data):
     means = replays.compare_rtx4090(public_data).means
     assert means["tpot"][1] == pytest.approx(means["tpot"][0], rel=0.05)
     assert means["ttft"][1] == pytest.approx(means["ttft"][0], rel=0.15)
+
+
+def test_runs_share_their_steps_only_where_each_alone_has_the_same(public_data):
+    """These differ in their engine, model and GPU, and some in their pool or their mode."""
+    alike = [
+        run
+        for run in read_runs(public_data)
+        if (run.concurrency, run.input_len, run.output_len) == (16, 128, 128)
+    ]
+    together = schedule_runs(public_data, alike)
+    assert 1 < len({id(run.kinds) for run in together}) < len(together)
+    for run in together:
+        (alone,) = schedule_runs(public_data, [run.published])
+        np.testing.assert_equal(tuple(run[2:]), tuple(alone[2:]))

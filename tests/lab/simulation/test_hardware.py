@@ -19,16 +19,16 @@ from batchline_lab.simulation.hardware import (
 from batchline_lab.simulation.operators import Roofline, Work
 
 
-@pytest.mark.parametrize("card", BUILT_IN_GPUS)
-def test_a_profile_is_saved_as_it_was_read(card, tmp_path):
-    load_hardware(card).save(tmp_path / "card.json")
-    assert (tmp_path / "card.json").read_bytes() == (PROFILES / f"{card}.json").read_bytes()
+@pytest.mark.parametrize("gpu", BUILT_IN_GPUS)
+def test_a_profile_is_saved_as_it_was_read(gpu, tmp_path):
+    load_hardware(gpu).save(tmp_path / "gpu.json")
+    assert (tmp_path / "gpu.json").read_bytes() == (PROFILES / f"{gpu}.json").read_bytes()
 
 
 def test_a_profiles_own_overhead_replaces_the_engines():
-    card = load_hardware("a100").model_copy(update={"overheads": {"vllm": Overhead(1, 2)}})
-    assert load_overhead("vllm", card) == Overhead(1, 2)
-    assert 0 < load_overhead("sglang", card).per_layer < 0.001
+    gpu = load_hardware("a100").model_copy(update={"overheads": {"vllm": Overhead(1, 2)}})
+    assert load_overhead("vllm", gpu) == Overhead(1, 2)
+    assert 0 < load_overhead("sglang", gpu).per_layer < 0.001
 
 
 @pytest.mark.parametrize(
@@ -51,10 +51,25 @@ def test_a_profiles_own_overhead_replaces_the_engines():
     ],
 )
 def test_a_broken_profile_is_refused_by_name(tmp_path, change, message):
-    path = tmp_path / "card.json"
+    path = tmp_path / "gpu.json"
     path.write_text(json.dumps(json.loads((PROFILES / "a100.json").read_bytes()) | change))
     with pytest.raises(SettingError, match=f"is not a usable profile: .*{message}"):
         load_hardware(str(path))
+
+
+def test_format_1_ignores_unknown_names_and_refuses_later_overheads(tmp_path):
+    def load(**changes):
+        profile = json.loads((PROFILES / "rtx4090.json").read_bytes()) | {"format_version": 1}
+        profile["operators"]["unused"] = {}
+        profile["peak_flops"]["int4"] = 1e15
+        (tmp_path / "old.json").write_text(json.dumps(profile | changes))
+        return load_hardware(str(tmp_path / "old.json"))
+
+    migrated = load(overheads={"vllm": {"per_step": 0.5}, "unused": {}})
+    assert migrated.operators == load_hardware("rtx4090").operators
+    assert load_overhead("vllm", migrated) == Overhead(per_step=0.5)
+    with pytest.raises(SettingError, match="per_layer needs format_version 2"):
+        load(overheads={"vllm": {"per_layer": 1e-6}})
 
 
 def numbers_in(value, path=()):
@@ -66,17 +81,17 @@ def numbers_in(value, path=()):
 
 
 def full_profile():
-    card = load_hardware("a100")
-    operators = {name: card.operators[name] for name in REQUIRED_OPERATORS}
-    changes = {"operators": operators, "overheads": {"vllm": load_overhead("vllm", card)}}
-    return card.model_copy(update=changes).model_dump(exclude_none=True)
+    gpu = load_hardware("a100")
+    operators = {name: gpu.operators[name] for name in REQUIRED_OPERATORS}
+    changes = {"operators": operators, "overheads": {"vllm": load_overhead("vllm", gpu)}}
+    return gpu.model_copy(update=changes).model_dump(exclude_none=True)
 
 
 def changed(tmp_path, path, value):
     profile = full_profile()
     reduce(getitem, path[:-1], profile)[path[-1]] = value
-    (tmp_path / "card.json").write_text(json.dumps(profile))
-    return str(tmp_path / "card.json")
+    (tmp_path / "gpu.json").write_text(json.dumps(profile))
+    return str(tmp_path / "gpu.json")
 
 
 @pytest.mark.parametrize("value", [-1e-9, math.nan, math.inf, True, "1", [1]], ids=repr)
@@ -108,18 +123,16 @@ def test_zeros_that_divide_and_wrong_shapes_and_keys_are_refused(tmp_path, path,
 
 
 def test_a_key_given_twice_is_refused(tmp_path):
-    (tmp_path / "card.json").write_text(json.dumps(full_profile())[:-1] + ', "element_bytes": 1}')
+    (tmp_path / "gpu.json").write_text(json.dumps(full_profile())[:-1] + ', "element_bytes": 1}')
     with pytest.raises(SettingError, match="'element_bytes' twice"):
-        load_hardware(str(tmp_path / "card.json"))
+        load_hardware(str(tmp_path / "gpu.json"))
 
 
 def test_a_profile_in_which_nothing_takes_time_is_refused(tmp_path):
-    card = load_hardware(
-        changed(tmp_path, ["operators"], {name: {} for name in REQUIRED_OPERATORS})
-    )
+    gpu = load_hardware(changed(tmp_path, ["operators"], {name: {} for name in REQUIRED_OPERATORS}))
     spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
     with pytest.raises(SettingError, match="no time"):
-        CostModel(spec, card, Overhead())
+        CostModel(spec, gpu, Overhead())
 
 
 def test_a_very_sharp_curve_takes_the_larger_of_its_times():
@@ -128,7 +141,7 @@ def test_a_very_sharp_curve_takes_the_larger_of_its_times():
 
 
 def test_a_fit_that_gave_nan_is_not_saved(tmp_path):
-    card = load_hardware("h100").model_copy(update={"overheads": {"vllm": Overhead(math.nan)}})
+    gpu = load_hardware("h100").model_copy(update={"overheads": {"vllm": Overhead(math.nan)}})
     with pytest.raises(ValueError, match="per_step"):
-        card.save(tmp_path / "card.json")
-    assert not (tmp_path / "card.json").exists()
+        gpu.save(tmp_path / "gpu.json")
+    assert not (tmp_path / "gpu.json").exists()

@@ -4,7 +4,7 @@ from batchline.scheduling.plan import synthetic_span
 from batchline.spec.loading import load_spec
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.hardware import load_hardware, load_overhead
-from batchline_lab.simulation.step_work import cascade_work
+from batchline_lab.simulation.operators import cascade_work
 from support.sweeps import QUIET, sweep, table
 
 KV_BYTES_PER_TOKEN = 32 * 8 * 128 * 2 * 2  # of either model

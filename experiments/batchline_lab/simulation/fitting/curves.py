@@ -45,20 +45,14 @@ class Fit(NamedTuple):
     median_error: float  # relative
 
 
-def _cheapest_per_unit(amounts: np.ndarray, seconds: np.ndarray) -> float:
-    """Return the cost per unit that the cheapest timings imply, which no term can exceed."""
-    present = amounts > 0
-    if not present.any():
-        return 0.0
-    return float(np.quantile(seconds[present] / amounts[present], 0.02))
-
-
 def fit(timings: Sequence[Timing]) -> Fit:
     """Fit a curve by its relative error, with outliers damped."""
     amounts = np.array([work for work, _ in timings], float).T  # [a Work's fields, timings]
     seconds = np.array([taken for _, taken in timings])
     # The solver sees each of a Roofline's fields as a multiple of its scale, so all are near 1.
-    ceilings = [_cheapest_per_unit(field, seconds) for field in amounts]
+    # No term can cost more per unit than the cheapest timings imply.
+    per_unit = [seconds[field > 0] / field[field > 0] for field in amounts]
+    ceilings = [np.quantile(costs, 0.02) if costs.size else 0.0 for costs in per_unit]
     scale = np.array([seconds.min(), *ceilings, 1.0])
 
     def log_errors(multiples: np.ndarray) -> np.ndarray:

@@ -1,11 +1,12 @@
 """Reads published operator timings, and works out the bytes and FLOPs behind each."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from batchline.spec.layers import DenseMlpSpec, Matrix
 from batchline.spec.loading import load_spec
@@ -130,12 +131,7 @@ class RtxTiming(BaseModel):
 
 class RtxDense(RtxTiming):
     layer: str
-    tokens: int
-
-
-class RtxPerSequence(RtxTiming):
-    layer: str
-    sequences: int
+    tokens: int = Field(validation_alias=AliasChoices("tokens", "sequences"))
 
 
 class RtxAttention(RtxTiming):
@@ -179,14 +175,8 @@ def aic_timings(data: Path, gpu: str) -> GpuTimings:
         if exchange.backend == "vllm_graph":
             work = operators.all_reduce(message_bytes=2 * exchange.message_size)
             others[f"all_reduce_{exchange.num_gpus}"].append(Timing(work, exchange.seconds()))
-    if is_recent:
-        others |= _aic_experts(path("moe"))
-    return GpuTimings(gemms, others)
-
-
-def _aic_experts(table: Path) -> dict[str, list[Timing]]:
-    timings: dict[str, list[Timing]] = defaultdict(list)
-    for layer in filter(AicExperts.is_like_ours, read_records(table, AicExperts)):
+    expert_layers = read_records(path("moe"), AicExperts) if is_recent else []
+    for layer in filter(AicExperts.is_like_ours, expert_layers):
         operator, weight_bytes = EXPERT_OPERATORS[layer.moe_dtype]
         work = operators.experts(
             hidden=layer.hidden_size,
@@ -195,35 +185,16 @@ def _aic_experts(table: Path) -> dict[str, list[Timing]]:
             reached=layer.reached(),
             weight_bytes=weight_bytes,
         )
-        timings[operator].append(Timing(work, layer.seconds()))
-    return timings
+        others[operator].append(Timing(work, layer.seconds()))
+    return GpuTimings(gemms, others)
 
 
-def _rtx4090_gemms(folder: Path, spec: ModelSpec) -> list[GemmTiming]:
-    layer = spec.layers[0]
-    assert isinstance(layer.mlp, DenseMlpSpec)
-    matrices = (*layer.attention.matrices(spec.hidden), *layer.mlp.matrices(spec.hidden))
-    sizes = dict(zip(MATRICES, matrices, strict=True))
-    gemms = []
-    for dense in read_records(folder / "dense.csv", RtxDense):
-        if dense.layer in sizes:
-            gemms.append(GemmTiming(dense.tokens, sizes[dense.layer], dense.seconds()))
-    for head in read_records(folder / "per_sequence.csv", RtxPerSequence):
-        if head.layer == "lm_head":
-            gemms.append(
-                GemmTiming(head.sequences, Matrix(spec.vocab, spec.hidden), head.seconds())
-            )
-    return gemms
-
-
-def _rtx4090_elementwise(folder: Path, spec: ModelSpec) -> list[Timing]:
+def _rtx4090_elementwise(rows: Sequence[RtxDense], spec: ModelSpec) -> list[Timing]:
     """Return the mean timing of a layer's four small kernels, for each number of tokens."""
-    seconds_by_layer: dict[int, dict[str, float]] = defaultdict(dict)
-    for dense in read_records(folder / "dense.csv", RtxDense):
-        seconds_by_layer[dense.tokens][dense.layer] = dense.seconds()
+    seconds = {(row.tokens, row.layer): row.seconds() for row in rows}
     attention = spec.layers[0].attention
     timings = []
-    for tokens, seconds in sorted(seconds_by_layer.items()):
+    for tokens in sorted({row.tokens for row in rows}):
         works = operators.elementwise(
             tokens=tokens,
             hidden=spec.hidden,
@@ -232,7 +203,7 @@ def _rtx4090_elementwise(folder: Path, spec: ModelSpec) -> list[Timing]:
             element_bytes=2,
         )
         mean_bytes = sum(work.bytes for work in works) / len(works)
-        mean_seconds = sum(seconds[layer] for layer in SMALL_KERNELS) / len(SMALL_KERNELS)
+        mean_seconds = sum(seconds[tokens, layer] for layer in SMALL_KERNELS) / len(SMALL_KERNELS)
         timings.append(Timing(Work(bytes=mean_bytes), mean_seconds))
     return timings
 
@@ -272,6 +243,15 @@ def _rtx4090_attention(folder: Path, spec: ModelSpec) -> dict[str, list[Timing]]
 def rtx4090_timings(data: Path) -> GpuTimings:
     folder = data / RTX4090_FOLDER
     spec = load_spec("meta-llama/Llama-3.1-8B", prefer_built_in=True)
-    others = {"elementwise": _rtx4090_elementwise(folder, spec)}
-    others |= _rtx4090_attention(folder, spec)
-    return GpuTimings({"bfloat16": _rtx4090_gemms(folder, spec)}, others)
+    layer = spec.layers[0]
+    assert isinstance(layer.mlp, DenseMlpSpec)
+    matrices = (*layer.attention.matrices(spec.hidden), *layer.mlp.matrices(spec.hidden))
+    sizes = dict(zip(MATRICES, matrices, strict=True), lm_head=Matrix(spec.vocab, spec.hidden))
+    dense = read_records(folder / "dense.csv", RtxDense)
+    gemms = [
+        GemmTiming(row.tokens, sizes[row.layer], row.seconds())
+        for row in dense + read_records(folder / "per_sequence.csv", RtxDense)
+        if row.layer in sizes
+    ]
+    others = {"elementwise": _rtx4090_elementwise(dense, spec), **_rtx4090_attention(folder, spec)}
+    return GpuTimings({"bfloat16": gemms}, others)

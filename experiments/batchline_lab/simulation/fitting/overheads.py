@@ -1,15 +1,13 @@
 """Fits the engines' overheads to published runs. The operators' curves stay as they are."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from batchline_lab.simulation.cost_model import CostModel, Counts
-from batchline_lab.simulation.fitting.published_runs import PublishedRun
-from batchline_lab.simulation.fitting.scheduled_runs import Floats, ScheduledRun
+from batchline_lab.simulation.fitting.published_runs import Floats, PublishedRun, ScheduledRun
 from batchline_lab.simulation.hardware import ENGINES, Overhead, load_hardware
 
 TURNAROUND = 1e-3  # assumed. Any time that is shorter than a step gives the same steps
@@ -48,7 +46,7 @@ class OverheadFit:
         self._samples = np.array([work.samples for work in kinds])
         self._is_eager = np.array([work.is_eager for work in kinds])
 
-        bare = _bare_costs(runs)
+        bare = list(_bare_costs(runs))
         self._kernels_s = np.concatenate(list(map(_price_kernels, runs, bare)), axis=1)
         self._counts = np.array([costs[0].counts for costs in bare])[self._run].T
         self._engine = np.array([ENGINES.index(run.engine) for run in self._published])[self._run]
@@ -118,18 +116,15 @@ def _minimise(residuals: Callable[[Floats], Floats]) -> Floats:
     return np.where(best.x < 0.05, 0.0, best.x)
 
 
-def _bare_costs(runs: Sequence[ScheduledRun]) -> list[list[CostModel]]:
-    """Return each run's cost models without overheads, one for each of the SPREADS."""
-    hardware_of = cache(load_hardware)
-    examples = {run.deployment(): run for run in runs}
-    shared = {
-        deployment: [
-            run.costs(hardware_of(run.published.hardware), Overhead(expert_spread=spread))
-            for spread in SPREADS
-        ]
-        for deployment, run in examples.items()
-    }
-    return [shared[run.deployment()] for run in runs]
+def _bare_costs(runs: Sequence[ScheduledRun]) -> Iterator[list[CostModel]]:
+    """Yield each run's cost models without overheads, one for each of the SPREADS."""
+    shared = {}
+    for run, spec, *_ in runs:
+        if (deployment := run.deployment()) not in shared:
+            hardware = load_hardware(run.hardware)
+            overheads = [Overhead(expert_spread=spread) for spread in SPREADS]
+            shared[deployment] = [run.costs(spec, hardware, each) for each in overheads]
+        yield shared[deployment]
 
 
 def _price_kernels(run: ScheduledRun, by_spread: Sequence[CostModel]) -> Floats:

@@ -115,16 +115,12 @@ class Suite(NamedTuple):
     ceilings: CeilingsRow
     kernels: list[KernelRow]
 
-    def peak_bandwidth(self, references: list[Hardware]) -> float:
-        """Return the data sheet's bandwidth for a GPU that reads as fast as this one."""
-        shares = [1 / (gpu.operators["gemm"].per_byte * gpu.peak_bandwidth) for gpu in references]
-        return self.ceilings.read_bytes_per_s / fmean(shares)
-
-    def peak_flops(self, references: list[Hardware]) -> float:
-        shares = [
-            1 / (gpu.operators["gemm"].per_flop * gpu.peak_flops["bf16"]) for gpu in references
-        ]
-        return self.ceilings.flops_per_s / fmean(shares)
+    def sheet_figures(self, references: list[Hardware]) -> tuple[float, float]:
+        """Return the data sheet's bandwidth and bf16 FLOP/s for a GPU with these ceilings."""
+        gemms = [(gpu.operators["gemm"], gpu) for gpu in references]
+        read_share = fmean(1 / (gemm.per_byte * gpu.peak_bandwidth) for gemm, gpu in gemms)
+        flop_share = fmean(1 / (gemm.per_flop * gpu.peak_flops["bf16"]) for gemm, gpu in gemms)
+        return self.ceilings.read_bytes_per_s / read_share, self.ceilings.flops_per_s / flop_share
 
 
 def read_suite(folder: Path) -> Suite:

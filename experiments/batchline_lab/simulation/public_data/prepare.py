@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from batchline_lab.simulation.public_data import end_to_end, operator_tables, whole_files
-from batchline_lab.simulation.public_data.sources import Recipe
+from batchline_lab.simulation.public_data.sources import Source
 
 RECIPES = (*whole_files.RECIPES, *operator_tables.RECIPES, *end_to_end.RECIPES)
 
@@ -16,6 +16,7 @@ def prepare(
     output: Path, clones: Mapping[str, Path], working_tree: bool, allow_different: bool
 ) -> bool:
     """Fill `output`, print each file's outcome, and return whether none failed."""
+    read = Source.read_working_tree if working_tree else Source.read_committed
     expected = expected_checksums()
     skipped: Counter[str] = Counter()
     failed = False
@@ -24,7 +25,8 @@ def prepare(
             skipped[" and ".join(f"--{publisher}" for publisher in absent)] += 1
             continue
         try:
-            content = _make(recipe, clones, working_tree)
+            sources = [read(source, clones[source.publisher]) for source in recipe.sources]
+            content = recipe.convert(*sources)
             is_expected = checksum(content) == expected[recipe.target]
             if not (is_expected or allow_different):
                 raise ValueError("its checksum is not the expected one (see --allow-different)")
@@ -47,17 +49,6 @@ def expected_checksums() -> dict[str, str]:
 def checksum(content: bytes) -> str:
     """Return the SHA-256 with Unix line endings, since git may check out either kind."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
-
-
-def _make(recipe: Recipe, clones: Mapping[str, Path], working_tree: bool) -> bytes:
-    contents = []
-    for source in recipe.sources:
-        folder = clones[source.publisher]
-        if working_tree:
-            contents.append((folder / source.path).read_bytes())
-        else:
-            contents.append(source.read_committed(folder))
-    return recipe.convert(*contents)
 
 
 def _save(content: bytes, path: Path) -> None:

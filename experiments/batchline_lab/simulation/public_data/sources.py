@@ -30,6 +30,9 @@ class Source(NamedTuple):
     commit: str
     path: str
 
+    def read_working_tree(self, clone: Path) -> bytes:
+        return (clone / self.path).read_bytes()
+
     def read_committed(self, clone: Path) -> bytes:
         """Return the file at its commit, whatever is checked out or edited in the clone."""
         if self._git(clone, "cat-file", "-e", f"{self.commit}^{{commit}}").returncode:
@@ -49,16 +52,12 @@ class Source(NamedTuple):
         return subprocess.run(["git", "-C", clone, *arguments], capture_output=True, env=offline)
 
 
-def _unchanged(content: bytes) -> bytes:
-    return content
-
-
 class Recipe(NamedTuple):
     """A recipe makes one file. `convert` takes the bytes of each source, in order."""
 
     target: str
     sources: tuple[Source, ...]
-    convert: Callable[..., bytes] = _unchanged
+    convert: Callable[..., bytes] = bytes  # a plain copy
 
 
 def require_columns(present: Iterable[str], needed: Iterable[str], source: Source) -> None:

@@ -1,16 +1,15 @@
 """Measures the simulator's errors on a model or a GPU, from a fit that saw none of its runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.expected_error import Case, Coverage, Errors, Validation
 from batchline_lab.simulation.fitting.curves import DATA_SHEETS
 from batchline_lab.simulation.fitting.overheads import OverheadFit
 from batchline_lab.simulation.fitting.own_gpu import REFERENCE_GPUS, profile_from_sheet
-from batchline_lab.simulation.fitting.scheduled_runs import ScheduledRun
+from batchline_lab.simulation.fitting.published_runs import ScheduledRun, predict
 from batchline_lab.simulation.hardware import (
     PROFILE_FORMAT_VERSION,
     Basis,
@@ -43,8 +42,11 @@ class LeftOutError(NamedTuple):
 
 def left_out_errors(runs: Sequence[ScheduledRun], fit: OverheadFit) -> list[LeftOutError]:
     timed = {gpu: load_hardware(gpu) for gpu in REFERENCE_GPUS}
-    from_sheets = {gpu: _from_its_data_sheet(gpu, timed) for gpu in timed}
-    errors = []
+    from_sheets = {}
+    for gpu in timed:
+        others = [profile for profile in timed.values() if profile.name != gpu]
+        from_sheets[gpu] = profile_from_sheet(gpu, DATA_SHEETS[gpu], others)
+    errors: list[LeftOutError] = []
     for scheme, field in (("model", "known_model"), ("card", "hardware")):
         parts = [getattr(run.published, field) for run in runs]
         for part in sorted(set(parts)):
@@ -61,19 +63,12 @@ def errors_under(
     runs: Sequence[ScheduledRun],
     gpus: Mapping[str, Hardware],
     overheads: Mapping[str, Overhead],
-) -> list[LeftOutError]:
-    shared: dict[tuple[object, ...], CostModel] = {}
-    errors = []
-    for scheduled in runs:
-        run = scheduled.published
-        deployment = scheduled.deployment()
-        if deployment not in shared:
-            shared[deployment] = scheduled.costs(gpus[run.hardware], overheads[run.engine])
-        predicted = scheduled.predict(shared[deployment])
+) -> Iterator[LeftOutError]:
+    for (run, *_), predicted in zip(runs, predict(runs, gpus, overheads), strict=True):
         ttft_error = None
         if run.has_known_protocol and run.ttft_ms:
             ttft_error = round(predicted.ttft_ms / run.ttft_ms - 1, 4)
-        error = LeftOutError(
+        yield LeftOutError(
             left_out=scheme,
             model=run.known_model.name,
             card=run.hardware,
@@ -85,8 +80,6 @@ def errors_under(
             error=round(predicted.latency_ms / run.latency_ms - 1, 4),
             ttft_error=ttft_error,
         )
-        errors.append(error)
-    return errors
 
 
 def percentiles(errors: Sequence[float]) -> Errors:
@@ -95,36 +88,29 @@ def percentiles(errors: Sequence[float]) -> Errors:
 
 
 def summarise(runs: Sequence[ScheduledRun], errors: Sequence[LeftOutError]) -> Validation:
-    """Return the errors that simulated results quote: the worst of a basis's schemes."""
+    """Return the errors that simulated results quote, by engine and mode and for all together."""
     cases = []
     for basis, schemes in SCHEMES_OF_BASIS.items():
         own = [error for error in errors if error.left_out in schemes and error.metric == "TPOT"]
-        for engine, overlap in sorted({(error.engine, error.overlap) for error in own}):
-            alike = [error for error in own if (error.engine, error.overlap) == (engine, overlap)]
-            cases.append(_case(basis, alike, engine=engine, overlap=overlap))
-        cases.append(_case(basis, own, engine=None, overlap=None))
+        modes = sorted({(error.engine, error.overlap) for error in own})
+        for engine, overlap in [*modes, (None, None)]:
+            alike = [row for row in own if (row.engine, row.overlap) == (engine, overlap)]
+            alike = own if engine is None else alike
+            tpot = _worst([(row.left_out, row.error) for row in alike])
+            ttfts = [(row.left_out, row.ttft_error) for row in alike if row.ttft_error is not None]
+            ttft = _worst(ttfts) if ttfts else None
+            cases.append(Case(basis=basis, engine=engine, overlap=overlap, tpot=tpot, ttft=ttft))
     return Validation(format_version=PROFILE_FORMAT_VERSION, cases=cases, covers=_coverage(runs))
 
 
-def _case(
-    basis: Basis, errors: Sequence[LeftOutError], engine: str | None, overlap: bool | None
-) -> Case:
-    tpot: dict[str, list[float]] = {}
-    ttft: dict[str, list[float]] = {}
-    for error in errors:
-        tpot.setdefault(error.left_out, []).append(error.error)
-        if error.ttft_error is not None:
-            ttft.setdefault(error.left_out, []).append(error.ttft_error)
-    worst_ttft = _worst(ttft) if ttft else None
-    return Case(basis=basis, engine=engine, overlap=overlap, tpot=_worst(tpot), ttft=worst_ttft)
-
-
-def _worst(by_scheme: Mapping[str, Sequence[float]]) -> Errors:
-    each = [percentiles(errors) for errors in by_scheme.values()]
+def _worst(errors: Sequence[tuple[str, float]]) -> Errors:
+    """Return the worst percentiles of any scheme, from pairs of a scheme and an error."""
+    schemes = {scheme for scheme, _ in errors}
+    each = [percentiles([error for own, error in errors if own == scheme]) for scheme in schemes]
     return Errors(
         runs=each[0].runs,
-        median=max(errors.median for errors in each),
-        p90=max(errors.p90 for errors in each),
+        median=max(found.median for found in each),
+        p90=max(found.p90 for found in each),
     )
 
 
@@ -134,7 +120,7 @@ def _coverage(runs: Sequence[ScheduledRun]) -> Coverage:
     sizes = [spec.layer_parameters for spec in specs]
     formats = {weight_format(run.spec, run.published.weight_dtype, 2).name for run in runs}
     return Coverage(
-        cards=sorted({run.hardware for run in published}),
+        hardware=sorted({run.hardware for run in published}),
         weights=sorted(formats),
         gpus=sorted({run.tp for run in published}),
         head_dims=sorted({spec.layers[0].attention.head_dim for spec in specs}),
@@ -144,8 +130,3 @@ def _coverage(runs: Sequence[ScheduledRun]) -> Coverage:
         max_running=max(run.concurrency for run in published),
         longest_request=max(run.input_len + run.output_len for run in published),
     )
-
-
-def _from_its_data_sheet(name: str, timed: Mapping[str, Hardware]) -> Hardware:
-    others = [gpu for gpu in timed.values() if gpu.name != name]
-    return profile_from_sheet(name, DATA_SHEETS[name], others)

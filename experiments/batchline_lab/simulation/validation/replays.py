@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from matplotlib.figure import Figure
-from pydantic import BaseModel
+from pydantic import AliasPath, BaseModel, Field
 
 from batchline.config import EngineConfig
 from batchline.engine import Engine
@@ -20,11 +20,10 @@ from batchline.spec.loading import load_spec
 from batchline_lab import cli
 from batchline_lab.measure.metrics import Limits, measure
 from batchline_lab.measure.replay import Run, replay
-from batchline_lab.results.replay_plot import ReplaySample, draw_replay
+from batchline_lab.results.plots.timelines import ReplaySample, draw_replay
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.executor import simulated_engine
-from batchline_lab.simulation.fitting.published_runs import PublishedRun
-from batchline_lab.simulation.fitting.scheduled_runs import Prediction, ScheduledRun
+from batchline_lab.simulation.fitting.published_runs import Prediction, PublishedRun
 from batchline_lab.simulation.hardware import load_hardware, load_overhead
 from batchline_lab.simulation.public_data.sources import RTX4090_FOLDER, read_records
 from batchline_lab.workloads.build import Item, build_workload
@@ -36,23 +35,15 @@ MAX_SPANS = 400_000  # of a run that is quick to sweep
 QUIET_SIMULATION = "study=single executor=sim workload=fixed wandb.mode=disabled plots=false"
 
 
-class VllmCache(BaseModel):
-    block_size: int
-    num_gpu_blocks: int
-    enable_prefix_caching: bool
-
-
-class VllmLimits(BaseModel):
-    max_num_batched_tokens: int
-    max_num_seqs: int
-
-
 class VllmSetup(BaseModel):
-    """This is the recorded run's meta.json."""
+    """This is the recorded run's meta.json, under the names of our own settings."""
 
     model: str
-    kv_cache: VllmCache
-    engine_kwargs: VllmLimits
+    block_size: int = Field(validation_alias=AliasPath("kv_cache", "block_size"))
+    num_blocks: int = Field(validation_alias=AliasPath("kv_cache", "num_gpu_blocks"))
+    prefix_caching: bool = Field(validation_alias=AliasPath("kv_cache", "enable_prefix_caching"))
+    chunk_size: int = Field(validation_alias=AliasPath("engine_kwargs", "max_num_batched_tokens"))
+    max_num_seqs: int = Field(validation_alias=AliasPath("engine_kwargs", "max_num_seqs"))
 
 
 class VllmRequest(BaseModel):
@@ -82,9 +73,6 @@ class VllmSample(BaseModel):
 class Means(NamedTuple):
     real_ms: float
     simulated_ms: float
-
-    def error_percent(self) -> float:
-        return 100 * (self.simulated_ms / self.real_ms - 1)
 
 
 class Comparison(NamedTuple):
@@ -116,14 +104,7 @@ def compare_rtx4090(data: Path) -> Comparison:
     lines = (folder / "requests.jsonl").read_text().splitlines()
     requests = [VllmRequest.model_validate_json(line) for line in lines]
     requests.sort(key=lambda request: request.queued_ts)
-    config = EngineConfig(
-        block_size=setup.kv_cache.block_size,
-        num_blocks=setup.kv_cache.num_gpu_blocks,
-        prefix_caching=setup.kv_cache.enable_prefix_caching,
-        chunk_size=setup.engine_kwargs.max_num_batched_tokens,
-        max_num_seqs=setup.engine_kwargs.max_num_seqs,
-        overlap=True,  # that vLLM's default
-    )
+    config = EngineConfig(**setup.model_dump(exclude={"model"}), overlap=True)  # its default
     # The prompts are unknown, so each is distinct: only a preempted request finds cached blocks.
     items = [
         Item(each.queued_ts - requests[0].queued_ts, [index] * each.input_toks, each.output_toks)
@@ -137,7 +118,7 @@ def compare_rtx4090(data: Path) -> Comparison:
         for metric, real_s in (("tpot", VllmRequest.tpot_s), ("ttft", VllmRequest.ttft_s))
     }
     samples = read_records(folder / "timeseries.csv", VllmSample)
-    series = [_beside_simulated(sample, run, setup.kv_cache.num_gpu_blocks) for sample in samples]
+    series = [_beside_simulated(sample, run, setup.num_blocks) for sample in samples]
     return Comparison(means, _smoothed(series))
 
 
@@ -181,19 +162,12 @@ def _vllm_costs(model: str, gpu: str) -> CostModel:
     return CostModel(spec, hardware, load_overhead("vllm", hardware))
 
 
-def quick_sample(runs: Sequence[ScheduledRun]) -> list[ScheduledRun]:
+def quick_sample(runs: Sequence[PublishedRun]) -> list[PublishedRun]:
     """Return the busiest run that is quick to sweep, for each GPU, model, engine and load."""
-    busiest = {}
-    for scheduled in sorted(runs, key=_by_load):
-        run = scheduled.published
-        if (run.workload().num_requests or 0) * run.output_len < MAX_SPANS:
-            busiest[run.hardware, run.known_model, run.engine, run.load] = scheduled
+    quick = [run for run in runs if (run.workload().num_requests or 0) * run.output_len < MAX_SPANS]
+    quick.sort(key=lambda run: (run.concurrency, run.input_len, -run.output_len))
+    busiest = {(run.hardware, run.known_model, run.engine, run.load): run for run in quick}
     return list(busiest.values())
-
-
-def _by_load(scheduled: ScheduledRun) -> tuple[int, int, int]:
-    run = scheduled.published
-    return run.concurrency, run.input_len, -run.output_len
 
 
 def swept(run: PublishedRun, data: Path) -> Prediction:

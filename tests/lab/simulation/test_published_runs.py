@@ -8,7 +8,7 @@ from batchline.spec.loading import load_spec
 from batchline_lab.measure.replay import replay
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.executor import simulated_engine
-from batchline_lab.simulation.fitting.scheduled_runs import list_steps
+from batchline_lab.simulation.fitting.published_runs import list_steps
 from batchline_lab.simulation.hardware import Overhead, load_hardware
 from batchline_lab.workloads.build import Item
 
