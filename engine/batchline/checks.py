@@ -11,7 +11,7 @@ class SettingError(ValueError):
 
 
 def as_plain(value: Any) -> Any:
-    """A NumPy or PyTorch number or array as Python's own. Anything else stays as it is."""
+    """Convert a NumPy or PyTorch number or array to Python's own, and leave anything else."""
     return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
@@ -20,33 +20,37 @@ def make_fields_plain(frozen: Any) -> None:
         object.__setattr__(frozen, field.name, as_plain(getattr(frozen, field.name)))
 
 
-def require_integer(name: str, value: object, least: float = 1, *, optional: bool = False) -> None:
+def require_integer(
+    name: str,
+    value: object,
+    minimum: float = 1,
+    maximum: float = math.inf,
+    *,
+    optional: bool = False,
+) -> None:
     if value is None and optional:
         return
-    if isinstance(value, int) and not isinstance(value, bool) and value >= least:
+    if isinstance(value, int) and not isinstance(value, bool) and minimum <= value <= maximum:
         return
-    wanted = f"an integer from {least}" if least > -math.inf else "an integer"
+    wanted = f"an integer from {minimum}" if minimum > -math.inf else "an integer"
+    if maximum < math.inf:
+        wanted += f", at most {maximum}"
     if optional:
         wanted += ", or null"
     raise SettingError(f"{name} must be {wanted}; got {value!r}")
 
 
 def require_number(
-    name: str,
-    value: object,
-    least: float,
-    most: float = math.inf,
-    *,
-    above: bool = False,
+    name: str, value: object, minimum: float, maximum: float = math.inf, *, above: bool = False
 ) -> None:
-    """`above` leaves `least` itself out."""
+    """Require a finite number within the bounds. With `above`, `minimum` itself is refused."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        high_enough = value > least if above else value >= least
-        if high_enough and value <= most and value < math.inf:
+        high_enough = value > minimum if above else value >= minimum
+        if high_enough and value <= maximum and value < math.inf:
             return
-    bounds = f"above {least}" if above else f"from {least}"
-    if most < math.inf:
-        bounds += f", at most {most}"
+    bounds = f"above {minimum}" if above else f"from {minimum}"
+    if maximum < math.inf:
+        bounds += f", at most {maximum}"
     raise SettingError(f"{name} must be a number {bounds}; got {value!r}")
 
 

@@ -1,5 +1,9 @@
+"""The engine's settings, checked without loading torch."""
+
 import os
-from dataclasses import dataclass
+import pkgutil
+from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from pathlib import Path
 
 from batchline.checks import (
@@ -12,18 +16,25 @@ from batchline.checks import (
 from batchline.scheduling.config import SchedulerConfig
 from batchline.scheduling.plan import Room
 
-BACKENDS = ("auto", "triton", "cpu", "reference", "flash")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 KV_DTYPES = ("auto", "fp8", "int8")
 SPECULATIONS = ("none", "ngram", "draft")
-MOST_RANKS = 64
-MOST_DRAFT_TOKENS = 32
-MOST_DRAFT_BRANCHES = 16
+MAX_RANKS = 64
+MAX_DRAFT_TOKENS = 32
+MAX_DRAFT_BRANCHES = 16
+
+
+def backend_names() -> list[str]:
+    """Return the NAME of each `runtime/backends/NAME_backend.py`, without importing any."""
+    package = find_spec("batchline.runtime.backends")
+    assert package is not None
+    modules = [each.name for each in pkgutil.iter_modules(package.submodule_search_locations)]
+    return [name.removesuffix("_backend") for name in modules if name.endswith("_backend")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(SchedulerConfig):
-    """Every keyword that `LLM` takes. docs/sweeps.md describes them."""
+    """Holds every keyword that `LLM` takes. docs/sweeps.md describes them."""
 
     num_blocks: int | None = None
     max_model_len: int | None = None
@@ -50,27 +61,21 @@ class EngineConfig(SchedulerConfig):
         super().__post_init__()
         require_integer("num_blocks", self.num_blocks, optional=True)
         require_integer("max_model_len", self.max_model_len, 2, optional=True)
-        require_integer("tensor_parallel", self.tensor_parallel)
-        require_number("tensor_parallel", self.tensor_parallel, 1, MOST_RANKS)
+        require_integer("tensor_parallel", self.tensor_parallel, 1, MAX_RANKS)
+        for name in ("backend", "draft_model"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
         self._check_backend()
         object.__setattr__(self, "dtype", str(self.dtype or "auto").removeprefix("torch."))
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
         require_number("gpu_memory_fraction", self.gpu_memory_fraction, 0, 1, above=True)
-        require_flags(
-            self,
-            "free_behind_window",
-            "random_weights",
-            "cuda_graphs",
-            "mixed_kernel",
-            "cascade",
-            "profiler_ranges",
-            "measure_activations",
-        )
+        require_flags(self, *(each.name for each in fields(EngineConfig) if each.type is bool))
         if not isinstance(self.overlap, bool | None):
             raise SettingError(f"overlap must be true, false or null; got {self.overlap!r}")
         require_integer("seed", self.seed, 0)
-        self._check_cascade()
+        if self.cascade and self.mixed_kernel:
+            raise SettingError("cascade and mixed_kernel cannot both be on: each takes the decodes")
         self._check_speculation()
 
     @property
@@ -85,12 +90,12 @@ class EngineConfig(SchedulerConfig):
 
     @property
     def drafting_model(self) -> str | None:
-        """`draft_model` if it is used. A sweep over `speculation` sets it for every point."""
+        """Return `draft_model` if it is used. A sweep over `speculation` sets it everywhere."""
         return self.draft_model if self.speculation == "draft" else None
 
     @property
     def frees_blocks(self) -> bool:
-        """A draft model shares the block tables, and its windows are not the target's."""
+        """Return whether blocks behind a window are freed. A draft model needs them kept."""
         return self.free_behind_window and self.speculation != "draft"
 
     @property
@@ -98,33 +103,20 @@ class EngineConfig(SchedulerConfig):
         return Path(self.backend).expanduser() if self.backend.endswith(".py") else None
 
     def _check_backend(self) -> None:
-        if isinstance(self.backend, os.PathLike):
-            object.__setattr__(self, "backend", os.fspath(self.backend))
-        if self.backend in BACKENDS:
+        if self.backend == "auto" or self.backend in backend_names():
             return
         if not isinstance(self.backend, str) or self.kernel_file is None:
+            names = ", ".join(["auto", *backend_names()])
             raise SettingError(
-                f"backend must be one of {', '.join(BACKENDS)}, or a .py file; got {self.backend!r}"
+                f"backend must be one of {names}, or a .py file; got {self.backend!r}"
             )
         if not self.kernel_file.is_file():
             raise SettingError(f"backend={self.backend}: there is no such file")
 
-    def _check_cascade(self) -> None:
-        if self.cascade and self.mixed_kernel:
-            raise SettingError("cascade and mixed_kernel cannot both be on: each takes the decodes")
-        if self.cascade and (self.backend == "flash" or self.kernel_file):
-            raise SettingError(
-                f"cascade needs backend=triton, cpu or reference; got backend={self.backend}"
-            )
-
     def _check_speculation(self) -> None:
         require_choice("speculation", self.speculation, SPECULATIONS)
-        require_integer("draft_tokens", self.draft_tokens)
-        require_number("draft_tokens", self.draft_tokens, 1, MOST_DRAFT_TOKENS)
-        require_integer("draft_branches", self.draft_branches)
-        require_number("draft_branches", self.draft_branches, 1, MOST_DRAFT_BRANCHES)
-        if isinstance(self.draft_model, os.PathLike):
-            object.__setattr__(self, "draft_model", os.fspath(self.draft_model))
+        require_integer("draft_tokens", self.draft_tokens, 1, MAX_DRAFT_TOKENS)
+        require_integer("draft_branches", self.draft_branches, 1, MAX_DRAFT_BRANCHES)
         if not isinstance(self.draft_model, str | None):
             raise SettingError(
                 f"draft_model must be a hub id or a folder; got {self.draft_model!r}"
@@ -137,7 +129,7 @@ class EngineConfig(SchedulerConfig):
             )
 
     def overlaps(self, on_gpu: bool) -> bool:
-        """By default only a GPU, real or simulated, overlaps: a CPU is busy while it computes."""
+        """Return whether steps overlap. By default only a GPU's do: a CPU is busy computing."""
         if self.overlap is None:
             return on_gpu and self.speculation == "none"
         return self.overlap

@@ -5,20 +5,45 @@ stays in flight between calls.
 """
 
 import math
+import time
 from collections.abc import Callable, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 from batchline.checks import SettingError
-from batchline.clock import Clock
 from batchline.scheduling.plan import Plan, SpanResult
 from batchline.scheduling.request import Request
 from batchline.scheduling.scheduler import Scheduler
 from batchline.scheduling.state import FinishedStep
-from batchline.speculation.drafter import Drafter
-from batchline.speculation.trees import Tally, judge
+from batchline.speculation.trees import Drafter, DraftStats, verify
 
-NO_GUESSES = Tally()
+NO_DRAFTS = DraftStats()
+
+
+class Clock(Protocol):
+    def now(self) -> float: ...
+
+    def wait_until(self, moment: float) -> None: ...
+
+
+class WallClock:
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def wait_until(self, moment: float) -> None:
+        if (seconds := moment - self.now()) > 0:
+            time.sleep(seconds)
+
+
+class VirtualClock:
+    def __init__(self) -> None:
+        self._now = 0.0
+
+    def now(self) -> float:
+        return self._now
+
+    def wait_until(self, moment: float) -> None:
+        self._now = max(self._now, moment)
 
 
 class Executed(NamedTuple):
@@ -28,38 +53,38 @@ class Executed(NamedTuple):
 
 class Submission(Protocol):
     def result(self) -> Executed:
-        """Waits for the step to end."""
+        """Wait for the step to end."""
 
 
 class Executor(Protocol):
     def submit(self, plan: Plan) -> Submission:
-        """Starts the step, and need not wait for it. Steps run in the order of submission."""
+        """Start the step, without having to wait. Steps run in the order of submission."""
 
 
 class Step(NamedTuple):
     plan: Plan
-    seated: tuple[Request, ...]  # those that held a slot when it was planned
+    running: tuple[Request, ...]  # the requests that held a slot when it was planned
     withdrawn: Set[int]  # ids of requests that had ended or been evicted, so got no result
     updated: list[Request]  # those with newly released tokens or a finish reason
     start: float  # of its planning
     scheduler_s: float  # planning and committing it
     model_s: float  # drafting, submitting and waiting for it, and time in flight between two calls
     peak_activation_bytes: float
-    guesses: Tally = NO_GUESSES
+    drafts: DraftStats = NO_DRAFTS
 
     @property
     def duration_s(self) -> float:
-        """How long it held the engine up. No moment counts for two steps, even under overlap.
+        """Return how long the step held the engine up. No moment counts for two steps.
 
-        There, a step's wait is shorter by the next step's host time. So in a run of like steps,
-        each lasts the larger of its host time and its device time.
+        Under overlap, a step's wait is shorter by the next step's host time. So in a run of like
+        steps, each lasts the larger of its host time and its device time.
         """
         return self.scheduler_s + self.model_s
 
 
 class Launched(NamedTuple):
     plan: Plan
-    seated: tuple[Request, ...]
+    running: tuple[Request, ...]
     submission: Submission
     start: float
     planned: float
@@ -86,7 +111,7 @@ class Engine:
         self._last_commit = -math.inf
 
     def step(self, more_arrivals: bool = False) -> Step | None:
-        """Finishes one step. None when there is nothing to run yet."""
+        """Finish one step and return it, or None when there is nothing to run yet."""
         try:
             away_s = self.clock.now() - self._last_commit if self.in_flight else 0.0
             oldest = self.in_flight or self._launch(more_arrivals)
@@ -99,7 +124,7 @@ class Engine:
             raise
 
     def discard_step_in_flight(self) -> None:
-        """Waits until the device is idle. Whatever the step held is planned again if wanted."""
+        """Wait until the device is idle, and drop its step, whose work is planned again."""
         if launched := self.in_flight:
             self._cancel()
             launched.submission.result()
@@ -119,11 +144,11 @@ class Engine:
         return self.in_flight is not None or self.scheduler.has_work()
 
     def seconds_until_work(self, more_arrivals: bool) -> float:
-        """Infinite if only an arrival can end the wait."""
+        """Return the seconds until there is work, which are infinite if that takes an arrival."""
         return max(0.0, self._next_work_time(more_arrivals) - self.clock.now())
 
     def wait_for_work(self, next_arrival: float = math.inf) -> None:
-        """Returns when there is work, or at `next_arrival` if that is sooner."""
+        """Wait until there is work, or until `next_arrival` if that is sooner."""
         more_arrivals = next_arrival < math.inf
         moment = min(next_arrival, self._next_work_time(more_arrivals))
         if moment == math.inf:
@@ -140,23 +165,23 @@ class Engine:
             plan = self.scheduler.plan(start, more_arrivals)
         if not plan.spans:
             return None
-        seated = tuple(self.scheduler.running)
+        running = tuple(self.scheduler.running)
         planned = self.clock.now()
         if self.drafter:
             with self._label("batchline.draft"):
                 plan = self.drafter.extend(plan, self.scheduler.planned_requests())
         with self._label("batchline.run"):
             submission = self.executor.submit(plan)
-        return Launched(plan, seated, submission, start, planned, submitted=self.clock.now())
+        return Launched(plan, running, submission, start, planned, submitted=self.clock.now())
 
     def _finish(self, launched: Launched, away_s: float) -> Step:
         waiting_since = self.clock.now()
         with self._label("batchline.run"):
             executed = launched.submission.result()
         results = executed.results
-        guesses = NO_GUESSES
+        drafts = NO_DRAFTS
         if launched.plan.room:
-            results, guesses = judge(launched.plan, results)
+            results, drafts = verify(launched.plan, results)
         ran = self.clock.now()
         planning_s = launched.planned - launched.start
         model_s = (launched.submitted - launched.planned) + away_s + (ran - waiting_since)
@@ -166,23 +191,25 @@ class Engine:
         withdrawn = self.scheduler.withdrawn()
         with self._label("batchline.commit"):
             updated = self.scheduler.commit(launched.plan, results, ran)
-        if guesses.misplaced:  # a request that has ended computes nothing again
+        if drafts.misplaced:  # a request that has ended computes nothing again
             misplaced = sum(each.misplaced for each in updated if not each.finish_reason)
-            guesses = guesses._replace(misplaced=misplaced)
+            drafts = drafts._replace(misplaced=misplaced)
         self._last_commit = self.clock.now()
         return Step(
             plan=launched.plan,
-            seated=launched.seated,
+            running=launched.running,
             withdrawn=withdrawn,
             updated=updated,
             start=launched.start,
             scheduler_s=planning_s + (self._last_commit - ran),
             model_s=model_s,
             peak_activation_bytes=executed.peak_activation_bytes,
-            guesses=guesses,
+            drafts=drafts,
         )
 
     def _cancel(self) -> None:
-        """The device needs no telling: later steps run after these, and overwrite their work."""
+        """Forget the uncommitted plans. Later steps overwrite their work on the device."""
         self.in_flight = None
         self.scheduler.cancel_plans()
+Step.guesses = Step.drafts  # MOVED
+Step.seated = Step.running  # MOVED

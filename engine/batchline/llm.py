@@ -12,10 +12,9 @@ from os import PathLike
 from typing import Any, Self, TypeVar
 
 from batchline.checks import SettingError
-from batchline.clock import WallClock
 from batchline.config import EngineConfig
-from batchline.engine import Engine
-from batchline.runtime.drafts import open_drafter
+from batchline.engine import Engine, WallClock
+from batchline.runtime.executor import open_drafter
 from batchline.runtime.ranks.leader import open_executor
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling import Request, make_scheduler
@@ -56,7 +55,7 @@ class _OpenRequest:
 
 
 class LLM:
-    """`model` is a hub id or a folder, and `settings` are the fields of `EngineConfig`.
+    """Generates from a model, given as a hub id or a folder, with the settings of `EngineConfig`.
 
     Calls from several threads take turns.
     """
@@ -108,7 +107,7 @@ class LLM:
 
     @property
     def _turn(self) -> AbstractContextManager[bool]:
-        """A forked process may go on with its copy, if that is whole and is all of the model."""
+        """Return the lock. A forked process takes it over if its copy of the engine is whole."""
         if self._process != os.getpid():
             if self.config.tensor_parallel > 1 or not self._lock.acquire(blocking=False):
                 raise RuntimeError(
@@ -120,7 +119,7 @@ class LLM:
         return self._lock
 
     def close(self) -> None:
-        """Ends the other ranks. Requests that are still open get no further output."""
+        """End the other ranks. Requests that are still open get no further output."""
         with self._lock if self._process == os.getpid() else nullcontext():
             self._closed = True
             self.executor.close()
@@ -136,7 +135,7 @@ class LLM:
         prompts: str | Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[RequestOutput]:
-        """One finished output per prompt, in order. `params` is one object, or one per prompt."""
+        """Return a finished output for each prompt. `params` is one object, or one per prompt."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if not isinstance(params, Sequence) or isinstance(params, str):
             params = [_checked(params)] * len(prompts)
@@ -146,14 +145,19 @@ class LLM:
         return self._generate(list(zip(prompts, params, strict=True)), chat=False)
 
     def _generate(
-        self, jobs: Sequence[tuple[Prompt, SamplingParams | None]], chat: bool
+        self, requests: Sequence[tuple[Prompt, SamplingParams | None]], chat: bool
     ) -> list[RequestOutput]:
         with self._turn:
             if self.has_unfinished_requests():
                 raise RuntimeError("generate would swallow the outputs of add_request's requests")
             try:
-                ids = [self.add_request(prompt, params, chat=chat) for prompt, params in jobs]
-                finished = self._run_to_the_end()
+                ids = [self.add_request(prompt, params, chat=chat) for prompt, params in requests]
+                finished: dict[int, RequestOutput] = {}
+                while True:
+                    finished |= {out.request_id: out for out in self.step() if out.finish_reason}
+                    if not self.has_unfinished_requests():
+                        break
+                    self.engine.wait_for_work()
             finally:  # after Ctrl-C the engine stays usable
                 for request_id in list(self._open):
                     self.abort(request_id)
@@ -164,7 +168,7 @@ class LLM:
         messages: Sequence[Mapping[str, Any]],
         params: SamplingParams | None = None,
     ) -> RequestOutput:
-        """The next turn of one conversation, through the model's chat template."""
+        """Return the next turn of one conversation, through the model's chat template."""
         prompt = self.require_tokenizer().encode_chat(messages)
         return self._generate([(prompt, params)], chat=True)[0]
 
@@ -187,7 +191,7 @@ class LLM:
         return self._change(lambda: self._abort(request_id))
 
     def _change(self, change: Callable[[], Result]) -> Result:
-        """Ctrl-C can strike between any two lines, so a change that fails is not patched up."""
+        """Apply a change under the lock. Ctrl-C can strike anywhere, so a failure restarts all."""
         with self._turn:
             if self._closed:
                 raise RuntimeError("this LLM has been closed")
@@ -203,7 +207,7 @@ class LLM:
             return result
 
     def _recover(self) -> None:
-        """Every open request starts over from the tokens that it has released."""
+        """Restart every open request from the tokens that it has released."""
         self.engine.discard_step_in_flight()
         self.engine.scheduler.reset()
         self._unreported = [state.request for state in self._open.values()]
@@ -262,7 +266,7 @@ class LLM:
         return self.tokenizer
 
     def check_prompt(self, prompt: Prompt) -> list[int]:
-        """Its tokens, or a SettingError that says why it would be rejected. Safe on any thread."""
+        """Return the prompt's tokens, or raise why it would be rejected. Any thread may call it."""
         if isinstance(prompt, str):
             prompt = self.require_tokenizer().encode(prompt) if prompt else []
         try:
@@ -278,17 +282,9 @@ class LLM:
         return tokens
 
     def _rest_if_done(self) -> None:
-        """A stop or an abort is not foreseen, so a step may have been submitted for nobody."""
+        """Drop a step that an unforeseen stop or abort has left in flight for nobody."""
         if not self.engine.scheduler.has_work():
             self.engine.discard_step_in_flight()
-
-    def _run_to_the_end(self) -> dict[int, RequestOutput]:
-        finished: dict[int, RequestOutput] = {}
-        while True:
-            finished |= {out.request_id: out for out in self.step() if out.finish_reason}
-            if not self.has_unfinished_requests():
-                return finished
-            self.engine.wait_for_work()
 
     def _open_request(self, tokens: list[int], params: SamplingParams, chat: bool) -> Request:
         request = Request(
@@ -301,7 +297,7 @@ class LLM:
         return request
 
     def _follow_text(self, request: Request, chat: bool) -> TextStream | None:
-        """Gives the request its stop rule, over a stream that has read its output so far."""
+        """Give the request its stop rule, and return a text stream that has read its output."""
         params = request.params
         tokenizer = self.tokenizer
         stream = tokenizer.stream(request.prompt, params.stop, chat) if tokenizer else None

@@ -1,3 +1,5 @@
+"""How a request samples, when it stops, and what it reports."""
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,10 +36,8 @@ class SamplingParams:
         require_integer("top_k", self.top_k, optional=True)
         require_number("top_p", self.top_p, 0, 1)
         require_integer("seed", self.seed, -math.inf, optional=True)
-        require_integer("logprobs", self.logprobs, 0, optional=True)
-        require_number("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
-        require_integer("prompt_logprobs", self.prompt_logprobs, 0, optional=True)
-        require_number("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
+        require_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS, optional=True)
+        require_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS, optional=True)
         require_flags(self, "ignore_eos")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, Sequence) or not all(

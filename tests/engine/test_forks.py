@@ -62,7 +62,7 @@ TWO_RANKS = """
 with LLM(sys.argv[1], backend="reference", tensor_parallel=2) as llm:
     expected = tokens(llm)
     in_a_child(lambda: is_refused(llm))
-    assert tokens(llm) == expected and llm.executor.team.others._folder.exists()
+    assert tokens(llm) == expected and llm.executor.followers.launcher._folder.exists()
 """
 
 

@@ -4,29 +4,29 @@ import torch
 from torch import Tensor
 
 from batchline.model.weights import Checkpoint, Dimension, as_share, indices, whole_shape
-from batchline.spec.model import ModelSpec
-from batchline.spec.sharding import Share
+from batchline.spec.files import ModelFiles
+from batchline.spec.model import ModelSpec, Share
 
 MXFP4_GROUP = 32  # values that share an exponent, two to a byte
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 EXPONENT_BIAS = 127
 
 
-class DequantisedCheckpoint:
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
-        self._checkpoint = checkpoint
+class DequantisedCheckpoint(Checkpoint):
+    def __init__(self, files: ModelFiles, spec: ModelSpec) -> None:
+        super().__init__(files)
         self._quantisation = spec.quantisation
         self._scale_block = spec.scale_block
 
     def take(self, name: str, *shape: Dimension) -> Tensor:
         shares = list(map(as_share, shape))
-        if self._checkpoint.has(f"{name}_blocks"):
+        if self.has(f"{name}_blocks"):
             return self._take_mxfp4(name, *shares)
-        is_scaled = len(shape) > 1 and self._checkpoint.has(f"{name}_scale_inv")
-        if is_scaled and 2 * self._checkpoint.shape_of(name)[-1] == shares[-1].whole:
+        is_scaled = len(shape) > 1 and self.has(f"{name}_scale_inv")
+        if is_scaled and 2 * self.shape_of(name)[-1] == shares[-1].whole:
             packed = self._take_bytes(name, *shares[:-1], shares[-1].whole // 2)
             return _unpack_fp4(packed)[..., shares[-1].indices] * self._scales(name, *shares)
-        tensor = self._checkpoint.take(name, *shape)
+        tensor = super().take(name, *shape)
         if not tensor.dtype.is_floating_point or tensor.dtype == torch.float4_e2m1fn_x2:
             raise self._unreadable(name, tensor)
         # Without a quantization_config, a model may simply have been cast to FP8.
@@ -34,25 +34,19 @@ class DequantisedCheckpoint:
             return tensor.float() * self._scales(name, *shares)
         return tensor
 
-    def has(self, name: str) -> bool:
-        return self._checkpoint.has(name)
-
-    def check_all_taken(self) -> None:
-        self._checkpoint.check_all_taken()
-
     def _scales(self, name: str, *shares: Share) -> Tensor:
         """Return the scale of each value in a share of a matrix, or of a stack of matrices."""
         *stack, rows, columns = shares
         scale_name = f"{name}_scale_inv"
-        stored_shape = self._checkpoint.shape_of(scale_name)
-        scales = self._checkpoint.take(scale_name, *stored_shape)
+        stored_shape = self.shape_of(scale_name)
+        scales = super().take(scale_name, *stored_shape)
         if scales.dtype != torch.uint8 and not scales.dtype.is_floating_point:
             raise self._unreadable(scale_name, scales)
         if scales.ndim < 2:  # one for each matrix
             scales = scales[..., None, None]
         block = self._block_of(name, rows.whole, columns.whole, grid=scales.shape[-2:])
         if block is None or scales.shape[:-2] not in ((), (1,), whole_shape(stack)):
-            raise self._checkpoint.error(
+            raise self.error(
                 f"{scale_name} has shape {stored_shape}, which does not tell how it divides "
                 f"a weight of {whole_shape(shares)}, with weight_block_size={self._scale_block}"
             )
@@ -78,16 +72,16 @@ class DequantisedCheckpoint:
         return rows // grid[0], columns // grid[1]
 
     def _take_bytes(self, name: str, *shape: Dimension) -> Tensor:
-        tensor = self._checkpoint.take(name, *shape)
+        tensor = super().take(name, *shape)
         if tensor.dtype not in (torch.uint8, torch.int8, torch.float8_e8m0fnu):
             raise self._unreadable(name, tensor)
         return tensor.view(torch.uint8)
 
     def _unreadable(self, name: str, tensor: Tensor) -> Exception:
-        return self._checkpoint.error(f"{name} is stored as {tensor.dtype}, which we cannot read")
+        return self.error(f"{name} is stored as {tensor.dtype}, which we cannot read")
 
     def _take_mxfp4(self, name: str, experts: Share, inputs: Share, outputs: Share) -> Tensor:
-        """It is stored with the outputs first, and a share of the inputs may begin mid-group."""
+        """Widen a share of MXFP4 experts, stored outputs first. The share may begin mid-group."""
         first_group, skipped = divmod(inputs.start, MXFP4_GROUP)
         groups = Share(
             whole=inputs.whole // MXFP4_GROUP,
@@ -112,7 +106,7 @@ def _unpack_fp4(packed: Tensor) -> Tensor:
 
 
 def _widen_scales(scales: Tensor) -> Tensor:
-    """A scale that is stored as a plain byte is a biased exponent of two."""
+    """Return the scales in float32. One that is stored as a byte is a biased exponent of two."""
     if scales.dtype == torch.uint8:
         return (scales.float() - EXPONENT_BIAS).exp2()
     return scales.float()

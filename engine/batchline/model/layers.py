@@ -1,29 +1,84 @@
-"""The two halves of a decoder layer, each built from its spec.
+"""The parts of a dense decoder layer, each built from its spec: rotary angles, attention and MLP.
 
-Both take a normed input, and give this rank's term of a sum.
+Attention and the MLP take a normed input, and return this rank's term of an all-reduce.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from batchline.model.loader import Loader
-from batchline.model.rotary import Angles
-from batchline.spec.layers import AttentionSpec, DenseMlpSpec
-from batchline.spec.model import ModelSpec
+from batchline.spec.layers import AttentionSpec, DenseMlpSpec, RotarySpec
+from batchline.spec.model import ModelSpec, share_of_kv_heads
 from batchline_kernels.layer_reference import Rotation
 
-# From the fused projection, (tokens, heads + 2 * KV heads, head size), to the attended values. It
+# From the fused projection, (tokens, Q, K and V heads, head size), to the attended values. It
 # owns the cache, and so also rotates: a backend may do that as it writes.
 Attend = Callable[[Tensor, Rotation], Tensor]
+
+
+class Angles(NamedTuple):
+    cos: Tensor  # (tokens, 1, head size)
+    sin: Tensor  # the same, with its first half negated
+
+
+class Rotary:
+    def __init__(self, spec: RotarySpec, head_dim: int, device: torch.device) -> None:
+        exponent = torch.arange(0, head_dim, 2).float() / head_dim
+        frequency = 1.0 / spec.theta**exponent
+        if spec.kind == "linear":
+            frequency = frequency / spec.factor
+        elif spec.kind == "llama3":
+            # Slow rotations are stretched by `factor`, fast ones kept, and those between blended.
+            turns = spec.original_context * frequency / (2 * math.pi)
+            blend = spec.high_turns - spec.low_turns or 1e-9
+            kept = ((turns - spec.low_turns) / blend).clamp(0, 1)
+            frequency = kept * frequency + (1 - kept) * frequency / spec.factor
+        elif spec.kind == "yarn":
+            kept = _kept_by_yarn(spec, head_dim)
+            frequency = kept * frequency + (1 - kept) * frequency / spec.factor
+        self._frequency: Tensor = frequency.to(device)
+        self._amplitude = spec.amplitude
+
+    def angles(self, positions: Tensor, dtype: torch.dtype) -> Angles:
+        angle = positions[:, None, None] * self._frequency
+        cos = angle.cos()
+        sin = angle.sin()
+        if self._amplitude != 1:
+            cos *= self._amplitude
+            sin *= self._amplitude
+        return Angles(
+            cos=torch.cat([cos, cos], -1).to(dtype),
+            sin=torch.cat([-sin, sin], -1).to(dtype),
+        )
+
+
+def _kept_by_yarn(spec: RotarySpec, head_dim: int) -> Tensor:
+    """Return the share of each frequency that YaRN keeps, which is linear in the pair's index."""
+
+    def pair_that_turns(turns: float) -> float:
+        frequency = 2 * math.pi * turns / spec.original_context
+        return -math.log(frequency, spec.theta) * head_dim / 2
+
+    first = pair_that_turns(spec.high_turns)
+    last = pair_that_turns(spec.low_turns)
+    if spec.whole_pairs:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
+    stretched = (torch.arange(head_dim // 2) - first) / (last - first or 1e-3)
+    return 1 - stretched.clamp(0, 1)
 
 
 class SelfAttention:
     def __init__(self, spec: AttentionSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
         heads = loader.share(spec.heads)
-        kv_heads = loader.share_of_kv_heads(spec.kv_heads)
+        kv_heads = share_of_kv_heads(spec.kv_heads, loader.ranks.rank, loader.ranks.count)
         self.spec = replace(spec, heads=heads.size, kv_heads=kv_heads.size)  # this rank's
         self._eps = model.norm_eps
         prefix = f"{layer}.self_attn"
@@ -53,13 +108,17 @@ class SelfAttention:
         self.sinks = loader.tensor(f"{prefix}.sinks", heads) if spec.sinks else None
 
     def __call__(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, self.spec.head_dim)
+        return self.output(self.between_projections(self.qkv(x), angles, attend))
+
+    def between_projections(self, qkv: Tensor, angles: Angles, attend: Attend) -> Tensor:
+        heads = qkv.view(len(qkv), -1, self.spec.head_dim)
         rotation = Rotation(angles.cos, angles.sin, norm_weight=self.qk_norm, eps=self._eps)
-        return self.output(attend(qkv, rotation).flatten(1))
+        return attend(heads, rotation).flatten(1)
 
 
-class GatedMlp:
+class DenseMlp:
     def __init__(self, spec: DenseMlpSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
+        self.activation = spec.activation
         self._gate = loader.gate(spec.activation)
         self.norm = loader.tensor(f"{layer}.post_attention_layernorm.weight", model.hidden)
         width = loader.share(spec.intermediate)
@@ -78,7 +137,3 @@ class GatedMlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self._gate(self.gate_up(x)))
-
-
-class DenseMlp(GatedMlp):
-    """The usual one, gated by SiLU, which a backend may run as one fused operation."""

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchline.model.operations import Linear, Operations
-from batchline.model.ranks import Ranks
+from batchline.model.operations import Linear, Operations, Ranks
 from batchline.model.weights import Dimension, Weights
-from batchline.spec.sharding import Share, share_of, share_of_kv_heads
+from batchline.spec.model import Share, share_of
 
 UNFUSED_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -34,9 +33,6 @@ class Loader:
     def share(self, count: int) -> Share:
         return share_of(count, self.ranks.rank, self.ranks.count)
 
-    def share_of_kv_heads(self, count: int) -> Share:
-        return share_of_kv_heads(count, self.ranks.rank, self.ranks.count)
-
     def gate(self, activation: str) -> Callable[[Tensor], Tensor]:
         """Return the function from a fused (gate, up) projection to activation(gate) * up."""
         if activation == "silu":
@@ -53,12 +49,12 @@ class Loader:
         return self.weights.take(name, *size).to(self.device, self.dtype)
 
     def summed_bias(self, name: str, *size: int) -> Tensor | None:
-        """The bias of a product that is summed over the ranks. Only the first adds it."""
+        """Load the bias of a product that is all-reduced. Only rank 0 adds it."""
         bias = self.tensor(name, *size)
         return bias if self.ranks.rank == 0 else None
 
     def linear(self, outputs: Mapping[str, Dimension], *, inputs: int, bias: bool) -> Linear:
-        """One matrix from projections that share their input. `outputs` has each one's rows."""
+        """Load projections that share their input as one matrix. `outputs` has each one's rows."""
         matrices = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
         if not bias:
             return self.operations.linear(torch.cat(matrices), None)
@@ -66,7 +62,7 @@ class Loader:
         return self.operations.linear(torch.cat(matrices), torch.cat(biases))
 
     def partial_linear(self, name: str, *, outputs: int, inputs: Share, bias: bool) -> Linear:
-        """It takes this rank's share of the input, so the ranks' results are to be summed."""
+        """Load a row-parallel projection, whose results are to be summed over the ranks."""
         matrix = self.tensor(f"{name}.weight", outputs, inputs)
         summed_bias = self.summed_bias(f"{name}.bias", outputs) if bias else None
         return self.operations.linear(matrix, summed_bias)

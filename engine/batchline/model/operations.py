@@ -1,4 +1,7 @@
-"""The decoder's operations, other than attention, in plain PyTorch."""
+"""What the decoder calls besides attention: operations in plain PyTorch, and collectives.
+
+A backend overrides the operations that it has kernels for.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +22,7 @@ class Operations:
         return partial(F.linear, weight=weight, bias=bias)
 
     def grouped_linear(self, weights: Tensor, biases: Tensor | None) -> GroupedLinear:
-        """`weights` has a matrix for each expert."""
+        """Return the function that multiplies each row by its expert's matrix in `weights`."""
         linears = [
             self.linear(weight, None if biases is None else biases[expert])
             for expert, weight in enumerate(weights)
@@ -29,12 +32,31 @@ class Operations:
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the sum's norm."""
+        """Add `update` to `residual` in place, and return the sum's RMSNorm."""
         return layer_reference.add_and_norm(residual, update, weight, eps)
 
     def rotate(self, qkv: Tensor, heads: int, rotation: Rotation) -> Tensor:
-        """The first `heads` heads, rotated. It may overwrite them."""
+        """Return the first `heads` heads with the rotary embedding. It may overwrite them."""
         return layer_reference.rotate(qkv[:, :heads], rotation)
 
     def gate(self, gate_up: Tensor) -> Tensor:
         return layer_reference.silu_and_multiply(gate_up)
+
+
+class Ranks:
+    """The collectives of tensor parallelism, for one rank. `Connection` has those for several."""
+
+    rank = 0
+    count = 1
+
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        """Return the sum of every rank's tensor. It may overwrite this one."""
+        return partial
+
+    def all_gather(self, columns: Tensor) -> Tensor:
+        """Return every rank's matrix, side by side."""
+        return columns
+
+    def all_reduce_min(self, value: int) -> int:
+        """Return the smallest of the ranks' values. The host waits for it."""
+        return value

@@ -16,12 +16,12 @@ Integers = NDArray[np.int64]
 
 class TableUpdate(NamedTuple):
     rows: Integers  # each request's
-    places: Integers  # of the changed entries, in the flattened table
+    indices: Integers  # of the changed entries, in the flattened table
     blocks: Integers  # their new values
 
 
-class Seated(NamedTuple):
-    """The last step's requests and their rows. Most steps have the same."""
+class LastRows(NamedTuple):
+    """The last step's requests and their table rows, which most steps can reuse."""
 
     request_ids: Sequence[int]
     rows: list[int]
@@ -29,29 +29,29 @@ class Seated(NamedTuple):
 
 
 class BlockTables:
-    """A request keeps its row until another needs it. The table grows to what it is asked for."""
+    """A growing block table, in which a request keeps its row until another needs it."""
 
     def __init__(self, device: torch.device) -> None:
         self.on_host = np.zeros((0, 0), np.int32)
         self._on_device = torch.zeros((0, 0), dtype=torch.int32, device=device)
         self._row_of: dict[int, int] = {}  # by request id
         self._held: list[Blocks] = []  # by row
-        self._seated = Seated((), [], integers([]))
+        self._last = LastRows((), [], integers([]))
         self._in_step = True  # the device has every change
 
     def update(self, request_ids: Sequence[int], blocks: Sequence[Blocks]) -> TableUpdate:
-        """Changes the host's copy. Hand the result to `apply` once it is on the device."""
+        """Change the host's copy, and return the changes, which `apply` makes on the device."""
         if not self._in_step:  # the last step was interrupted
             self._held = [()] * len(self._held)
-            self._seated = Seated((), [], integers([]))
+            self._last = LastRows((), [], integers([]))
         self._in_step = False
         self._grow(rows=len(request_ids), width=max(map(len, blocks)))
-        if request_ids != self._seated.request_ids:
+        if request_ids != self._last.request_ids:
             rows = self._rows_for(request_ids)
-            self._seated = Seated(request_ids, rows, integers(rows))
-        rows = self._seated.rows
+            self._last = LastRows(request_ids, rows, integers(rows))
+        rows = self._last.rows
 
-        places: list[int] = []
+        indices: list[int] = []
         values: list[int] = []
         width = self.on_host.shape[1]
         # A request's blocks are one tuple until they change, so most rows cost one comparison.
@@ -60,20 +60,20 @@ class BlockTables:
             old = self._held[row]
             new = blocks[index]
             kept = len(old) if new[: len(old)] == old else 0
-            places += range(row * width + kept, row * width + len(new))
+            indices += range(row * width + kept, row * width + len(new))
             values += new[kept:]
             self._held[row] = new
-        update = TableUpdate(self._seated.array, integers(places), integers(values))
-        self.on_host.put(update.places, update.blocks)
+        update = TableUpdate(self._last.array, integers(indices), integers(values))
+        self.on_host.put(update.indices, update.blocks)
         return update
 
-    def apply(self, places: Tensor, blocks: Tensor) -> None:
-        if places.numel():
-            self._on_device.view(-1).index_put_((places,), blocks)
+    def apply(self, indices: Tensor, blocks: Tensor) -> None:
+        if indices.numel():
+            self._on_device.view(-1).index_put_((indices,), blocks)
         self._in_step = True
 
     def gather(self, rows: Tensor, columns: slice) -> Tensor:
-        """Entries past a request's last block are stale, and no kernel reads them."""
+        """Return a copy of these rows. Entries past a request's last block are stale."""
         return self._on_device[:, columns].index_select(0, rows)
 
     def _rows_for(self, request_ids: Sequence[int]) -> list[int]:
@@ -97,7 +97,7 @@ class BlockTables:
         )
 
     def _resize(self, rows: int, width: int) -> None:
-        """Every row is sent again. The host's copy goes last, since its shape says when to grow."""
+        """Start an empty table. The host's copy goes last, since its shape says when to grow."""
         self._held = [()] * rows
         self._on_device = self._on_device.new_zeros((rows, width))
         self.on_host = np.zeros((rows, width), np.int32)

@@ -1,35 +1,81 @@
-"""The paged KV pool's tensors."""
+"""One layer's paged KV cache: the tensors that its `CacheSpec` describes, and their writes."""
 
-from typing import NamedTuple
+from types import ModuleType
+from typing import NamedTuple, Protocol, Self
 
-import psutil
 import torch
 from torch import Tensor
 
 from batchline.config import EngineConfig
-from batchline.spec.layers import AttentionSpec
+from batchline.model.operations import Operations
+from batchline.spec.layers import CacheSpec
 from batchline.spec.memory import ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec
+from batchline_kernels.layer_reference import Rotation
 
 QUANTISED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 BYTES_PER_LOGIT = 52  # the logit, and top-p's sort of the whole vocabulary with int64 indices
 
 
-class LayerCache(NamedTuple):
+class KvCache(NamedTuple):
+    """A cache of keys and values, in the order in which the kernels take its tensors."""
+
     k: Tensor  # (blocks, block size, KV heads, head size)
     v: Tensor
     k_scale: Tensor | None = None  # (blocks, block size, KV heads), if quantised
     v_scale: Tensor | None = None
 
+    @classmethod
+    def allocate(
+        cls, spec: CacheSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """Return an uninitialised cache. No kernel reads a slot before it is written."""
+        shapes = spec.shapes(blocks, block_size)
+        tensors = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+        if dtype in QUANTISED_DTYPES.values():
+            tensors += [each.new_empty(each.shape[:-1], dtype=torch.float32) for each in tensors]
+        return cls(*tensors)
 
-def read_memory(device: torch.device, ranks: int = 1) -> Memory:
-    """One rank's. Ranks on a CPU share it."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()  # what an earlier engine in this process left behind
-        free, total = torch.cuda.mem_get_info(device)
-        return Memory(name="the GPU", free=free, total=total, is_gpu=True)
-    host = psutil.virtual_memory()
-    return Memory(name="in memory", free=host.available // ranks, total=host.total, is_gpu=False)
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return self.k.shape, self.v.shape
+
+    @property
+    def scales(self) -> dict[str, Tensor | None]:
+        """Return the options with which a kernel reads or writes a quantised cache."""
+        return {} if self.k_scale is None else {"k_scale": self.k_scale, "v_scale": self.v_scale}
+
+    def split(self, qk: Tensor, qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rotated queries and keys in `qk`, and the values in the fused projection."""
+        return qk[:, :heads], qk[:, heads:], qkv[:, qk.shape[1] :]
+
+    def write(self, kernels: ModuleType, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        kernels.write_kv(k, v, self.k, self.v, slots, **self.scales)
+
+    def zero_first_blocks(self, count: int) -> None:
+        for tensor in self:
+            if tensor is not None:
+                tensor[:count].zero_()
+
+
+class CacheWriter(Protocol):
+    def __call__(self, qkv: Tensor, rotation: Rotation, slots: Tensor) -> Tensor:
+        """Cache the keys and values of a fused projection, and return its rotated Q and K heads."""
+
+
+class TwoPassWriter(NamedTuple):
+    """Rotates and then writes, for a backend that has no kernel which does both."""
+
+    operations: Operations
+    kernels: ModuleType
+    cache: KvCache
+    heads: int
+
+    def __call__(self, qkv: Tensor, rotation: Rotation, slots: Tensor) -> Tensor:
+        qk = self.operations.rotate(qkv, self.heads + self.cache.k.shape[2], rotation)
+        _, k, v = self.cache.split(qk, qkv, self.heads)
+        self.cache.write(self.kernels, k, v, slots)
+        return qk
 
 
 def count_blocks(
@@ -39,7 +85,7 @@ def count_blocks(
     memory: Memory,
     draft: ModelSpec | None = None,
 ) -> int:
-    """As many as fit, but by default no more than the running requests could ever use."""
+    """Return the blocks that fit, but by default no more than the running requests could use."""
     context = spec.usable_context(config.max_model_len)
     sizes = ElementBytes(
         layer_weights=dtype.itemsize,
@@ -52,21 +98,5 @@ def count_blocks(
     if config.num_blocks or config.prefix_caching:
         return blocks
     return min(blocks, config.slots * -(-context // config.block_size))
-
-
-def allocate_cache(
-    spec: AttentionSpec,
-    config: EngineConfig,
-    num_blocks: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> LayerCache:
-    """Left uninitialised: no kernel reads a slot before it is written."""
-    vectors = (num_blocks, config.block_size, spec.kv_heads)
-    stored = QUANTISED_DTYPES.get(config.kv_dtype, dtype)
-    k = torch.empty((*vectors, spec.head_dim), dtype=stored, device=device)
-    v = torch.empty_like(k)
-    if config.kv_dtype not in QUANTISED_DTYPES:
-        return LayerCache(k, v)
-    k_scale = torch.empty(vectors, dtype=torch.float32, device=device)
-    return LayerCache(k, v, k_scale=k_scale, v_scale=torch.empty_like(k_scale))
+LayerCache = KvCache  # MOVED
+from batchline.runtime.device import read_memory as read_memory  # MOVED

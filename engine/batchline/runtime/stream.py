@@ -14,7 +14,7 @@ KINDS = ("decodes", "prompts", "chunks")
 
 
 class Routing(NamedTuple):
-    """Where the rule of one kernel for each kind of span gives way."""
+    """A backend's exceptions to the rule that each kind of span has its own kernel."""
 
     prompts_read_cache: bool = False  # a quantised one, so that chunking changes no result
     prompts_join_chunks: bool = False  # if the step has both, which saves a launch a layer
@@ -33,13 +33,13 @@ class Stream(NamedTuple):
     # For each token.
     tokens: Integers
     positions: Integers
-    spans: Integers  # which one it belongs to
-    places: Integers  # in its sequence's cache
-    parents: Integers | None = None  # within its span, if the guesses of some span branch
+    spans: Integers  # the index of its span
+    cache_positions: Integers  # unlike `positions`, distinct for the branches of a tree
+    parents: Integers | None = None  # within its span, if the draft tokens of some span branch
 
 
 def make_stream(spans: Sequence[Span], routing: Routing, scoring: bool = False) -> Stream:
-    """`scoring` says that some span has targets."""
+    """Flatten the spans into a stream. `scoring` says that some span has targets."""
     ids, tokens, positions, starts, blocks, sample_at = islice(zip(*spans, strict=True), 6)
     flat_tokens = list(chain.from_iterable(tokens))
     if scoring or len(flat_tokens) > len(spans) or sample_at.count(0) < len(spans):
@@ -47,19 +47,19 @@ def make_stream(spans: Sequence[Span], routing: Routing, scoring: bool = False) 
 
     # Most steps only decode, and then a span is a token.
     rows = np.arange(len(spans) + 1)
-    places = integers(starts)
+    cache_positions = integers(starts)
     return Stream(
         groups={"decodes": slice(0, len(spans))},
         sample_rows=rows[:-1],
         request_ids=ids,
         blocks=blocks,
         q_lens=[1] * len(spans),
-        kv_lens=places + 1,
+        kv_lens=cache_positions + 1,
         offsets=rows,
         tokens=integers(flat_tokens),
         positions=np.fromiter(map(itemgetter(0), positions), np.int64, len(spans)),
         spans=rows[:-1],
-        places=places,
+        cache_positions=cache_positions,
     )
 
 
@@ -79,7 +79,7 @@ def _sorted_stream(spans: Sequence[Span], routing: Routing, scoring: bool) -> St
         for index, span in enumerate(spans):
             sample_rows += range(first_row_of[index], first_row_of[index] + len(span.targets))
     span_of_token = np.repeat(np.arange(len(spans)), q_lens)
-    shift = integers(starts) - integers(offsets[:-1])  # from a token's row to its place
+    shift = integers(starts) - integers(offsets[:-1])  # from a token's row to its cache position
     return Stream(
         groups=_groups(sorted(kinds), routing),
         sample_rows=integers(sample_rows),
@@ -91,7 +91,7 @@ def _sorted_stream(spans: Sequence[Span], routing: Routing, scoring: bool) -> St
         tokens=integers(list(chain.from_iterable(tokens))),
         positions=integers(list(chain.from_iterable(positions))),
         spans=span_of_token,
-        places=np.arange(offsets[-1]) + shift[span_of_token],
+        cache_positions=np.arange(offsets[-1]) + shift[span_of_token],
         parents=_parents(in_order) if any(map(_branches, spans)) else None,
     )
 
@@ -101,17 +101,17 @@ def _branches(span: Span) -> bool:
 
 
 def _parents(spans: Sequence[Span]) -> Integers:
-    """Tokens that are not guesses form a chain."""
+    """Return each token's parent within its span. Tokens that are not drafts form a chain."""
     parents: list[int] = []
     for span in spans:
-        of_guesses = span.guesses.parents if span.guesses else ()
-        parents += range(-1, len(span.tokens) - len(of_guesses) - 1)
-        parents += of_guesses
+        of_drafts = span.guesses.parents if span.guesses else ()
+        parents += range(-1, len(span.tokens) - len(of_drafts) - 1)
+        parents += of_drafts
     return integers(parents)
 
 
 def _kinds(spans: Sequence[Span], routing: Routing) -> list[int]:
-    """As indices of KINDS."""
+    """Return the kind of each span, as an index of KINDS."""
     decode, prompt, chunk = range(len(KINDS))
     kinds = [decode if len(span.tokens) == 1 else chunk if span.start else prompt for span in spans]
     if routing.prompts_read_cache or (routing.prompts_join_chunks and chunk in kinds):

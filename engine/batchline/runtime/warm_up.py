@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count, islice, product
 from typing import NamedTuple
 
-from batchline.runtime.graph_shapes import GraphShape, GraphShapes
+from batchline.runtime.graphs.shapes import GraphShape, GraphShapes
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling.plan import Guesses, Plan, synthetic_span
 from batchline.scheduling.shared_prefixes import LEAST_SHARED_KEYS
@@ -16,87 +16,87 @@ FULL_TILE_TOKENS = 128
 SAMPLINGS = (SamplingParams(), SamplingParams(top_k=2, top_p=0.5, logprobs=1))
 
 
-class Piece(NamedTuple):
+class SpanSize(NamedTuple):
     cached: int
     tokens: int
 
 
 class WarmUp(NamedTuple):
-    """Its steps read slots that they have not written, so their blocks must be zeroed first."""
+    """Makes the warm-up's plans. They read unwritten slots, so zero the blocks first."""
 
     block_size: int
     num_blocks: int  # of the pool, for all groups of layers together
-    longest: int  # the most keys that a sequence can have
-    most_tokens: int  # in a step
+    max_seq_len: int
+    max_step_tokens: int
     vocab: int
     layer_groups: int
     trees: bool
 
     def kernel_plans(self) -> Iterator[Plan]:
-        long_context = min(self.longest, max(LONG_CONTEXT, 2 * self.block_size))
+        long_context = min(self.max_seq_len, max(LONG_CONTEXT, 2 * self.block_size))
         wanted = (1, 3 if self.trees else 2, FULL_TILE_TOKENS)  # a fork takes three tokens
-        lengths = {min(each, self.most_tokens, self.longest) for each in wanted}
+        lengths = {min(each, self.max_step_tokens, self.max_seq_len) for each in wanted}
         for length, context in product(sorted(lengths), (0, 1, long_context)):
-            piece = Piece(cached=min(context, long_context - length), tokens=length)
-            plans = [self._plan([piece])]
+            size = SpanSize(cached=min(context, long_context - length), tokens=length)
+            plans = [self._plan([size])]
             if length > 1 and context:
-                plans.append(self._plan([Piece(0, 1), piece]))
+                plans.append(self._plan([SpanSize(0, 1), size]))
             yield from plans
-            if self.trees and length > 2 and piece.cached:
+            if self.trees and length > 2 and size.cached:
                 yield from map(_with_a_fork, plans)
-        (span,) = self._plan([Piece(0, 1)]).spans
+        (span,) = self._plan([SpanSize(0, 1)]).spans
         for params in SAMPLINGS:
             yield Plan((span._replace(params=params),))
 
     def cascade_plans(self, max_seqs: int) -> Iterator[Plan]:
-        """Short and long prefixes, each with short tails and with a long one."""
-        most_members = min(FULL_TILE_TOKENS, max_seqs, self.most_tokens)
+        """Yield steps on short and long prefixes, each with short tails and with a long one."""
+        max_members = min(FULL_TILE_TOKENS, max_seqs, self.max_step_tokens)
         long_prefix = max(LONG_CONTEXT, 2 * self.block_size)
-        for members, shared in ((most_members, self._short_prefix()), (2, long_prefix)):
-            shared = min(shared, self.longest - 1)
-            for longest in (shared, min(shared + LONG_CONTEXT // 4, self.longest - 1)):
-                yield self._plan([Piece(shared, 1)] * (members - 1) + [Piece(longest, 1)])
+        for members, shared in ((max_members, self._short_prefix()), (2, long_prefix)):
+            shared = min(shared, self.max_seq_len - 1)
+            for longest in (shared, min(shared + LONG_CONTEXT // 4, self.max_seq_len - 1)):
+                yield self._plan([SpanSize(shared, 1)] * (members - 1) + [SpanSize(longest, 1)])
 
     def graph_plans(self, shapes: GraphShapes) -> Iterator[Plan]:
         for shape in shapes.all():
             if shape.cascade:
-                yield self._plan(self._sharing_pieces(shape, shapes.max_seqs))
+                yield self._plan(self._sharing_spans(shape, shapes.max_seqs))
             elif shape.prefills:
-                yield self._plan(self._mixed_pieces(shape, shapes.max_seqs))
+                yield self._plan(self._mixed_spans(shape, shapes.max_seqs))
             else:
-                cached = (shapes.least_width(shape) - 1) * self.block_size
-                yield self._plan([Piece(cached, 1)] * shape.tokens)
+                cached = (shapes.min_width(shape) - 1) * self.block_size
+                yield self._plan([SpanSize(cached, 1)] * shape.tokens)
 
     def _short_prefix(self) -> int:
         return -(-LEAST_SHARED_KEYS // self.block_size) * self.block_size
 
-    def _sharing_pieces(self, shape: GraphShape, max_seqs: int) -> list[Piece]:
-        """As many decodes on one prefix as fit. They share it, since it is all block 0."""
-        decode = Piece(min(self.longest - 1, self._short_prefix()), 1)
+    def _sharing_spans(self, shape: GraphShape, max_seqs: int) -> list[SpanSize]:
+        """Fill the graph with decodes on one prefix. They share it, since it is all block 0."""
+        decode = SpanSize(min(self.max_seq_len - 1, self._short_prefix()), 1)
         if not shape.prefills:
             return [decode] * shape.tokens
         prompts = max(1, min(len(self._prompts(shape.tokens - 2)), max_seqs - 2))
         decodes = min(max_seqs - prompts, shape.tokens - 2)
         return [decode] * decodes + self._prompts(shape.tokens - decodes)[:prompts]
 
-    def _mixed_pieces(self, shape: GraphShape, max_seqs: int) -> list[Piece]:
-        """Prompts that fill the graph, and a decode if there is room for one."""
-        pieces = self._prompts(shape.tokens)
-        if len(pieces) < max_seqs and pieces[0].tokens > 2:
-            pieces[0] = Piece(0, pieces[0].tokens - 1)
-            pieces.append(Piece(0, 1))
-        return pieces
+    def _mixed_spans(self, shape: GraphShape, max_seqs: int) -> list[SpanSize]:
+        """Fill the graph with prompts, and a decode if there is room for one."""
+        sizes = self._prompts(shape.tokens)
+        if len(sizes) < max_seqs and sizes[0].tokens > 2:
+            sizes[0] = SpanSize(0, sizes[0].tokens - 1)
+            sizes.append(SpanSize(0, 1))
+        return sizes
 
-    def _prompts(self, tokens: int) -> list[Piece]:
+    def _prompts(self, tokens: int) -> list[SpanSize]:
         """Return the fewest prompts that hold this many tokens."""
-        firsts = range(0, tokens, self.longest)
-        return [Piece(0, min(self.longest, tokens - first)) for first in firsts]
+        firsts = range(0, tokens, self.max_seq_len)
+        return [SpanSize(0, min(self.max_seq_len, tokens - first)) for first in firsts]
 
-    def _plan(self, pieces: list[Piece]) -> Plan:
-        """Block 0 stands for every block that is only read."""
+    def _plan(self, sizes: list[SpanSize]) -> Plan:
+        """Return a plan of these sizes. Block 0 stands for every block that is only read."""
         fresh = count(1)
         spans = []
-        for number, (cached, tokens) in enumerate(pieces):
+        for number, (cached, tokens) in enumerate(sizes):
             read = cached // self.block_size
             written = -(-(cached + tokens) // self.block_size) - read
             own = [each % self.num_blocks for each in islice(fresh, written * self.layer_groups)]
@@ -112,7 +112,7 @@ class WarmUp(NamedTuple):
 
 
 def _with_a_fork(plan: Plan) -> Plan:
-    """Its last two tokens become guesses at the same position."""
+    """Return the plan with its last two tokens turned into sibling draft tokens."""
     *others, span = plan.spans
     root = len(span.tokens) - 3
     forked = span._replace(

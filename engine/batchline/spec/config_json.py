@@ -1,14 +1,14 @@
 """The fields of a config.json that families share. Anything we would run wrongly is refused."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from batchline.checks import SettingError, require_choice, require_integer, require_number
-from batchline.spec.layers import AttentionSpec, DenseMlpSpec, ExpertMlpSpec, LayerSpec
+from batchline.spec.layers import AttentionSpec, DenseMlpSpec, ExpertMlpSpec, LayerSpec, RotarySpec
 from batchline.spec.model import ModelSpec
-from batchline.spec.rope_json import read_rotary, rope_fields
 
 # Fields that change the computation, with the one value that we implement. They may be absent.
 ONLY_SUPPORTED = {
@@ -34,10 +34,19 @@ ACTIVATIONS = (
 )
 FP8_BLOCK = (128, 128)
 NO_EXPERTS = {"num_local_experts": None, "num_experts": None}
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-MOST_EXPERTS = 4096
+MAX_EXPERTS = 4096
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+ROPE_FIELDS = {
+    "default": (),
+    "dynamic": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT),
+    "yarn": ("factor", "beta_fast", "beta_slow", ORIGINAL_CONTEXT),
+}
+YARN_AMPLITUDES = ("attention_factor", "mscale", "mscale_all_dim")
 
 
 class ConfigJson:
@@ -66,7 +75,7 @@ class ConfigJson:
             if self.fields.get(name) not in (None, supported, {}):
                 raise SettingError(f"{name}={self.fields[name]!r} is not supported")
         if self.fields.get("num_hidden_layers") is not None:
-            require_number("num_hidden_layers", self.size("num_hidden_layers"), 1, MOST_LAYERS)
+            require_integer("num_hidden_layers", self.fields["num_hidden_layers"], 1, MAX_LAYERS)
         rope_fields({"max_position_embeddings": 1, **self.fields})  # a default may yet fill it
         self._quantisation()
 
@@ -88,7 +97,7 @@ class ConfigJson:
         return [window] * self.size("num_hidden_layers")
 
     def windows(self, window: int | None, first_sliding: int = 0) -> list[int | None]:
-        """Each layer's window. Without `layer_types`, layers slide from `first_sliding` on."""
+        """Return each layer's window. Without `layer_types`, those from `first_sliding` slide."""
         count = self.size("num_hidden_layers")
         kinds = self.fields.get("layer_types")
         if not kinds:
@@ -108,7 +117,7 @@ class ConfigJson:
         default_kv_heads: int | None = None,
         default_head_dim: int | None = None,
     ) -> AttentionSpec:
-        """Plain causal attention, for a family to add to."""
+        """Read plain causal attention, for a family to add to."""
         hidden = self.size("hidden_size")
         heads = self.size("num_attention_heads")
         kv_heads = self.size("num_key_value_heads", default=heads)
@@ -137,18 +146,18 @@ class ConfigJson:
         )
 
     def experts(self, expert: DenseMlpSpec) -> ExpertMlpSpec:
-        """Plain routing, for a family to add to."""
+        """Read experts with plain routing, for a family to add to."""
         name = "num_experts" if "num_experts" in self.fields else "num_local_experts"
         experts = self.size(name)
         if self.fields.get("num_local_experts", experts) != experts:
             raise SettingError("num_experts and num_local_experts differ")
         active = self.size("num_experts_per_tok")
-        require_number(name, experts, 1, MOST_EXPERTS)
-        require_number("num_experts_per_tok", active, 1, experts)
+        require_integer(name, experts, 1, MAX_EXPERTS)
+        require_integer("num_experts_per_tok", active, 1, experts)
         return ExpertMlpSpec(expert=expert, experts=experts, active=active)
 
     def model_of(self, layer: LayerSpec, windows: Sequence[int | None]) -> ModelSpec:
-        """A model with a copy of `layer` for each of `windows`."""
+        """Return a model with a copy of `layer` for each of `windows`."""
         norm_eps = self.fields.get("rms_norm_eps", 1e-6)
         require_number("rms_norm_eps", norm_eps, 0)
         layer_with = {
@@ -167,7 +176,7 @@ class ConfigJson:
         )
 
     def _context(self) -> int:
-        """Qwen's recipe for YaRN adds the factor, and leaves the stated context as it was."""
+        """Return the context. Qwen's recipe for YaRN adds a factor, and leaves the stated one."""
         stated = self.size("max_position_embeddings")
         rotary = read_rotary(self.fields)
         stretched = int(rotary.factor * rotary.original_context) if rotary.kind == "yarn" else 0
@@ -196,3 +205,74 @@ class ConfigJson:
         require_integer(name, rows)
         require_integer(name, columns)
         return rows, columns
+
+
+def rope_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the rotary fields, from `rope_parameters`, or the older `rope_scaling` and theta."""
+    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    given = fields.get(name) or {}
+    if not isinstance(given, dict):
+        raise SettingError(f"{name} must be an object; got {given!r}")
+    if FULL in given or SLIDING in given:
+        raise SettingError(f"{name} that differ by layer type are not supported")
+    rope = {
+        "rope_theta": fields.get("rope_theta", 10000.0),
+        "rope_type": given.get("type", "default"),
+        **given,
+    }
+    require_choice(f"{name}.rope_type", rope["rope_type"], ROPE_FIELDS)
+    if ORIGINAL_CONTEXT in ROPE_FIELDS[rope["rope_type"]]:
+        # As in transformers: the top level wins, and the whole context is the last resort.
+        inner = rope.get(ORIGINAL_CONTEXT, fields.get("max_position_embeddings"))
+        rope[ORIGINAL_CONTEXT] = fields.get(ORIGINAL_CONTEXT, inner)
+    if rope["rope_type"] == "yarn":
+        if "factor" in rope and rope["factor"] is None:
+            context: Any = fields.get("max_position_embeddings")
+            require_number("max_position_embeddings", context, 0, above=True)
+            require_number(f"{name}.{ORIGINAL_CONTEXT}", rope[ORIGINAL_CONTEXT], 0, above=True)
+            rope["factor"] = context / rope[ORIGINAL_CONTEXT]
+        rope["beta_fast"] = rope.get("beta_fast") or 32
+        rope["beta_slow"] = rope.get("beta_slow") or 1
+        for field in YARN_AMPLITUDES:
+            if rope.get(field) is not None:
+                require_number(f"{name}.{field}", rope[field], 0)
+    for field in ("rope_theta", *ROPE_FIELDS[rope["rope_type"]]):
+        require_number(f"{name}.{field}", rope.get(field), 0, above=True)
+    if (share := rope.get("partial_rotary_factor", 1.0)) != 1.0:
+        raise SettingError(f"{name}.partial_rotary_factor={share} is not supported")
+    return rope
+
+
+def read_rotary(fields: Mapping[str, Any]) -> RotarySpec:
+    rope = rope_fields(fields)
+    kind = rope["rope_type"]
+    # `dynamic` departs from the default only past max_position_embeddings, where our context ends.
+    if kind in ("default", "dynamic"):
+        return RotarySpec(theta=rope["rope_theta"])
+    stretched = RotarySpec(kind=kind, theta=rope["rope_theta"], factor=rope["factor"])
+    if kind == "llama3":
+        return replace(
+            stretched,
+            low_turns=rope["low_freq_factor"],
+            high_turns=max(rope["high_freq_factor"], rope["low_freq_factor"]),  # else no blend
+            original_context=rope[ORIGINAL_CONTEXT],
+        )
+    if kind == "yarn":
+        return replace(
+            stretched,
+            low_turns=rope["beta_slow"],
+            high_turns=rope["beta_fast"],
+            original_context=rope[ORIGINAL_CONTEXT],
+            whole_pairs=bool(rope.get("truncate", True)),
+            amplitude=_yarn_amplitude(rope),
+        )
+    return stretched
+
+
+def _yarn_amplitude(rope: Mapping[str, Any]) -> float:
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    gain = 0.1 * math.log(max(1.0, rope["factor"]))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + gain * rope["mscale"]) / (1 + gain * rope["mscale_all_dim"]))
+    return 1 + gain

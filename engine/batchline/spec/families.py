@@ -6,13 +6,54 @@ spec for both. So it repeats transformers' default for each field that published
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from batchline.checks import SettingError, require_integer
-from batchline.spec.config_json import FULL, NO_EXPERTS, ONLY_SUPPORTED, SLIDING, ConfigJson
+from batchline.spec.config_json import (
+    ACTIVATIONS,
+    FULL,
+    NO_EXPERTS,
+    ONLY_SUPPORTED,
+    SLIDING,
+    ConfigJson,
+)
 from batchline.spec.layers import AttentionSpec, ClampedGate, DenseMlpSpec, LayerSpec
-from batchline.spec.missing import missing_features
 from batchline.spec.model import ModelSpec
+
+# A field that is set, and what that calls for.
+SIGNS = {
+    "kv_lora_rank": "latent attention",
+    "index_topk": "sparse attention",
+    "attention_chunk_size": "chunked attention",
+    "linear_conv_kernel_dim": "linear attention",
+    "mamba_d_state": "state-space layers",
+    "ssm_state_size": "state-space layers",
+    "state_size": "state-space layers",
+    "n_shared_experts": "shared experts",
+    "shared_expert_intermediate_size": "shared experts",
+    "shared_intermediate_size": "shared experts",
+    "n_group": "routing by groups of experts",
+    "attn_logit_softcapping": "soft-capped attention in a layer spec",
+    "final_logit_softcapping": "soft-capped logits",
+    "query_pre_attn_scalar": "an attention scale of its own",
+    "rope_local_base_freq": "rotary embeddings that differ by layer",
+    "no_rope_layers": "layers without a rotary embedding",
+    "rotary_dim": "a partial rotary embedding",
+    "n_positions": "learned positions",
+    "layer_norm_eps": "LayerNorm",
+    "layer_norm_epsilon": "LayerNorm",
+    "vision_config": "image input",
+    "audio_config": "audio input",
+    "is_encoder_decoder": "an encoder",
+}
+# A field, the values that we have, and what any other is called.
+CHOICES = {
+    "hidden_act": (ACTIVATIONS, "the activation"),
+    "hidden_activation": (ACTIVATIONS, "the activation"),
+    "activation_function": (ACTIVATIONS, "the activation"),
+    "scoring_func": (("softmax",), "routing by"),
+    "partial_rotary_factor": ((1,), "a rotary embedding on a share of"),
+}
 
 
 def _llama(config: ConfigJson) -> ModelSpec:
@@ -123,7 +164,7 @@ def _gpt_oss(config: ConfigJson) -> ModelSpec:
 
 
 def _minimax_m2(config: ConfigJson) -> ModelSpec:
-    """As far as cost goes, it is a Qwen3-MoE."""
+    """Parse it as a Qwen3-MoE, which has the same cost."""
     attention = _qwen3_attention(config, default_kv_heads=8, default_head_dim=128)
     mlp = config.experts(config.mlp())
     return config.model_of(LayerSpec(attention, mlp), config.windows(None))
@@ -163,7 +204,7 @@ FAMILIES = (
 
 
 def family_of(config: ConfigJson) -> Family:
-    """Refuses a model that we would run wrongly."""
+    """Return the config's family, or refuse a model that we would run wrongly."""
     model_type = config.fields.get("model_type", "")
     architectures = config.fields.get("architectures")
     for family in FAMILIES:
@@ -179,6 +220,17 @@ def family_of(config: ConfigJson) -> Family:
 
 
 def _generates_text(architectures: object) -> bool:
-    """transformers goes by `model_type` alone, but a classifier's head gives no next token."""
+    """Return whether the head gives a next token, which `model_type` alone does not say."""
     names = architectures if isinstance(architectures, list) else [architectures]
     return not architectures or any(str(name).endswith(("ForCausalLM", "Model")) for name in names)
+
+
+def missing_features(fields: Mapping[str, Any]) -> list[str]:
+    """Return what an unknown family needs and we lack, as far as its config.json tells."""
+    if isinstance(text_fields := fields.get("text_config"), dict):
+        fields = {**fields, **text_fields}
+    found = [f"{feature} ({name})" for name, feature in SIGNS.items() if fields.get(name)]
+    for name, (supported, feature) in CHOICES.items():
+        if fields.get(name) not in (None, *supported):
+            found.append(f"{feature} {fields[name]!r:.40} ({name})")
+    return found

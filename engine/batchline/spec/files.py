@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ModelFiles:
-    """All the files of a hub model come from one commit: `commit`, or the one last fetched."""
+    """Finds a model's files. From the hub, all are of `commit`, or else of the one last fetched."""
 
     def __init__(self, model: str, commit: str | None = None) -> None:
         self.model = str(model)
@@ -64,7 +64,7 @@ class ModelFiles:
         return path
 
     def read_text(self, name: str) -> str:
-        """UTF-8, or what Windows editors save: a byte-order mark, or UTF-16."""
+        """Read a file in UTF-8, or as Windows saves it: with a byte-order mark, or in UTF-16."""
         content = self.require(name).read_bytes()
         try:
             return content.decode(json.detect_encoding(content))
@@ -85,7 +85,7 @@ class ModelFiles:
 
     @contextmanager
     def clean_copy(self, *names: str) -> Iterator[Path]:
-        """Those that exist, for transformers: in plain UTF-8, with no hub or code within reach."""
+        """Yield a folder with these files in plain UTF-8, and no hub or code for transformers."""
         with TemporaryDirectory() as folder:
             for name in filter(self.find, names):
                 Path(folder, name).write_bytes(self.read_text(name).encode())
@@ -93,7 +93,7 @@ class ModelFiles:
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """transformers and tokenizers refuse a bad file with errors of many kinds."""
+        """Turn whatever transformers or tokenizers raise into an error that names the file."""
         try:
             yield
         except SettingError:

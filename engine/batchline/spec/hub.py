@@ -15,7 +15,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 
 class HubCommit:
-    """Without a `commit`, it is the one that was last fetched, so a warm cache needs no network."""
+    """The files of one commit: by default the last fetched, so a warm cache needs no network."""
 
     def __init__(self, repo: str, commit: str | None) -> None:
         self._repo = repo
@@ -67,7 +67,7 @@ class HubCommit:
         return path
 
     def _record_absence(self, name: str) -> None:
-        """The client does this only if the 404 names its commit, which a mirror's may not."""
+        """Cache a 404. The client does so only if it names its commit, which a mirror's may not."""
         if self.commit:
             marker = self._cache / ".no_exist" / self.commit / name
             with suppress(OSError):  # the cache may be read-only

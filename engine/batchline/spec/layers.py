@@ -27,6 +27,28 @@ class RotarySpec:
     amplitude: float = 1.0  # scales the queries and the keys
 
 
+class CacheSpec(NamedTuple):
+    """What a layer caches for each token: for each head, one vector of each width.
+
+    Keys and values are two widths. A latent cache would be one head with one width.
+    """
+
+    heads: int
+    widths: tuple[int, ...]
+
+    @property
+    def elements_per_token(self) -> int:
+        return self.heads * sum(self.widths)
+
+    def bytes_per_token(self, element_bytes: int) -> int:
+        scale_bytes = 4 if element_bytes == 1 else 0  # a one-byte cache keeps a float32 per vector
+        return self.elements_per_token * element_bytes + self.heads * len(self.widths) * scale_bytes
+
+    def shapes(self, blocks: int, block_size: int) -> list[tuple[int, ...]]:
+        """Return the shape of the paged tensor for each width."""
+        return [(blocks, block_size, self.heads, width) for width in self.widths]
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     heads: int
@@ -39,17 +61,17 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
 
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(heads=self.kv_heads, widths=(self.head_dim, self.head_dim))
+
     def matrices(self, hidden: int) -> tuple[Matrix, Matrix]:
-        """The fused Q, K and V projection, and the output's."""
-        qkv = Matrix((self.heads + 2 * self.kv_heads) * self.head_dim, hidden)
+        """Return the fused Q, K and V projection, and the output's."""
+        qkv = Matrix(self.heads * self.head_dim + self.cache.elements_per_token, hidden)
         return qkv, Matrix(hidden, self.heads * self.head_dim)
 
     def parameters(self, hidden: int) -> int:
         return sum(matrix.parameters for matrix in self.matrices(hidden))
-
-    def kv_bytes_per_token(self, element_bytes: int) -> int:
-        scale_bytes = 4 if element_bytes == 1 else 0  # a one-byte cache keeps a float32 per vector
-        return 2 * self.kv_heads * (self.head_dim * element_bytes + scale_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +85,7 @@ class DenseMlpSpec:
         return self.intermediate
 
     def matrices(self, hidden: int) -> tuple[Matrix, Matrix]:
-        """The fused gate and up projection, and the down projection."""
+        """Return the fused gate and up projection, and the down projection."""
         return Matrix(2 * self.intermediate, hidden), Matrix(hidden, self.intermediate)
 
     def parameters(self, hidden: int) -> int:
@@ -102,3 +124,4 @@ class ExpertMlpSpec:
 class LayerSpec:
     attention: AttentionSpec
     mlp: DenseMlpSpec | ExpertMlpSpec
+AttentionSpec.kv_bytes_per_token = lambda self, size: self.cache.bytes_per_token(size)  # MOVED

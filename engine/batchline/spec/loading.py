@@ -14,22 +14,22 @@ from batchline.spec.model import ModelSpec, Source
 
 
 def built_in_config(model: str) -> ConfigJson | None:
-    """Published shapes, so that the simulator and random weights need no download."""
+    """Return a published shape if we have it, so a model without weights needs no download."""
     published = json.loads(files(__package__).joinpath("published.json").read_bytes())
     return ConfigJson(published[model]) if model in published else None
 
 
 def load_config(model: str, prefer_built_in: bool = False) -> ConfigJson:
-    """The config.json as written."""
+    """Return the model's config.json as it is written."""
     if prefer_built_in and (config := built_in_config(model)):
         return config
     return ConfigJson(ModelFiles(model).read_json("config.json", required=True))
 
 
 def load_spec(model: str, prefer_built_in: bool = False) -> ModelSpec:
-    """`prefer_built_in` is for callers that read no weights, who are also spared transformers.
+    """Return a model's spec. Callers that read no weights pass `prefer_built_in`.
 
-    Its config classes import torch, which takes several times as long as a simulated point.
+    That also spares them transformers, whose import takes longer than a simulated point.
     """
     if prefer_built_in:
         config = load_config(model, prefer_built_in=True)
@@ -41,16 +41,13 @@ def load_spec(model: str, prefer_built_in: bool = False) -> ModelSpec:
     with _naming_the_file(model):
         family = family_of(config)
     if not family.runtime_lacks:
-        config = _completed_config(model_files)
+        from transformers import AutoConfig  # it fills in the fields that the file leaves out
+
+        with model_files.clean_copy("config.json") as folder, model_files.blaming("config.json"):
+            completed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = ConfigJson(completed.to_dict())
     with _naming_the_file(model):
         return replace(family.spec_of(config), source=Source(model, model_files.commit()))
-
-
-def _completed_config(model_files: ModelFiles) -> ConfigJson:
-    from transformers import AutoConfig
-
-    with model_files.clean_copy("config.json") as folder, model_files.blaming("config.json"):
-        return ConfigJson(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
 @contextmanager

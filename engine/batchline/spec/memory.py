@@ -1,4 +1,4 @@
-"""How many KV blocks fit beside a model. The runtime and the simulator both ask here."""
+"""The KV pool, for the runtime and the simulator alike: its size, and how layers share it."""
 
 from bisect import bisect_right
 from typing import NamedTuple
@@ -10,13 +10,12 @@ from batchline.spec.model import ModelSpec
 
 GIB = 2**30
 CPU_POOL_BYTES = GIB
-STAGING_PADDING = (
-    1024  # floats a token: the CPU's matmul copies its input into rows of a fixed length
-)
+STAGING_PADDING = 1024  # floats a token: the CPU's matmul copies its input into padded rows
+MAX_LAYER_GROUPS = 8  # each costs a step its own tables and launch plans
 
 
 class Memory(NamedTuple):
-    """One device's, before the weights are loaded."""
+    """One device's memory in bytes, before the weights are loaded."""
 
     name: str
     free: int
@@ -43,7 +42,7 @@ def weight_bytes(spec: ModelSpec, sizes: ElementBytes) -> int:
 
 
 def largest_step(config: EngineConfig, context: int, num_blocks: int) -> StepSize:
-    """Each token of a step fills a slot of the pool, and each request a block of its own."""
+    """Return the largest possible step. Each token needs a slot, and each request a block."""
     requests = min(config.slots, num_blocks)
     tokens = min(requests * context, num_blocks * config.block_size)
     tokens = min(tokens, config.chunk_size or tokens)
@@ -52,7 +51,7 @@ def largest_step(config: EngineConfig, context: int, num_blocks: int) -> StepSiz
 
 
 def activation_bytes(spec: ModelSpec, sizes: ElementBytes, step: StepSize) -> int:
-    """A bound on a step's peak: the widest layer's intermediates, and the sampler's."""
+    """Return a bound on a step's peak, from the widest layer's intermediates and the sampler's."""
     width = max(_widest_intermediate(layer, spec.hidden) for layer in set(spec.layers))
     elements = 4 * spec.hidden + 3 * width  # of a token
     logits = step.sampling_rows * spec.vocab * spec.ranks  # every rank gathers them all
@@ -68,7 +67,7 @@ def size_pool(
     memory: Memory,
     draft: ModelSpec | None = None,
 ) -> int:
-    """The most blocks that fit beside the weights and the largest step that those blocks allow."""
+    """Return the most blocks that fit beside the weights and the largest step that they allow."""
     context = spec.usable_context(config.max_model_len)
     models = [spec, draft] if draft else [spec]  # a draft model has a cache of as many blocks
     weights = sum(weight_bytes(model, sizes) for model in models)
@@ -84,8 +83,8 @@ def size_pool(
     if config.num_blocks is None and memory.is_gpu:
         taken = memory.total - memory.free
         available = int(memory.total * config.gpu_memory_fraction) - taken
-    most_bytes = available if memory.is_gpu else CPU_POOL_BYTES
-    candidates = range(1, most_bytes // block_bytes + 1)
+    max_bytes = available if memory.is_gpu else CPU_POOL_BYTES
+    candidates = range(1, max_bytes // block_bytes + 1)
     blocks = config.num_blocks or max(1, bisect_right(candidates, available, key=needed))
 
     if needed(blocks) > available:
@@ -104,3 +103,43 @@ def _widest_intermediate(layer: LayerSpec, hidden: int) -> int:
     qkv, _ = layer.attention.matrices(hidden)
     copies = layer.mlp.active if isinstance(layer.mlp, ExpertMlpSpec) else 0  # of each token
     return max(qkv.outputs, copies * hidden, layer.mlp.width_per_token)
+
+
+class LayerPlace(NamedTuple):
+    group: int
+    tensor: int
+
+
+class CacheLayout(NamedTuple):
+    """How layers share the pool, so that a windowed one can give back blocks and another not.
+
+    The layers are dealt into groups of one size. A request has a block table for each group, and
+    all tables draw on one pool: the nth layer of every group keeps its keys in the same tensor.
+    """
+
+    windows: tuple[int | None, ...]  # of each group: the keys that it keeps, or None for all
+    places: tuple[LayerPlace, ...]  # of each layer
+
+    @property
+    def layers_that_free(self) -> int:
+        return sum(self.windows[place.group] is not None for place in self.places)
+
+
+def cache_layout(spec: ModelSpec, free_behind_window: bool) -> CacheLayout:
+    """Return the layout with the fewest groups that lets the most layers free their blocks."""
+    windows = [layer.attention.window if free_behind_window else None for layer in spec.layers]
+    can_share = len({layer.attention.cache for layer in spec.layers}) == 1
+    counts = range(1, MAX_LAYER_GROUPS + 1) if can_share else [1]
+    layouts = [_deal(windows, count) for count in counts if len(windows) % count == 0]
+    return max(layouts, key=lambda layout: layout.layers_that_free)
+
+
+def _deal(windows: list[int | None], groups: int) -> CacheLayout:
+    """Deal the layers into groups, widest window first, so a group keeps what its first needs."""
+    size = len(windows) // groups
+    order = sorted(range(len(windows)), key=lambda layer: -(windows[layer] or float("inf")))
+    place_of = {layer: LayerPlace(*divmod(rank, size)) for rank, layer in enumerate(order)}
+    return CacheLayout(
+        windows=tuple(windows[layer] for layer in order[::size]),
+        places=tuple(place_of[layer] for layer in range(len(windows))),
+    )

@@ -1,10 +1,11 @@
-"""A model is a list of layer specs between an embedding and a head."""
+"""A model as a list of layer specs, and one rank's share of it under tensor parallelism."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from batchline.checks import SettingError
-from batchline.spec.layers import LayerSpec
+from batchline.spec.layers import AttentionSpec, DenseMlpSpec, ExpertMlpSpec, LayerSpec
 
 
 class Source(NamedTuple):
@@ -31,7 +32,7 @@ class ModelSpec:
 
     @property
     def layer_parameters(self) -> int:
-        """Of the matrices alone: norms and biases are too small to count."""
+        """Count the parameters of the layers' matrices. Norms and biases are negligible."""
         return sum(
             layer.attention.parameters(self.hidden) + layer.mlp.parameters(self.hidden)
             for layer in self.layers
@@ -42,7 +43,7 @@ class ModelSpec:
         return self.vocab * self.hidden * (1 if self.tied_head else 2)
 
     def kv_bytes_per_token(self, element_bytes: int) -> int:
-        return sum(layer.attention.kv_bytes_per_token(element_bytes) for layer in self.layers)
+        return sum(layer.attention.cache.bytes_per_token(element_bytes) for layer in self.layers)
 
     def usable_context(self, max_model_len: int | None) -> int:
         if max_model_len is not None and max_model_len > self.context:
@@ -50,3 +51,66 @@ class ModelSpec:
                 f"max_model_len={max_model_len} exceeds the model's context of {self.context}"
             )
         return max_model_len or self.context
+
+
+class Share(NamedTuple):
+    """The part of one dimension of a weight that a rank holds."""
+
+    whole: int
+    start: int
+    size: int  # a share of the vocabulary may reach past the whole, and is padded
+
+    @property
+    def indices(self) -> slice:
+        return slice(min(self.start, self.whole), min(self.start + self.size, self.whole))
+
+    def times(self, unit: int) -> "Share":
+        return Share(self.whole * unit, self.start * unit, self.size * unit)
+
+
+def share_of(count: int, rank: int, ranks: int) -> Share:
+    size = math.ceil(count / ranks)
+    return Share(whole=count, start=rank * size, size=size)
+
+
+def share_of_kv_heads(count: int, rank: int, ranks: int) -> Share:
+    """Return a rank's KV heads. Where ranks outnumber them, neighbours hold copies of one."""
+    return Share(whole=count, start=rank * count // ranks, size=math.ceil(count / ranks))
+
+
+def shard(spec: ModelSpec, ranks: int) -> ModelSpec:
+    """Return one rank's spec, with the heads, the MLP widths and the vocabulary divided."""
+    layers = tuple(
+        LayerSpec(_shard_attention(layer.attention, ranks), _shard_mlp(layer.mlp, ranks))
+        for layer in spec.layers
+    )
+    return replace(spec, layers=layers, vocab=share_of(spec.vocab, 0, ranks).size, ranks=ranks)
+
+
+def require_even_shards(spec: ModelSpec, ranks: int) -> None:
+    """Refuse uneven shares, which the runtime cannot run and the simulator can only price."""
+    shard(spec, ranks)
+    for layer in spec.layers:
+        mlp = layer.mlp.expert if isinstance(layer.mlp, ExpertMlpSpec) else layer.mlp
+        if mlp.intermediate % ranks:
+            raise SettingError(
+                f"tensor_parallel={ranks} does not divide the MLP's width of {mlp.intermediate}"
+            )
+
+
+def _shard_attention(attention: AttentionSpec, ranks: int) -> AttentionSpec:
+    heads = attention.heads
+    kv_heads = attention.kv_heads
+    if heads % ranks or max(kv_heads, ranks) % min(kv_heads, ranks):
+        raise SettingError(f"tensor_parallel={ranks} does not divide {heads}:{kv_heads} heads")
+    return replace(
+        attention,
+        heads=share_of(heads, 0, ranks).size,
+        kv_heads=share_of_kv_heads(kv_heads, 0, ranks).size,
+    )
+
+
+def _shard_mlp(mlp: DenseMlpSpec | ExpertMlpSpec, ranks: int) -> DenseMlpSpec | ExpertMlpSpec:
+    dense = mlp.expert if isinstance(mlp, ExpertMlpSpec) else mlp
+    share = replace(dense, intermediate=share_of(dense.intermediate, 0, ranks).size)
+    return replace(mlp, expert=share) if isinstance(mlp, ExpertMlpSpec) else share

@@ -1,1 +1,1 @@
-"""Guesses tokens ahead, and judges the guesses. No torch: the simulator uses it too."""
+"""Drafts tokens ahead, and verifies the drafts. No torch: the simulator uses it too."""

@@ -1,28 +1,34 @@
-"""From guessed continuations to a span, and from that span's samples to the tokens that stand.
+"""Lays draft tokens out as a tree in a span, and verifies them against the target's samples.
 
-Each position is sampled from the target with its own random numbers, whatever was guessed. A guess
-is right if it is that sample, so guesses change how many tokens a step gives, and never which.
+Each position is sampled from the target with its own random numbers, whatever was drafted. A draft
+token is accepted if it is that sample, so drafts change how many tokens a step gives, never which.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from batchline.scheduling.plan import Guesses, Plan, Room, Span, SpanResult
+from batchline.scheduling.request import Request
 
 Branch = Sequence[int]
 
 
-class Tally(NamedTuple):
-    """Of a step's guesses."""
+class Drafter(Protocol):
+    def extend(self, plan: Plan, requests: Mapping[int, Request]) -> Plan:
+        """Fill lookahead slots with draft tokens. It sees every plan, and changes no request."""
+
+
+class DraftStats(NamedTuple):
+    """The counts of a step's draft tokens."""
 
     drafted: int = 0
     accepted: int = 0
-    refusals: int = 0  # runs that ended at a wrong guess, and not for want of another
-    misplaced: int = 0
+    rejections: int = 0  # runs that ended at a wrong draft token, and not for want of another
+    misplaced: int = 0  # accepted off the first branch, so their keys are computed again
 
 
-def with_guesses(span: Span, branches: Sequence[Branch], room: Room) -> Span:
-    """Branches that begin alike share those tokens. The first is laid out as a sequence is."""
+def with_draft_tokens(span: Span, branches: Sequence[Branch], room: Room) -> Span:
+    """Append the branches to the span as a tree, in which they share their common beginnings."""
     root = len(span.tokens) - 1
     tokens = list(span.tokens)
     positions = list(span.positions)
@@ -45,20 +51,20 @@ def with_guesses(span: Span, branches: Sequence[Branch], room: Room) -> Span:
     return span._replace(tokens=tuple(tokens), positions=positions, guesses=guesses)
 
 
-def judge(plan: Plan, results: Sequence[SpanResult]) -> tuple[list[SpanResult], Tally]:
-    """`results` are an executor's."""
-    judged = list(results)
-    tallies = [Tally()]
+def verify(plan: Plan, results: Sequence[SpanResult]) -> tuple[list[SpanResult], DraftStats]:
+    """Return an executor's results, cut down to the samples along the accepted draft tokens."""
+    verified = list(results)
+    all_stats = [DraftStats()]
     for index, span in enumerate(plan.spans):
         if span.guesses:
-            judged[index], tally = _follow_right_guesses(span, span.guesses, results[index])
-            tallies.append(tally)
-    return judged, Tally(*map(sum, zip(*tallies, strict=True)))
+            verified[index], stats = _accept_longest_path(span, span.guesses, results[index])
+            all_stats.append(stats)
+    return verified, DraftStats(*map(sum, zip(*all_stats, strict=True)))
 
 
-def _follow_right_guesses(
+def _accept_longest_path(
     span: Span, guesses: Guesses, result: SpanResult
-) -> tuple[SpanResult, Tally]:
+) -> tuple[SpanResult, DraftStats]:
     root = span.sampled.start
     child_of = {
         (parent, span.tokens[child]): child
@@ -69,15 +75,16 @@ def _follow_right_guesses(
         path.append(child)
     rows = [node - root for node in path]
     misplaced = sum(row > guesses.in_place for row in rows)
-    judged = result._replace(
+    verified = result._replace(
         tokens=[result.tokens[row] for row in rows],
         logprobs=[result.logprobs[row] for row in rows] if result.logprobs else (),
         misplaced=misplaced,
     )
-    tally = Tally(
+    stats = DraftStats(
         drafted=len(guesses.parents),
         accepted=len(path) - 1,
-        refusals=int(path[-1] in guesses.parents),
+        rejections=int(path[-1] in guesses.parents),
         misplaced=misplaced,
     )
-    return judged, tally
+    return verified, stats
+DraftStats.refusals = DraftStats.rejections  # MOVED

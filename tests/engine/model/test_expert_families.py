@@ -101,9 +101,9 @@ def test_an_expert_layer_never_waits_for_the_device(tmp_path):
 
     from batchline.model.experts import ExpertMlp
     from batchline.model.loader import Loader
-    from batchline.model.triton_operations import TritonOperations
     from batchline.model.weights import RandomWeights
-    from batchline_kernels.gpu import grouped_matmul
+    from batchline.runtime.backends.triton_backend import TritonOperations
+    from batchline_kernels.gpu.layers import grouped_matmul
 
     spec = load_spec("openai/gpt-oss-20b", prefer_built_in=True)
     meta = torch.device("meta")

@@ -6,10 +6,9 @@ from safetensors.torch import load_file, save_file
 
 from batchline.checks import SettingError
 from batchline.model.dequantised import DequantisedCheckpoint
-from batchline.model.weights import Checkpoint
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_spec
-from batchline.spec.sharding import share_of
+from batchline.spec.model import share_of
 from support.generation import PROMPTS, generate
 from support.quantised_models import as_mxfp4, quantise
 from support.tiny_models import oracle, rewrite_config, rewrite_tensors, save_tiny_model
@@ -20,7 +19,7 @@ FUSED = "model.layers.1.mlp.experts.gate_up_proj"
 
 
 def open_checkpoint(folder):
-    return DequantisedCheckpoint(Checkpoint(ModelFiles(folder)), load_spec(str(folder)))
+    return DequantisedCheckpoint(ModelFiles(folder), load_spec(str(folder)))
 
 
 @pytest.mark.filterwarnings("ignore:.*reference")

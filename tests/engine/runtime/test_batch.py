@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchline.runtime import batch_builder
-from batchline.runtime.batch_builder import BatchBuilder, LastSamples
+from batchline.runtime.batch import BatchBuilder, LastSamples
 from batchline.runtime.block_tables import BlockTables
 from batchline.runtime.stream import Routing
 from batchline.scheduling.plan import UNKNOWN, synthetic_span
@@ -64,7 +63,7 @@ def test_only_new_blocks_are_sent():
 
     def sent(ids, blocks):
         update = tables.update(ids, blocks)
-        tables.apply(torch.tensor(update.places), torch.tensor(update.blocks, dtype=torch.int32))
+        tables.apply(torch.tensor(update.indices), torch.tensor(update.blocks, dtype=torch.int32))
         return update.blocks.tolist()
 
     assert sent([1, 2], [(4, 5), (6,)]) == [4, 5, 6]
@@ -87,7 +86,7 @@ def test_the_table_is_right_after_any_steps_and_interruptions(steps):
         ]
         if interrupted:
             with (
-                patch.object(batch_builder, "upload", side_effect=KeyboardInterrupt),
+                patch("batchline.runtime.batch.upload", side_effect=KeyboardInterrupt),
                 pytest.raises(KeyboardInterrupt),
             ):
                 batches.build(spans)

@@ -11,7 +11,6 @@ from batchline.config import EngineConfig
 from batchline.scheduling import shared_prefixes
 from batchline_kernels.verification.tracer import trace_launches
 from support.generation import GREEDY, generate
-from support.kernel_files import EXAMPLE
 from support.tiny_models import oracle, random_prompts, save_tiny_model
 
 FIRST, SECOND, *OWN = random_prompts(32, 16, 3, 9, 1, 20, 5, 21)
@@ -128,8 +127,6 @@ def test_it_is_off_by_default(tiny_model):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"backend": "flash"}, "cascade needs backend=triton, cpu or reference"),
-        ({"backend": str(EXAMPLE)}, "cascade needs backend=triton, cpu or reference"),
         ({"mixed_kernel": True}, "cascade and mixed_kernel"),
         ({"cascade": "yes"}, "cascade must be"),
     ],

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from batchline import LLM
-from batchline.runtime.backends import Backend
-from batchline.runtime.triton_attention import TritonAttention
+from batchline.runtime.backends.base import Backend, PagedLayer
 from batchline_kernels import reference
 from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.verification.emulator.driver import counted_launches
@@ -31,7 +30,7 @@ def expected(attention, group, queries, is_decode):
     kv_lens = group.kv_lens[: int(group.kv_lens.count_nonzero())]  # a graph's spare ones are last
     offsets = torch.arange(len(kv_lens) + 1).int() if is_decode else offsets[: len(kv_lens) + 1]
     rows = slice(offsets[0], offsets[-1])
-    options = attention.paged_options(group)
+    options = dict(attention.options)
     if group.parents is not None:
         options["parents"] = group.parents[rows.start - group.rows.start :][: len(queries[rows])]
     k, v = (each.to(queries.dtype) if each.itemsize > 1 else each for each in attention.cache[:2])
@@ -58,7 +57,7 @@ def checking(attend):
     ("family", "head_dim", "settings", "kernel"),
     [
         ("llama", 128, {"cascade": True}, "merge_cascade"),
-        ("llama", 128, {"mixed_kernel": True}, "mixed_attention"),
+        ("llama", 128, {"mixed_kernel": True}, "chunked_prefill"),
         ("llama", 128, {"speculation": "ngram", "draft_branches": 2}, "plan_trees"),
         ("qwen3", 128, {"kv_dtype": "int8", "dtype": "float16"}, "chunked_prefill"),
         ("gpt_oss", 64, {"block_size": 256}, "grouped_matmul"),
@@ -71,7 +70,7 @@ def test_a_warm_up_matches_the_reference(tmp_path, family, head_dim, settings, k
     sizes = {"max_num_seqs": 2, "chunk_size": 128, "num_blocks": 200, "max_model_len": 3000}
     executor = LLM(model, backend="triton", **{"dtype": "bfloat16"} | sizes | settings).executor
     executor.use_graphs(lambda forward: forward)
-    (attention,) = executor.model.attentions
+    (attention,) = executor.model.layers
     torch.manual_seed(0)
     for tensor in attention.cache:
         if tensor is not None:
@@ -83,7 +82,7 @@ def test_a_warm_up_matches_the_reference(tmp_path, family, head_dim, settings, k
     with (
         patch.object(Backend, "gpu_stand_in", None),  # or it would skip the warm-up
         patch.object(executor.model, "zero_first_blocks"),
-        patch.object(TritonAttention, "__call__", checking(TritonAttention.__call__)),
+        patch.object(PagedLayer, "attention", checking(PagedLayer.attention)),
         counted_launches() as launches,
     ):
         executor.warm_up()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from batchline import LLM, SamplingParams
-from batchline.runtime.cuda_capture import CudaCapture
-from batchline.runtime.transfers import Download
+from batchline.runtime.device import Download
+from batchline.runtime.graphs.runner import CudaCapture
 from batchline.scheduling import shared_prefixes
 from support.generation import GREEDY, generate
 from support.stand_in_gpu import FREE_BYTES, DeviceFault, stand_in_gpu
@@ -57,7 +57,7 @@ def test_graphs_overlap_and_every_way_to_sample(model):
     gpu, llm = run_on_both(model, calls, profiler_ranges=True)
     assert llm.engine.overlap
     assert gpu.replays > len(gpu.live_graphs()) > 1
-    assert any("race" in name or "gumbel" in name for name in gpu.kernels)
+    assert any("gumbel" in name for name in gpu.kernels)
 
 
 def test_a_cascade_over_cached_prefixes(model, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_warm_up_captures_every_graph(model, gpu):
 
 def test_the_pool_and_a_steps_peak_come_from_the_devices_memory(model, gpu):
     llm = LLM(model, prefix_caching=True, cuda_graphs=False, gpu_memory_fraction=0.5, **SMALL)
-    cache = llm.executor.model.attentions[0].cache
+    cache = llm.executor.model.layers[0].cache
     assert 0.45 < (cache.k.nbytes + cache.v.nbytes) / FREE_BYTES < 0.5
     llm.add_request([1], replace(FEW, max_tokens=1))
     assert llm.engine.step().peak_activation_bytes == 2
@@ -168,7 +168,7 @@ def test_a_planted_wait_fails_inside_a_capture_alone(model, gpu, fault):
 
 
 def norm_with_a_weight_on_the_host(x):
-    from batchline.model.triton_operations import TritonOperations
+    from batchline.runtime.backends.triton_backend import TritonOperations
 
     TritonOperations(1024).add_and_norm(x, None, torch.ones(x.shape[1]), 1e-5)
 

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from batchline import LLM
-from batchline.runtime.flash_attention import largest_split_batch
-from batchline.runtime.graph_shapes import GraphShapes, max_graph_tokens
+from batchline.runtime.graphs.shapes import GraphShapes, max_graph_tokens
 from batchline.spec.loading import load_spec
-from batchline.spec.sharding import shard
+from batchline.spec.model import shard
 from helpers.host_counter import counting
 from helpers.host_steps import narrow_llama
 from support.generation import GREEDY, PROMPTS, generate
@@ -98,7 +97,8 @@ def with_narrow_graphs(model):
         return replay
 
     llm.executor.model.forward = forward
-    llm.executor.use_graphs(capture, narrow_up_to=1)
+    llm.executor.backend.max_width_split_batch = lambda spec: 1
+    llm.executor.use_graphs(capture)
     return llm, captured, replayed
 
 
@@ -125,9 +125,9 @@ def test_warm_up_captures_every_table_width(tiny_model):
     assert sorted(captured) == [(1, 1), (1, 2), (1, 4), (1, 7), (2, 7)]
 
 
-def graph_tokens(model, ranks=1, element_bytes=2, longest=8192):
+def graph_tokens(model, ranks=1, element_bytes=2, max_seq_len=8192):
     spec = shard(load_spec(model, prefer_built_in=True), ranks)
-    return max_graph_tokens(spec, element_bytes, longest)
+    return max_graph_tokens(spec, element_bytes, max_seq_len)
 
 
 def test_the_less_that_a_rank_computes_a_token_the_larger_its_graphs():
@@ -138,7 +138,7 @@ def test_the_less_that_a_rank_computes_a_token_the_larger_its_graphs():
 
 def test_the_largest_graph_is_bounded_by_buckets_memory_and_the_context(tiny_model):
     assert graph_tokens(tiny_model) == 8192
-    assert graph_tokens(tiny_model, longest=128) == 16 * 128
+    assert graph_tokens(tiny_model, max_seq_len=128) == 16 * 128
     # A token's activations are 57,344 elements, so 512 MiB holds 4,681 tokens, or 2,340.
     assert graph_tokens("Qwen/Qwen3-30B-A3B") == 4096
     assert graph_tokens("Qwen/Qwen3-30B-A3B", element_bytes=4) == 2048
@@ -162,11 +162,6 @@ def test_warm_up_reaches_the_large_graphs_with_and_without_a_cascade(max_model_l
         executor.warm_up()
     assert fitted == graphs.shapes.all()
     assert fitted[0].tokens == 8192
-
-
-@pytest.mark.parametrize(("kv_heads", "sms", "most"), [(8, 132, 26), (8, 80, 15), (32, 16, 0)])
-def test_flash_splits_until_four_fifths_of_its_programs_are_taken(kv_heads, sms, most):
-    assert largest_split_batch(kv_heads, sms) == most
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchline import SamplingParams
-from batchline.runtime import sampler, sampling_draws
-from batchline.runtime.activation_memory import with_peak_bytes
-from batchline.runtime.sampler import row_after, sample
-from batchline.runtime.sampling_draws import Row
+from batchline.runtime.device import with_peak_bytes
+from batchline.runtime.sampling import draws, sampler
+from batchline.runtime.sampling.draws import Row
+from batchline.runtime.sampling.sampler import row_after, sample
 from batchline.scheduling import Request
 from batchline.scheduling.plan import synthetic_span
-from batchline_kernels.noise_race import random_bits, waiting_times
+from batchline_kernels.layer_reference import exponential_noise, random_bits
 
 KINDS = [
     {"temperature": 0},
@@ -127,7 +127,7 @@ def test_a_batch_equals_a_plain_stable_sort_of_each_row(dtype):
         shares = (ranked[: row.params.top_k] / row.params.temperature).softmax(0)
         shares = shares[shares.cumsum(0) - shares < row.params.top_p]
         key = torch.frombuffer(bytearray(row.noise_key()), dtype=torch.int32)
-        waits = waiting_times(random_bits(key[None], ids[: len(shares)].int()))
+        waits = exponential_noise(random_bits(key[None], ids[: len(shares)].int()))
         expected.append(ids[(shares / waits).argmax()].item())
     assert tokens_of(logits, rows).tolist() == expected
 
@@ -157,13 +157,13 @@ def test_rows_scored_only_for_lying_between_report_nothing(monkeypatch):
     assert sampled.read() == expected
 
 
-def test_the_triton_race_gives_the_same_results(monkeypatch):
-    from batchline_kernels.gpu.noise_race import noise_race
+def test_the_triton_gumbel_max_gives_the_same_results(monkeypatch):
+    from batchline_kernels.gpu.layers.gumbel_max import gumbel_max
 
     rows = seeded_rows(14, KINDS)
     logits = tied_logits(14, 2500)
     expected = tokens_of(logits, rows)
-    monkeypatch.setattr(sampling_draws, "_race_for", lambda device: noise_race)
+    monkeypatch.setattr(draws, "_gumbel_max_for", lambda device: gumbel_max)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     assert torch.equal(tokens_of(logits.to(device), rows).cpu(), expected)
 
@@ -216,7 +216,7 @@ class Operations(TorchDispatchMode):
 def trace(monkeypatch):
     """Samples on the meta device, where reading any value raises."""
     monkeypatch.setattr(
-        "batchline.runtime.transfers._host_buffer",
+        "batchline.runtime.device._host_buffer",
         lambda length, pinned: torch.empty(length, dtype=torch.int32),
     )
 

@@ -153,7 +153,7 @@ def test_a_rank_reads_the_commit_of_the_spec_that_it_is_sent(hub):
 
 
 def test_a_draft_model_keeps_to_one_commit(hub, tiny_model):
-    from batchline.runtime.drafts import open_drafter
+    from batchline.runtime.executor import open_drafter
 
     target = ModelExecutor(tiny_model, EngineConfig(speculation="draft", draft_model=REPO))
     hub.main = NEW

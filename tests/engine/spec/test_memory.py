@@ -64,9 +64,9 @@ def test_a_given_pool_that_allows_too_large_a_step_is_refused_with_the_cause():
         blocks(**UNCHUNKED, num_blocks=28_000)
 
 
-@pytest.mark.parametrize("card", ["h100", "rtx4090"])
-def test_every_step_of_a_simulated_burst_fits_its_card(card):
-    hardware = load_hardware(card)
+@pytest.mark.parametrize("gpu", ["h100", "rtx4090"])
+def test_every_step_of_a_simulated_burst_fits_its_gpu(gpu):
+    hardware = load_hardware(gpu)
     engine = simulated_engine(EngineConfig(**UNCHUNKED), CostModel(LLAMA, hardware, Overhead()))
     run = replay(engine, [Item(arrival=0, prompt=[0] * 512, output_len=2)] * 256, vocab=1)
     assert set(run.requests["finish_reason"]) == {"length"}

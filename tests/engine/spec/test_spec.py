@@ -5,7 +5,7 @@ import pytest
 
 from batchline.checks import SettingError
 from batchline.spec.loading import load_spec
-from batchline.spec.sharding import shard
+from batchline.spec.model import shard
 
 
 def billions(spec):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
-from batchline.runtime.drafts import warm_up
+from batchline.runtime.executor import warm_up
 from support.generation import GREEDY, PROMPTS, generate
 from support.ranks import capture_nothing
 from support.tiny_models import rewrite_config, rewrite_tensors, save_tiny_model
@@ -59,7 +59,7 @@ def watch_steps(llm):
 
 
 def total(steps, count):
-    return sum(getattr(step.guesses, count) for step in steps)
+    return sum(getattr(step.drafts, count) for step in steps)
 
 
 @pytest.mark.parametrize("branches", [1, 3])
@@ -89,7 +89,7 @@ def test_a_model_drafts_perfectly_for_itself_at_any_temperature(tiny_model):
     llm = LLM(tiny_model, backend="cpu", speculation="draft", draft_model=tiny_model)
     steps = watch_steps(llm)
     generate(llm, replace(LONG, max_tokens=21, temperature=1.5), PROMPTS[:2])
-    assert (len(steps), total(steps, "refusals")) == (5, 0)
+    assert (len(steps), total(steps, "rejections")) == (5, 0)
 
 
 def test_a_stop_inside_an_accepted_run_ends_the_output_there(tiny_model):
@@ -215,5 +215,5 @@ def test_trees_are_refused_for_a_kernel_file_without_them(tiny_model, tmp_path):
         "def chunked_prefill(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q):\n"
         "    return reference.chunked_prefill(**locals())\n"
     )
-    with pytest.raises(SettingError, match="draft_branches=2 needs tree masks"):
+    with pytest.raises(SettingError, match=r"chunked_prefill declines .* lacks parents"):
         LLM(tiny_model, backend=file, speculation="ngram", draft_branches=2)

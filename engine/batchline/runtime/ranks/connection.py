@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from batchline.model.ranks import Ranks
-from batchline.runtime.cuda_capture import CudaCapture
-from batchline.runtime.ranks.job import Job, RankError
+from batchline.model.operations import Ranks
+from batchline.runtime.graphs.runner import CudaCapture
+from batchline.runtime.ranks import RankError, RankSetup
 
 LOOPBACK = "127.0.0.1"
 TO_CONNECT = timedelta(seconds=20)  # every rank has said that it is ready
@@ -25,29 +25,29 @@ Options = TypeVar("Options")
 
 
 class Connection(Ranks):
-    def __init__(self, store: dist.Store, rank: int, job: Job, on_gpu: bool) -> None:
+    def __init__(self, store: dist.Store, rank: int, setup: RankSetup, on_gpu: bool) -> None:
         self.rank = rank
-        self.count = job.config.tensor_parallel
+        self.count = setup.config.tensor_parallel
         self.capture = CudaCapture() if on_gpu else None  # for graphs that hold its collectives
         try:
-            self._messages: Any = self._gloo(dist.PrefixStore("gloo", store), job)
+            self._messages: Any = self._gloo(dist.PrefixStore("gloo", store), setup)
         except RuntimeError as error:
             raise RankError(f"rank {rank} could not connect to the others: {error}") from error
         self._tensors: Any = (
-            self._nccl(dist.PrefixStore("nccl", store), job) if on_gpu else self._messages
+            self._nccl(dist.PrefixStore("nccl", store), setup) if on_gpu else self._messages
         )
 
-    def sum(self, partial: Tensor) -> Tensor:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         self._run(self._tensors.allreduce, [partial], _within(dist.AllreduceOptions, TO_COMPUTE))
         return partial
 
-    def join_columns(self, columns: Tensor) -> Tensor:
+    def all_gather(self, columns: Tensor) -> Tensor:
         parts = [columns.new_empty(columns.shape) for _ in range(self.count)]
         options = _within(dist.distributed_c10d.AllgatherOptions, TO_COMPUTE)
         self._run(self._tensors.allgather, [parts], [columns.contiguous()], options)
         return torch.cat(parts, dim=1)
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         values = torch.tensor([value])
         options = _within(dist.AllreduceOptions, TO_LISTEN)  # another may still be downloading
         options.reduceOp = dist.ReduceOp.MIN  # type: ignore[assignment]
@@ -55,7 +55,7 @@ class Connection(Ranks):
         return int(values)
 
     def send(self, message: object) -> None:
-        """From rank 0 to all the others."""
+        """Send a message from rank 0 to all the others."""
         content = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
         self._broadcast(torch.tensor([len(content)]))
         self._broadcast(content)
@@ -86,22 +86,22 @@ class Connection(Ranks):
         return tensor
 
     def _run(self, collective: Any, *arguments: object) -> None:
-        """For NCCL, it is the stream that waits, and not the host."""
+        """Run a collective and wait for it. With NCCL the stream waits, and not the host."""
         try:
             collective(*arguments).wait()
         except RuntimeError as error:
             raise RankError(f"rank {self.rank} lost another rank: {error}") from error
 
-    def _gloo(self, store: dist.Store, job: Job) -> dist.ProcessGroupGloo:
-        if not job.on_one_machine:
+    def _gloo(self, store: dist.Store, setup: RankSetup) -> dist.ProcessGroupGloo:
+        if not setup.on_one_machine:
             return dist.ProcessGroupGloo(store, self.rank, self.count, TO_CONNECT)
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
         options._timeout = TO_CONNECT
         return dist.ProcessGroupGloo(store, self.rank, self.count, options)
 
-    def _nccl(self, store: dist.Store, job: Job) -> Any:
-        if job.on_one_machine:
+    def _nccl(self, store: dist.Store, setup: RankSetup) -> Any:
+        if setup.on_one_machine:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes this in no other way
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = TO_COMPUTE

@@ -15,10 +15,10 @@ from batchline.config import EngineConfig
 from batchline.engine import Executed, Submission
 from batchline.runtime.backends import choose_backend
 from batchline.runtime.executor import ModelExecutor, runnable_spec
-from batchline.runtime.graphs import Capture, Graphs
-from batchline.runtime.ranks.job import Job, RankError
-from batchline.runtime.ranks.team import Team
-from batchline.runtime.ranks.torchrun import follow_unless_first, is_under_torchrun
+from batchline.runtime.graphs.runner import Capture, GraphRunner
+from batchline.runtime.ranks import RankError, RankSetup
+from batchline.runtime.ranks.followers import Followers
+from batchline.runtime.ranks.worker import follow_unless_first, is_under_torchrun
 from batchline.scheduling.plan import Plan
 
 Result = TypeVar("Result")
@@ -26,11 +26,11 @@ Result = TypeVar("Result")
 
 class CheckedStep(NamedTuple):
     step: Submission
-    team: Team
+    followers: Followers
 
     def result(self) -> Executed:
         executed = self.step.result()
-        self.team.check()  # aborting NCCL lets a step end, with wrong numbers
+        self.followers.check()  # aborting NCCL lets a step end, with wrong numbers
         return executed
 
 
@@ -41,41 +41,35 @@ class LeadingExecutor(ModelExecutor):
         backend = choose_backend(config)
         # The others have no scheduler, so a policy need not be something that can be sent.
         sent = replace(config, policy="continuous", policy_args={}, measure_activations=False)
-        job = Job(model, spec, sent, on_one_machine=not is_under_torchrun())
-        sharing = config.tensor_parallel if job.on_one_machine else 1  # torchrun sets its own
+        setup = RankSetup(model, spec, sent, on_one_machine=not is_under_torchrun())
+        sharing = config.tensor_parallel if setup.on_one_machine else 1  # torchrun sets its own
         self._threads = max(1, torch.get_num_threads() // sharing)
-        if backend.on_gpu and not job.on_one_machine:
+        if backend.on_gpu and not setup.on_one_machine:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 
-        self.team = Team(job, backend.on_gpu, self._threads)
-        weakref.finalize(self, self.team.close)  # also at exit
+        self.followers = Followers(setup, backend.on_gpu, self._threads)
+        weakref.finalize(self, self.followers.close)  # also at exit
         with self._in_step_with_the_others():
-            self._connection = self.team.connect()
-            super().__init__(
-                model=model,
-                config=config,
-                backend=backend,
-                ranks=self._connection,
-                spec=spec,
-                capture=self._connection.capture,
-            )
+            self._connection = self.followers.connect()
+            capture = self._connection.capture
+            super().__init__(model, config, backend, self._connection, spec, capture)
 
     def submit(self, plan: Plan) -> Submission:
-        return CheckedStep(self._on_every_rank(super().submit, plan), self.team)
+        return CheckedStep(self._on_every_rank(super().submit, plan), self.followers)
 
-    def use_graphs(self, capture: Capture, narrow_up_to: int = 0) -> Graphs:
-        return self._on_every_rank(super().use_graphs, capture, narrow_up_to)
+    def use_graphs(self, capture: Capture) -> GraphRunner:
+        return self._on_every_rank(super().use_graphs, capture)
 
     def warm_up(self) -> None:
         self._on_every_rank(super().warm_up, may_be_long=True)
 
     def close(self) -> None:
-        self.team.close()
+        self.followers.close()
 
     def _on_every_rank(
         self, method: Callable[..., Result], *arguments: object, may_be_long: bool = False
     ) -> Result:
-        self.team.check()
+        self.followers.check()
         with (
             nullcontext() if may_be_long else _ctrl_c_afterwards(),
             self._in_step_with_the_others(),
@@ -85,7 +79,7 @@ class LeadingExecutor(ModelExecutor):
 
     @contextmanager
     def _in_step_with_the_others(self) -> Iterator[None]:
-        """A call that fails midway leaves the others waiting in it, so it ends them."""
+        """Run a call that all ranks make. If it fails, end the others, which would wait in it."""
         threads = torch.get_num_threads()
         torch.set_num_threads(self._threads)
         try:
@@ -93,10 +87,10 @@ class LeadingExecutor(ModelExecutor):
         except BaseException as error:
             # When a rank is lost its graphs are destroyed, so a replay may be the first to fail.
             lost = isinstance(error, RankError) or (
-                isinstance(error, RuntimeError) and self.team.failure
+                isinstance(error, RuntimeError) and self.followers.failure
             )
-            explained = self.team.explain(error) if lost else None
-            self.team.close(between_calls=False)
+            explained = self.followers.explain(error) if lost else None
+            self.followers.close(between_calls=False)
             if explained:
                 raise explained from None
             raise
@@ -111,7 +105,7 @@ def open_executor(model: str, config: EngineConfig) -> ModelExecutor:
 
 @contextmanager
 def _ctrl_c_afterwards() -> Iterator[None]:
-    """So that the engine stays usable, as it does on one rank."""
+    """Hold Ctrl-C back until the block ends, so that the engine stays usable, as on one rank."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

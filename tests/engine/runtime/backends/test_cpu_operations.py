@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from batchline.model.cpu_operations import CpuOperations
 from batchline.model.operations import Operations
+from batchline.runtime.backends.cpu_backend import CpuOperations
 from batchline_kernels.layer_reference import Rotation
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from batchline.model.decoder import Decoder, DecoderLayer
-from batchline.model.layers import DenseMlp
-from batchline.runtime.backends import Backend
+from batchline.model.layers import Angles, DenseMlp
+from batchline.runtime.backends.base import PagedLayer
 from batchline.runtime.batch import Batch
-from batchline.runtime.paged_model import CachedLayer
+from batchline_kernels import cpu
 from batchline_kernels.cascade import Cascade
 from batchline_kernels.cpu.attention_plan import Chunk, Heads, list_chunks
 from batchline_kernels.cpu.cascade import Prefixes
@@ -29,40 +29,34 @@ from batchline_kernels.cpu.decoder_pass import (
 )
 from batchline_kernels.cpu.gaps import covers_cache
 from batchline_kernels.cpu.operands import ABSENT_INDICES
-from batchline_kernels.layer_reference import Rotation
-
-Angles = Mapping[Hashable, tuple[Tensor, Tensor]]
 
 
 class PlainHalves:
-    """Halves of a layer as the plain path runs them, in the model's dtype."""
+    """Runs a layer's attention or MLP as `Decoder.forward` does, in the model's dtype."""
 
-    def __init__(self, dtype: torch.dtype, eps: float) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._eps = eps
-        self.step: tuple[Batch, Angles] | None = None
+        self.step: tuple[Batch, Mapping[Hashable, Angles]] | None = None
 
-    def attention(self, layer: DecoderLayer, cached: CachedLayer, qkv: Tensor) -> Tensor:
+    def attention(self, layer: DecoderLayer, cached: PagedLayer, qkv: Tensor) -> Tensor:
         assert self.step is not None
         batch, angles = self.step
-        cos, sin = angles[layer.rotary]
-        rotation = Rotation(cos, sin, norm_weight=layer.attention.qk_norm, eps=self._eps)
-        heads = qkv.to(self._dtype).view(len(qkv), -1, layer.attention.spec.head_dim)
-        return cached.attend(batch, heads, rotation).flatten(1)
+        attend = partial(cached.forward, batch)
+        qkv = qkv.to(self._dtype)
+        return layer.attention.between_projections(qkv, angles[layer.rotary], attend)
 
     def mlp(self, layer: DecoderLayer, x: Tensor) -> Tensor:
         return layer.mlp(x.to(self._dtype))
 
 
 class CpuForward:
-    """Experts stay with the plain path. So does attention from a user's file."""
+    """Records the decoder once and replays it. Experts and a user's attention are called back."""
 
-    def __init__(self, decoder: Decoder, layers: Sequence[CachedLayer], backend: Backend) -> None:
+    def __init__(self, decoder: Decoder, layers: Sequence[PagedLayer], dtype: torch.dtype) -> None:
         self._decoder = decoder
         self._layers = list(zip(decoder.layers, layers, strict=True))
         self._rotaries = {layer.rotary for layer in decoder.layers}
-        self._has_own_kernels = backend.file is None
-        self._plain = PlainHalves(backend.dtype, eps=decoder.spec.norm_eps)
+        self._plain = PlainHalves(dtype)
         self._passes: dict[bool, DecoderPass] = {}  # by whether the step has a cascade
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -72,7 +66,7 @@ class CpuForward:
         has_cascade = batch.cascade is not None
         if has_cascade not in self._passes:
             self._passes[has_cascade] = self._record(batch)
-        angles: Angles = {
+        angles: Mapping[Hashable, Angles] = {
             rotary: rotary.angles(batch.positions, torch.float32) for rotary in self._rotaries
         }
         self._plain.step = (batch, angles)
@@ -90,14 +84,14 @@ class CpuForward:
             layers=[self._layer(*pair, batch) for pair in self._layers],
             final_norm=self._decoder.final_norm,
             eps=self._decoder.spec.norm_eps,
-            sum_over_ranks=ranks.sum if ranks.count > 1 else None,
+            sum_over_ranks=ranks.all_reduce if ranks.count > 1 else None,
         )
 
-    def _layer(self, layer: DecoderLayer, cached: CachedLayer, batch: Batch) -> Layer:
+    def _layer(self, layer: DecoderLayer, cached: PagedLayer, batch: Batch) -> Layer:
         spec = layer.attention.spec
-        cache = cached.attention.cache
+        cache = cached.cache
         attention: CachedAttention | Function = partial(self._plain.attention, layer, cached)
-        if self._has_own_kernels and covers_cache(cache.k):
+        if cached.backend.kernels is cpu and covers_cache(cache.k):
             cascade = batch.cascade_for(spec.window) is not None
             layer_groups = 1 + len(batch.later_layer_groups)
             attention = CachedAttention(
@@ -110,7 +104,7 @@ class CpuForward:
                 **cache._asdict(),
             )
         mlp: GatedMlp | Function = partial(self._plain.mlp, layer)
-        if isinstance(layer.mlp, DenseMlp):
+        if isinstance(layer.mlp, DenseMlp) and layer.mlp.activation == "silu":
             mlp = GatedMlp(layer.mlp.gate_up, layer.mlp.down, layer.mlp.width)
         return Layer(
             attention_norm=layer.attention.norm,
@@ -124,7 +118,7 @@ class CpuForward:
 
 
 def _pages(batch: Batch) -> Pages:
-    """Every group as chunks over one table. So a whole prompt, too, is read from the cache."""
+    """Return every group as chunks over one table, so a whole prompt too is read from the cache."""
     groups = [group for group in (batch.decodes, batch.prompts, batch.chunks) if group]
     chunks: list[Chunk] = []
     parents = ABSENT_INDICES
@@ -145,7 +139,7 @@ def _pages(batch: Batch) -> Pages:
 
 
 def _cascade_pages(batch: Batch, cascade: Cascade) -> Pages:
-    """The decodes have their tails alone, and the prefixes' blocks end the table."""
+    """Return pages in which the decodes have only their tails, and the prefixes end the table."""
     assert batch.decodes is not None
     tails = batch.decodes._replace(block_table=cascade.tail_table, kv_lens=cascade.tail_lens)
     pages = _pages(replace(batch, decodes=tails))

@@ -7,13 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline import SamplingParams
-from batchline.clock import VirtualClock
 from batchline.config import EngineConfig
+from batchline.engine import VirtualClock
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan, Room, SpanResult, synthetic_span
-from batchline.speculation.draft_model import ModelDrafter
-from batchline.speculation.ngram import NgramDrafter
-from batchline.speculation.trees import Tally, judge, with_guesses
+from batchline.speculation.drafters import ModelDrafter, NgramDrafter
+from batchline.speculation.trees import DraftStats, verify, with_draft_tokens
 from support.fake_executor import FakeEngine, FakeExecutor, drain, expected_output, submit
 
 
@@ -70,14 +69,14 @@ REQUEST = st.tuples(
     wanted=st.lists(REQUEST, min_size=1, max_size=6),
     abort_at=st.integers(0, 30),
 )
-def test_guesses_change_no_token_and_leak_no_block(options, wanted, abort_at):
+def test_draft_tokens_change_no_token_and_leak_no_block(options, wanted, abort_at):
     engine = speculating(**options)
     scheduler = engine.scheduler
     requests = [submit(engine, *each) for each in wanted]
     for turn in range(1000):
         if turn == abort_at:
             scheduler.abort(requests[0])
-        if turn == 5:  # it shares a prefix with text that guesses have been through
+        if turn == 5:  # it shares a prefix with text that drafts have been through
             requests.append(submit(engine, [*requests[-1].prompt, *requests[-1].output], 5))
         if not (step := engine.step()):
             break
@@ -88,11 +87,11 @@ def test_guesses_change_no_token_and_leak_no_block(options, wanted, abort_at):
             assert request.num_slots < request.num_tokens + options["block_size"]
     assert not engine.has_work()
     assert scheduler.pool.num_in_use == 0
-    for request, (prompt, most, stop) in zip(requests, wanted, strict=False):
+    for request, (prompt, max_tokens, stop) in zip(requests, wanted, strict=False):
         expected = expected_output(prompt, request.longest - len(prompt))
         if stop in expected:
             expected = expected[: expected.index(stop) + 1]
-        assert len(expected) <= most
+        assert len(expected) <= max_tokens
         if request.finish_reason == "aborted":
             expected = expected[: len(request.output)]
         assert request.output == expected
@@ -104,41 +103,41 @@ def test_a_draft_that_is_always_right_gives_a_step_all_its_tokens():
     request = submit(engine, [1, 2], 11)
     steps = drain(engine)
     assert list(request.token_times) == [1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4]
-    assert [step.guesses.drafted for step in steps] == [0, 3, 3, 1]  # none past max_tokens
+    assert [step.drafts.drafted for step in steps] == [0, 3, 3, 1]  # none past max_tokens
 
 
 def test_a_second_branch_catches_what_the_first_misses():
     def accepted(branches):
         engine = speculating("draft", right=0.0, draft_tokens=2, draft_branches=branches)
         submit(engine, [1, 2], 21)
-        return sum(step.guesses.accepted for step in drain(engine))
+        return sum(step.drafts.accepted for step in drain(engine))
 
     assert (accepted(1), accepted(3)) == (0, 10)
 
 
-def test_guesses_share_evenly_what_prompts_leave_of_the_budget():
+def test_draft_tokens_share_evenly_what_prompts_leave_of_the_budget():
     engine = speculating("draft", chunk_size=8)
     for _ in range(3):
         submit(engine, [1, 2], 30)
     engine.step()
     assert [len(span.tokens) for span in engine.step().plan.spans] == [3, 3, 2]
     submit(engine, 20, 1)
-    assert engine.step().guesses.drafted == 0
+    assert engine.step().drafts.drafted == 0
 
 
 def test_a_tree_shares_beginnings_and_the_right_path_is_followed():
-    span = with_guesses(synthetic_span(10, 1), [(5, 6, 7), (5, 8, 9), (1, 2, 3)], Room(6, 3))
+    span = with_draft_tokens(synthetic_span(10, 1), [(5, 6, 7), (5, 8, 9), (1, 2, 3)], Room(6, 3))
     assert span.tokens == (0, 5, 6, 7, 8, 9, 1)
     assert span.positions == [10, 11, 12, 13, 12, 13, 11]
     assert span.guesses.parents == (0, 1, 2, 1, 4, 0)
     samples = SpanResult([5, 8, 7, 0, 4, 0, 2], [{row: 0.0} for row in range(7)])
-    (judged,), tally = judge(Plan((span,)), [samples])
-    assert judged == SpanResult([5, 8, 4], [{0: 0.0}, {1: 0.0}, {4: 0.0}], misplaced=1)
-    assert tally == Tally(drafted=6, accepted=2, refusals=1, misplaced=1)
+    (verified,), stats = verify(Plan((span,)), [samples])
+    assert verified == SpanResult([5, 8, 4], [{0: 0.0}, {1: 0.0}, {4: 0.0}], misplaced=1)
+    assert stats == DraftStats(drafted=6, accepted=2, rejections=1, misplaced=1)
 
 
 @pytest.mark.parametrize(
-    ("text", "branches", "guesses"),
+    ("text", "branches", "drafted"),
     [
         ([1, 2, 3, 4, 5, 1, 2], 1, (3, 4, 5)),
         ([1, 2, 3, 4, 5, 2], 1, ()),
@@ -148,9 +147,9 @@ def test_a_tree_shares_beginnings_and_the_right_path_is_followed():
         ([0xD800, 2_000_000, 5, 0xD800, 2_000_000], 1, (5, 0xD800, 2_000_000)),
     ],
 )
-def test_ngram_guesses(text, branches, guesses):
+def test_ngram_drafts(text, branches, drafted):
     span = synthetic_span(len(text) - 1, 1)
     request = Request(span.request_id, text, SamplingParams())
     plan = Plan((span,), room={span.request_id: Room(3 * branches, 3)})
     (extended,) = NgramDrafter(branches).extend(plan, {request.id: request}).spans
-    assert extended.tokens[1:] == guesses
+    assert extended.tokens[1:] == drafted

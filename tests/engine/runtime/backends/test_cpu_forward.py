@@ -32,7 +32,7 @@ def both_paths(model, prompts=PROMPTS, params=GREEDY, **settings):
         paged.fused = run_both
         for layer in paged.layers:  # so that the fused pass must write this step's keys itself
             slots = (batch, *batch.later_layer_groups)[layer.layer_group].slots
-            for cache in layer.attention.cache[:2]:
+            for cache in layer.cache[:2]:
                 cache.view(torch.uint8).flatten(0, 1)[slots] = 0
         steps.append((batch, plain, fused(batch)))
         return steps[-1][-1]

@@ -16,12 +16,11 @@ import torch.distributed as dist
 
 from batchline import LLM
 from batchline.config import EngineConfig
-from batchline.runtime import cuda_capture
-from batchline.runtime.cuda_capture import CudaCapture
-from batchline.runtime.ranks import team
+from batchline.runtime.graphs import runner
+from batchline.runtime.graphs.runner import CudaCapture
+from batchline.runtime.ranks import RankError, RankSetup, followers
 from batchline.runtime.ranks.connection import Connection
-from batchline.runtime.ranks.follower import follow
-from batchline.runtime.ranks.job import Job, RankError
+from batchline.runtime.ranks.worker import follow
 from batchline.scheduling.plan import Plan, synthetic_span
 from batchline.spec.loading import load_spec
 from support.generation import GREEDY
@@ -101,7 +100,7 @@ def nccl(model, monkeypatch):
     monkeypatch.setattr(dist, "ProcessGroupNCCL", open_group, raising=False)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(Connection, "_gloo", lambda *_: Group())
-    monkeypatch.setattr(team, "Workers", lambda *_: Workers(nccl))
+    monkeypatch.setattr(followers, "Workers", lambda *_: Workers(nccl))
     with stand_in_gpu() as gpu:
         nccl = Nccl(gpu)
         yield nccl
@@ -201,7 +200,7 @@ def test_the_watcher_when_a_rank_dies_just_before_a_replay(model, nccl):
 
 def test_a_replay_that_is_stuck_keeps_its_graph_until_it_returns(nccl, monkeypatch):
     """Only the abort would free it, so `close` must come back and let the abort begin."""
-    monkeypatch.setattr(cuda_capture, "MAX_CLOSE_WAIT_S", 0)
+    monkeypatch.setattr(runner, "MAX_CLOSE_WAIT_S", 0)
     capture = CudaCapture()
     replay = capture(lambda: torch.ones(1, device="cuda"))
     (graph,) = nccl.gpu.live_graphs()
@@ -233,8 +232,8 @@ def test_a_follower(model, nccl, monkeypatch, last, error):
     monkeypatch.setattr(Connection, "receive", receive)
     store = dist.HashStore()
     store.set("connect", "")
-    job = Job(model, load_spec(model), EngineConfig(**SETTINGS), on_one_machine=True)
+    setup = RankSetup(model, load_spec(model), EngineConfig(**SETTINGS), on_one_machine=True)
     with pytest.raises(error) if error else nullcontext():
-        follow(store, rank=1, device_index=0, job=job)
+        follow(store, rank=1, device_index=0, setup=setup)
     assert nccl.aborted.is_set()
     assert store.check(["failure/1"]) == (error is AttributeError)

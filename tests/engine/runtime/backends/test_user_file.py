@@ -57,6 +57,7 @@ def test_an_option_that_the_model_needs_is_passed_or_refused_at_once(tmp_path):
     [
         (PLAIN, {"kv_dtype": "int8"}, "lacks k_scale, v_scale"),
         (PLAIN, {"mixed_kernel": True}, "needs backend=triton"),
+        (PLAIN, {"cascade": True}, "cascade needs backend=triton, cpu or reference"),
         ("def ragged_prefill(*_): ...", {"kv_dtype": "int8"}, "would never run"),
         ("1 / 0", {}, r"mine\.py raised on import: ZeroDivisionError"),
         ("", {"backend": "absent.py"}, "no such file"),

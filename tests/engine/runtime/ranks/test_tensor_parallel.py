@@ -17,13 +17,12 @@ from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
 from batchline.model.decoder import Decoder
 from batchline.model.loader import Loader
-from batchline.model.operations import Operations
-from batchline.model.ranks import Ranks
+from batchline.model.operations import Operations, Ranks
 from batchline.model.weights import Checkpoint
-from batchline.runtime.ranks.job import RankError
+from batchline.runtime.ranks import RankError
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_spec
-from batchline.spec.sharding import shard
+from batchline.spec.model import shard
 from support.generation import GREEDY, PROMPTS, generate
 from support.ranks import capture_nothing
 from support.sweeps import COMMAND, QUIET, ROOT, column, sweep
@@ -37,7 +36,7 @@ SMALL_SWEEP += ("workload.input_len=9", "workload.output_len=4", "backend=cpu")
 
 
 def workers_of(llm):
-    return [psutil.Process(each.pid) for each in llm.executor.team.others.processes.values()]
+    return [psutil.Process(each.pid) for each in llm.executor.followers.launcher.processes.values()]
 
 
 def has_ended(process):
@@ -70,7 +69,7 @@ def test_ranks_give_one_ranks_tokens(family, ranks, tmp_path):
         workers = workers_of(llm)
         listening = [each for worker in workers for each in worker.net_connections()]
         assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
-        assert llm.executor.model.attentions[0].cache.k.shape[2] == 1
+        assert llm.executor.model.layers[0].cache.k.shape[2] == 1
         assert generate(llm) == expected
 
         (ours,) = llm.generate(PROMPTS[:1], SEEDED)
@@ -239,7 +238,7 @@ def test_a_sweep_under_torchrun_goes_on_after_a_point_that_fails(tiny_model, tmp
 
 
 @pytest.mark.slow
-def test_the_gpu_suite_rehearses_its_stage_for_several_cards(tmp_path):
+def test_the_gpu_suite_rehearses_its_stage_for_several_gpus(tmp_path):
     flags = ["--rehearse", "--stages", "ranks", "--out", tmp_path]
     subprocess.run([sys.executable, ROOT / "bench/gpu_suite.py", *flags], check=True)
     rows = json.loads((tmp_path / "ranks.json").read_text())["rows"]

@@ -1,0 +1,94 @@
+"""The backend on our Numba kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from batchline.config import EngineConfig
+from batchline.model.decoder import Decoder
+from batchline.model.operations import Linear, Operations
+from batchline.runtime.backends.base import Backend, Forward, PagedLayer, Supports
+from batchline.runtime.backends.cpu_forward import CpuForward
+from batchline_kernels import cpu
+from batchline_kernels.cpu import rowwise
+from batchline_kernels.cpu.arena import Arena
+from batchline_kernels.cpu.linear import make_linear
+from batchline_kernels.cpu.operands import ABSENT
+from batchline_kernels.cpu.program import run
+from batchline_kernels.layer_reference import Rotation
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    kernels = cpu
+    supports = Supports(gpu=False)
+
+    def __init__(self, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config, device, dtype)
+        self.operations = CpuOperations()
+
+    def fuse(self, decoder: Decoder, layers: Sequence[PagedLayer]) -> Forward:
+        return CpuForward(decoder, layers, self.dtype)
+
+
+class CpuOperations(Operations):
+    """The decoder's operations in Numba. They compute in float32, and return their input's type."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return make_linear(weight, bias, self._arena)
+
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        rows, width = residual.shape
+        wide = _dense(residual)
+        out = torch.empty_like(wide)
+        norm = rowwise.Norm(
+            out=out,
+            residual=wide,
+            update=ABSENT if update is None else _dense(update),
+            update_stride=width,
+            weight=_dense(weight),
+            rows=rows,
+            width=width,
+            eps=float(eps),
+        )
+        run(norm.call())
+        if wide is not residual:
+            residual.copy_(wide)
+        return out.to(residual.dtype)
+
+    def rotate(self, qkv: Tensor, heads: int, rotation: Rotation) -> Tensor:
+        rows, all_heads, dim = qkv.shape
+        wide = _dense(qkv)
+        rotate = rowwise.Rotate(
+            x=wide,
+            stride=all_heads * dim,
+            cos=_dense(rotation.cos),
+            sin=_dense(rotation.sin),
+            norm_weight=ABSENT if rotation.norm_weight is None else _dense(rotation.norm_weight),
+            rows=rows,
+            heads=heads,
+            dim=dim,
+            eps=float(rotation.eps),
+        )
+        run(rotate.call())
+        return wide[:, :heads].to(qkv.dtype)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        out = torch.empty(rows, both // 2, dtype=torch.float32)
+        gate = rowwise.Gate(out, _dense(gate_up), stride=both, rows=rows, width=both // 2)
+        run(gate.call())
+        return out.to(gate_up.dtype)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.float().contiguous()
+
+
+BACKEND = CpuBackend

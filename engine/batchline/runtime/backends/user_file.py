@@ -1,0 +1,101 @@
+"""A user's kernel file as a backend. What it cannot do becomes an error about the setting."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from batchline.checks import SettingError
+from batchline.model.decoder import Decoder
+from batchline.runtime.backends.base import Backend, Forward, PagedLayer, Supports
+from batchline.runtime.kv_cache import QUANTISED_DTYPES, CacheWriter, KvCache
+from batchline.spec.layers import AttentionSpec
+from batchline.spec.model import ModelSpec
+from batchline_kernels.kernel_file import Declined, KernelFile, KernelFileError
+from batchline_kernels.verification.cases import make_case
+
+TRIAL_PARENTS = (-1, 0, 0)  # a trial call has this many tokens, which fork if drafts do
+
+
+class FileBackend(Backend):
+    """Runs the functions that the file defines, and leaves all else to the default backend."""
+
+    supports = Supports(cascade=False)
+
+    def __init__(self, default: Backend) -> None:
+        config = default.config
+        super().__init__(config, default.device, default.dtype)
+        self.name = config.backend
+        self.operations = default.operations
+        self._default = default
+        try:
+            self._file = KernelFile(config.backend, interpret=not self.on_gpu)
+        except KernelFileError as error:
+            raise SettingError(f"backend={error}") from error
+        unused = "ragged_prefill" if self.routing.prompts_read_cache else None
+        self._in_use = [name for name in self._file.functions if name != unused]
+        if not self._in_use:
+            raise SettingError(
+                f"backend={config.backend} would never run: it defines only ragged_prefill, "
+                f"and with kv_dtype={config.kv_dtype} prompts go to chunked_prefill"
+            )
+        self.kernels = self._file.over(default.kernels)
+        for name in self._file.functions:
+            function = _naming_the_setting(self._file)(getattr(self.kernels, name))
+            setattr(self.kernels, name, function)
+
+    @property
+    def uses_triton(self) -> bool:  # type: ignore[override]
+        return self._file.uses_triton
+
+    def writer(self, cache: KvCache, heads: int) -> CacheWriter:
+        owner = super() if "write_kv" in self._file.functions else self._default
+        return owner.writer(cache, heads)
+
+    def fuse(self, decoder: Decoder, layers: Sequence[PagedLayer]) -> Forward | None:
+        return self._default.fuse(decoder, layers)
+
+    def check_model(self, spec: ModelSpec) -> None:
+        """Make one small call of each function for each kind of layer."""
+        for attention in dict.fromkeys(layer.attention for layer in spec.layers):
+            for name in self._in_use:
+                self._try(name, attention)
+
+    def _try(self, name: str, attention: AttentionSpec) -> None:
+        tokens = len(TRIAL_PARENTS)
+        options: Any = {"window": attention.window}
+        if attention.sinks:
+            options["sinks"] = torch.zeros(attention.heads, device=self.device)
+        if name == "chunked_prefill" and self.config.drafts_trees:
+            options["parents"] = torch.tensor(TRIAL_PARENTS, dtype=torch.int32, device=self.device)
+        case = make_case(
+            kernel="chunked_prefill" if name == "write_kv" else name,
+            kv_lens=[tokens],
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            dim=attention.head_dim,
+            block_size=self.config.block_size,
+            dtype=self.dtype,
+            kv_dtype=QUANTISED_DTYPES.get(self.config.kv_dtype),
+            device=str(self.device),
+            **options,
+        )
+        if name != "write_kv":
+            case.run(self.kernels)
+            return
+        cache = KvCache(case.k, case.v, case.options.get("k_scale"), case.options.get("v_scale"))
+        rows = case.q[:, : attention.kv_heads]
+        slots = torch.arange(tokens, dtype=torch.int32, device=self.device)
+        cache.write(self.kernels, k=rows, v=rows, slots=slots)
+
+
+@contextmanager
+def _naming_the_setting(file: KernelFile) -> Iterator[None]:
+    try:
+        yield
+    except Declined as declined:
+        raise SettingError(
+            f"backend={file.path}: {declined.function} declines a call that this model and "
+            f"these settings need: {declined.reason}"
+        ) from declined
