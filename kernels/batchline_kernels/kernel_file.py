@@ -71,12 +71,6 @@ class KernelFile:
     def interpreted(self) -> bool:
         return self.can_interpret and self.uses_triton
 
-    @property
-    def lacks_trees(self) -> bool:
-        """Return whether the file has a `chunked_prefill` that cannot be passed `parents`."""
-        function = self.functions.get("chunked_prefill")
-        return function is not None and not function.takes("parents")
-
     @contextmanager
     def watching_for_triton(self) -> Iterator[None]:
         """Set `uses_triton` if the block launches a Triton kernel."""
@@ -122,9 +116,6 @@ class _Function:
             parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()
         )
 
-    def takes(self, option: str) -> bool:
-        return self._takes_any or option in self._keywords
-
     def __call__(self, keywords: Mapping[str, object]) -> Result:
         """Call the function with the tensors by position, and the options in use by keyword."""
         positional = ARGUMENTS[self._name]
@@ -135,7 +126,7 @@ class _Function:
         }
         if HINT not in self._keywords:
             options.pop(HINT, None)
-        if lacking := sorted(name for name in options if not self.takes(name)):
+        if not self._takes_any and (lacking := sorted(options.keys() - self._keywords)):
             raise Declined(self._name, f"its signature lacks {', '.join(lacking)}")
         try:
             result: Result = self._function(*(keywords[name] for name in positional), **options)

@@ -19,10 +19,7 @@ def python(*arguments, **variables):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(
-    ("arch", "selection"),
-    [("sm_90", "not attention"), ("sm_90", "attention"), ("sm_80", "matmuls")],
-)
+@pytest.mark.parametrize(("arch", "selection"), [("sm_90", "emulated"), ("sm_80", "matmuls")])
 def test_the_quick_emulated_tests_pass(arch, selection):
     flags = ("-m", "not slow", "-k", selection, "-p", "no:cacheprovider", "--tb=short")
     status, printed = python("-m", "pytest", EMULATED, *flags, BATCHLINE_EMULATE=arch)
