@@ -16,6 +16,11 @@ FINDING_TABLES = (
 )
 
 
+@pytest.fixture(scope="module")
+def before():
+    return all_numbers()
+
+
 def setting(column, value, **where):
     """A change to a table: `column` takes `value` in the rows that match."""
 
@@ -44,8 +49,9 @@ def setting(column, value, **where):
         ("traffic_audit", "chunk.intensity", 999, "chunk_intensity", "999"),
     ],
 )
-def test_a_finding_moves_its_own_number_alone(rewrite_table, name, key, value, number, expected):
-    before = all_numbers()
+def test_a_finding_moves_its_own_number_alone(
+    before, rewrite_table, name, key, value, number, expected
+):
     rewrite_table(name, setting("value", value, key=key))
     assert before[number] != expected
     assert all_numbers() == before | {number: expected}
@@ -71,8 +77,7 @@ def test_ratios_and_spans_follow_their_tables(rewrite_table):
     assert numbers["error_ratio"] == "1.0 to 3.0"
 
 
-def test_findings_can_be_reworded_and_reordered(rewrite_table):
-    before = all_numbers()
+def test_findings_can_be_reworded_and_reordered(before, rewrite_table):
     for name in FINDING_TABLES:
         rewrite_table(name, setting("name", "reworded"))
         rewrite_table(name, lambda rows: rows[::-1])
