@@ -53,7 +53,8 @@ class Stage:
         return list(json.loads(self._path.read_text())["rows"])
 
     def time(self, call: Call) -> float:
-        return Stopwatch(self.device).median(call, rounds=1 if self.rehearse else 15)
+        stopwatch = Stopwatch(self.device)
+        return stopwatch.time(call) if self.rehearse else stopwatch.median(call, rounds=15)
 
     def save(self, *records: Record) -> None:
         """Save one row, with the fields of all the records."""

@@ -1,11 +1,20 @@
 """The command, as a user runs it. test_survey.py has the kinds of fault."""
 
+import json
+import os
 import subprocess
 import sys
+from contextlib import ExitStack, closing, nullcontext
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+import check_kernel
+from kernel_check.worker import Worker
+from support.commands import run_main
+from support.kernel_checks import in_the_interpreter
 from support.kernel_files import EXAMPLE, GLUON_WRITE, PLAIN, save
 
 ROOT = Path(__file__).parents[2]
@@ -27,18 +36,39 @@ def test_the_example_is_short_and_is_the_one_in_the_manual():
     assert EXAMPLE.read_text() in (ROOT / "docs/own-kernel.md").read_text()
 
 
-def test_the_command_runs_one_case_of_the_example():
-    case = '{"kernel": "paged_decode", "kv_lens": [70, 0, 5], "dtype": "bfloat16", "strided": true}'
-    status, printed = check(EXAMPLE, "--case", case)
-    assert status == 0, printed
-    assert "paged_decode: right" in printed
-
-
-def test_a_false_hint_fails_even_where_the_compiler_makes_no_use_of_it(tmp_path):
+@pytest.fixture(scope="module")
+def check_hinted(tmp_path_factory):
+    """Checks a case of the example, hinted that its lengths are even. Cases share the workers."""
     hinted = "kv_len = tl.multiple_of(tl.load(kv_lens + seq), 2)"
-    path = save(tmp_path, EXAMPLE.read_text(), "kv_len = tl.load(kv_lens + seq)", hinted)
-    status, printed = check(path, "--case", '{"kernel": "paged_decode", "kv_lens": [70, 5]}')
-    assert status == 1
+    folder = tmp_path_factory.mktemp("hinted")
+    path = save(folder, EXAMPLE.read_text(), "kv_len = tl.load(kv_lens + seq)", hinted)
+    with ExitStack() as started:
+        worker = cache(lambda *arguments: started.enter_context(closing(Worker(*arguments))))
+
+        def run(kv_lens):
+            case = {
+                "kernel": "paged_decode",
+                "kv_lens": kv_lens,
+                "dtype": "bfloat16",
+                "strided": True,
+            }
+            with (
+                patch.multiple(check_kernel, Worker=worker, closing=nullcontext),
+                patch.dict(os.environ),
+            ):
+                return run_main(check_kernel, path, "--case", json.dumps(case))
+
+        yield run
+
+
+def test_the_command_runs_one_case(check_hinted, capsys):
+    assert check_hinted([70, 0, 6]) == 0
+    assert "paged_decode: right" in capsys.readouterr().out
+
+
+def test_a_false_hint_fails_even_where_the_compiler_makes_no_use_of_it(check_hinted, capsys):
+    assert check_hinted([70, 0, 5]) == 1
+    printed = capsys.readouterr().out
     assert "a false hint: 5 is no multiple of 2, in tl.multiple_of at mine.py:11" in printed
 
 
@@ -114,7 +144,8 @@ def test_a_kernel_that_only_the_interpreter_takes_fails(tmp_path):
     assert "CompilationError" in run_again(printed, tmp_path).stdout
 
 
-def test_the_manuals_own_test_runs():
+@in_the_interpreter
+def test_the_manuals_own_test_runs(capsys):
     code = (ROOT / "docs/own-kernel.md").read_text().split("```python\n")[-1].split("```")[0]
-    ratio = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert 1 <= float(ratio) < 1.1
+    exec(code, {})
+    assert 1 <= float(capsys.readouterr().out) < 1.1

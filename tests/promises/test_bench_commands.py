@@ -19,6 +19,7 @@ import pytest
 from cpu_engines.turns import Turn
 from harness.findings import Finding
 from support.commands import run_main
+from support.servers import serving
 from support.sweeps import ROOT, table
 
 MAKE_TARGETS = ("setup", "sweep", "test", "lint", "fuzz", "bench", "figures", "paper", "reproduce")
@@ -105,13 +106,18 @@ def test_server_overhead_counts_every_token_both_ways(
     command = import_module("server_overhead")
     monkeypatch.setattr(command, "tokens_per_s", lambda serve: serve())  # as if in one second
     flags = ["--model", tiny_model, "--workload", small_workload, "--slots", 2, "--repeats", 1]
-    assert run_main(command, *flags) == 0
+    with serving(tiny_model, num_blocks=8) as server:
+        monkeypatch.setattr(command, "start_server", lambda *_: f"127.0.0.1:{server.port}")
+        assert run_main(command, *flags) == 0
     found = printed_figures(capsys)
     assert found["engine: median output tokens/s"] == found["HTTP: median output tokens/s"] == 8
 
 
-def test_kv_quantisation_finds_a_small_change(tiny_model, capsys):
-    run_main(import_module("kv_quantisation"), "--model", tiny_model)
+def test_kv_quantisation_finds_a_small_change(tiny_model, tmp_path, monkeypatch, capsys):
+    command = import_module("kv_quantisation")
+    (tmp_path / "passages.txt").write_text("A short passage stands in for the long ones.")
+    monkeypatch.setattr(command, "files", lambda package: tmp_path)
+    run_main(command, "--model", tiny_model)
     found = printed_figures(capsys)
     for kv_dtype in ("int8", "fp8"):
         perplexity = found[f"{kv_dtype}: perplexity"]
