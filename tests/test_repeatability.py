@@ -4,25 +4,27 @@ import importlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-ROOT = Path(__file__).parents[1]
 
-
-def test_a_later_process_collects_the_same_tests_in_the_same_order():
-    # Parallel workers refuse to start otherwise. The second has a later clock and other hashes.
-    def collect(hash_seed):
-        command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet"]
-        output = subprocess.check_output(
-            command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": hash_seed}, text=True
-        )
-        return [line for line in output.splitlines() if "::" in line]
-
-    first = collect("1")
-    assert first and first == collect("2")
+@pytest.mark.parametrize("suite", ["quick", pytest.param("slow", marks=pytest.mark.slow)])
+def test_a_later_process_collects_the_same_tests_in_the_same_order(suite, request):
+    """Parallel workers refuse to start otherwise. The child has a later clock and other hashes."""
+    config = request.config
+    selection = ["-m", config.option.markexpr, "-k", config.option.keyword, *config.args]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "pytest", "--collect-only", "--quiet", *selection],
+        cwd=config.invocation_params.dir,
+        env=os.environ | {"PYTHONHASHSEED": "random"},
+        text=True,
+    )
+    ours = [item.nodeid for item in request.session.items]
+    assert request.node.nodeid in ours
+    wanted = set(ours)  # this run may have been narrowed further, as by --deselect
+    assert [line for line in output.splitlines() if line in wanted] == ours
 
 
 def test_random_cases_do_not_depend_on_the_modules_loaded(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ PARAMS = replace(GREEDY, max_tokens=4, logprobs=0)
 
 
 def interrupted_at(line, call):
-    """Raises KeyboardInterrupt at that line of those run. Returns how many were."""
+    """Raise KeyboardInterrupt at the nth line that the call runs, and return the lines run."""
     seen = 0
 
     def trace(frame, event, _):

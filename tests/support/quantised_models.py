@@ -10,7 +10,7 @@ FP8_BLOCK = [24, 40]  # divides no size
 
 
 def quantise(folder, method):
-    """Returns the twin's folder. It holds what the quantised values stand for."""
+    """Quantise the folder in place, and return a twin with what its values stand for."""
     twin = shutil.copytree(folder, folder.with_name("twin"))
     plain = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     stored = {}

@@ -2,5 +2,5 @@
 
 
 def capture_nothing(forward):
-    """Like a graph, it sees only the static buffers."""
+    """Stand in for a graph: like one, the result sees only the static buffers."""
     return forward

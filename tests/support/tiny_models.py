@@ -12,6 +12,8 @@ CHAT_TEMPLATE = (
 )
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
+# Triton's interpreter runs a program for each KV head, so these sizes halve its time.
+ONE_KV_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
 EXPERT_FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
@@ -43,10 +45,8 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", fused=False, **ove
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for (
-        name,
-        parameter,
-    ) in model.named_parameters():  # the defaults leave norms at 1 and biases at 0
+    # The defaults leave norms at 1 and biases at 0.
+    for name, parameter in model.named_parameters():
         parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
 
@@ -70,13 +70,13 @@ def rewrite_config(folder, without=(), **fields):
 
 
 def rewrite_tensors(file, change):
-    """`change` takes the file's tensors by name, and returns those to store."""
+    """Store what `change` returns when it is given the file's tensors by name."""
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     save_file(change(tensors), file, metadata={"format": "pt"})
 
 
 def oracle(model, prompts, count):
-    """Greedy tokens and their log-probabilities from transformers, with no cache or batching."""
+    """Return transformers' greedy tokens and their log-probabilities, without cache or batching."""
     from transformers import AutoModelForCausalLM
 
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
@@ -95,7 +95,7 @@ def oracle(model, prompts, count):
 
 
 def prompt_oracle(model, prompts):
-    """For each prompt, transformers' log-probabilities after each token: (tokens, vocab)."""
+    """Return transformers' (tokens, vocab) log-probabilities after each token of each prompt."""
     from transformers import AutoModelForCausalLM
 
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)

@@ -10,7 +10,7 @@ from batchline import LLM
 from batchline.checks import SettingError
 from batchline.spec.loading import load_spec
 from support.generation import GREEDY, PROMPTS, generate
-from support.tiny_models import YARN, oracle, prompt_oracle, save_tiny_model
+from support.tiny_models import ONE_KV_HEAD, YARN, oracle, prompt_oracle, save_tiny_model
 
 SHARING = [*PROMPTS, PROMPTS[1][:25] + PROMPTS[0], PROMPTS[1]]
 MODELS = {
@@ -65,7 +65,7 @@ def test_greedy_tokens_equal_transformers_through_chunks_sharing_and_preemption(
     ],
 )
 def test_the_triton_backend_runs_checkpoints_with_published_names(family, published_name, tmp_path):
-    folder = save_tiny_model(tmp_path, family)
+    folder = save_tiny_model(tmp_path, family, **ONE_KV_HEAD)
     assert f"model.layers.1.{published_name}" in load_file(folder / "model.safetensors")
     prompts = [PROMPTS[0], PROMPTS[2]]
     expected = [tokens for tokens, _ in oracle(folder, prompts, 2)]

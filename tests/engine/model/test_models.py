@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
+from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config
-from support.tiny_models import oracle, random_prompts, save_tiny_model
+from support.tiny_models import oracle, random_prompts, rewrite_config, save_tiny_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALL_LAYERS = 30
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -66,7 +69,8 @@ def test_each_family_equals_transformers(name, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def real_prompts_and_oracle():
+def real_model(tmp_path_factory):
+    """Return a function from a depth to the real model's first layers, prompts and its oracle."""
     from transformers import AutoTokenizer
 
     texts = [
@@ -75,49 +79,45 @@ def real_prompts_and_oracle():
         "1, 2, 3,",
     ]
     prompts = AutoTokenizer.from_pretrained(REAL_MODEL)(texts).input_ids
-    return prompts, oracle(REAL_MODEL, prompts, 10)
+    files = ModelFiles(REAL_MODEL)
+
+    @cache
+    def first_layers(layers):
+        folder = tmp_path_factory.mktemp("real")
+        shutil.copyfile(files.require("config.json"), folder / "config.json")
+        (folder / "model.safetensors").symlink_to(files.require("model.safetensors"))
+        rewrite_config(folder, num_hidden_layers=layers)
+        return folder, prompts, oracle(folder, prompts, 10)
+
+    return first_layers
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize(
-    ("block_size", "chunk_size", "num_blocks"),
-    [(16, None, None), (1, 7, None), (4, 16, 9), (24, 64, None)],
+    ("layers", "block_size", "chunk_size", "num_blocks"),
+    [(3, 16, None, None), (3, 1, 7, None), (ALL_LAYERS, 4, 16, 9), (3, 24, 64, None)],
 )
 def test_the_real_model_equals_transformers(
-    real_prompts_and_oracle, backend, block_size, chunk_size, num_blocks, monkeypatch
+    real_model, backend, layers, block_size, chunk_size, num_blocks, monkeypatch
 ):
-    prompts, expected = real_prompts_and_oracle
-    llm = LLM(
-        REAL_MODEL,
-        backend=backend,
-        dtype="float32",
-        block_size=block_size,
-        chunk_size=chunk_size,
-        num_blocks=num_blocks,
-    )
+    folder, prompts, expected = real_model(layers)
+    sizes = {"block_size": block_size, "chunk_size": chunk_size, "num_blocks": num_blocks}
+    llm = LLM(folder, backend=backend, dtype="float32", **sizes)
     plans = record_plans(llm, monkeypatch)
     assert_equal_to(expected, llm, prompts, 10)
     assert any(plan.load.preemptions for plan in plans) == (num_blocks is not None)
 
 
+@pytest.mark.parametrize("layers", [3, pytest.param(ALL_LAYERS, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("block_size", "chunk_size", "num_blocks"), [(3, 9, 5), (16, None, None)])
 def test_the_real_model_on_triton_equals_transformers(
-    real_prompts_and_oracle, block_size, chunk_size, num_blocks, monkeypatch
+    real_model, layers, block_size, chunk_size, num_blocks, monkeypatch
 ):
-    from batchline_kernels.verification.tracer import trace_launches
-
-    prompts, expected = (pair[::2] for pair in real_prompts_and_oracle)
-    llm = LLM(
-        REAL_MODEL,
-        backend="triton",
-        dtype="float32",
-        block_size=block_size,
-        chunk_size=chunk_size,
-        num_blocks=num_blocks,
-    )
+    folder, prompts, expected = real_model(layers)
+    sizes = {"block_size": block_size, "chunk_size": chunk_size, "num_blocks": num_blocks}
+    llm = LLM(folder, backend="triton", dtype="float32", **sizes)
     plans = record_plans(llm, monkeypatch)
-    with trace_launches(checks=False):  # it speeds the interpreter up
-        assert_equal_to(expected, llm, prompts, 3)
+    assert_equal_to(expected[::2], llm, prompts[::2], 3)
     assert any(plan.load.preemptions for plan in plans) == (num_blocks is not None)
 
 

@@ -35,7 +35,7 @@ def cached_llm(model, **settings):
 
 
 def watch_cascades(llm, change=lambda cascade: None):
-    """The prefix lengths of each step that has a cascade."""
+    """Return a list that collects the prefix lengths of each step that has a cascade."""
     seen = []
     build = llm.executor.batches.build
 

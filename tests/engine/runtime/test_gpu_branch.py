@@ -11,14 +11,13 @@ from batchline.runtime.graphs.runner import CudaCapture
 from batchline.scheduling import shared_prefixes
 from support.generation import GREEDY, generate
 from support.stand_in_gpu import FREE_BYTES, DeviceFault, stand_in_gpu
-from support.tiny_models import random_prompts, save_tiny_model
+from support.tiny_models import ONE_KV_HEAD, random_prompts, save_tiny_model
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in needs the interpreter"),
     pytest.mark.filterwarnings("error:CUDA graphs are off"),
 ]
 SMALL = {"dtype": "float32", "max_num_seqs": 2, "chunk_size": 16, "max_model_len": 64}
-ONE_KV_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}  # fewer programs to interpret
 FEW = replace(GREEDY, max_tokens=3)
 
 

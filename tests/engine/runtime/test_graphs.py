@@ -12,9 +12,14 @@ from batchline.spec.model import shard
 from helpers.host_counter import counting
 from helpers.host_steps import narrow_llama
 from support.generation import GREEDY, PROMPTS, generate
-from support.tiny_models import random_prompts
+from support.tiny_models import ONE_KV_HEAD, random_prompts, save_tiny_model
 
 PARAMS = tuple(replace(GREEDY, max_tokens=count) for count in (2, 6, 5, 3, 4))
+
+
+@pytest.fixture(scope="module")
+def narrow_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("narrow"), num_hidden_layers=1, **ONE_KV_HEAD)
 
 
 class RecordingCapture:
@@ -42,7 +47,7 @@ def test_buckets_give_eagers_tokens(tiny_model):
 
 
 @pytest.mark.parametrize("mixed_kernel", [False, True])
-def test_on_triton_every_step_replays_a_graph(tiny_model, mixed_kernel):
+def test_on_triton_every_step_replays_a_graph(narrow_model, mixed_kernel):
     replays = []
 
     def capture(forward):
@@ -52,14 +57,14 @@ def test_on_triton_every_step_replays_a_graph(tiny_model, mixed_kernel):
 
         return replay
 
-    llm = with_graphs(tiny_model, capture, "triton", chunk_size=20, mixed_kernel=mixed_kernel)
+    llm = with_graphs(narrow_model, capture, "triton", chunk_size=20, mixed_kernel=mixed_kernel)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
         llm.add_request(prompt, params)
     steps = []
     while llm.has_unfinished_requests():
         steps.append(llm.step())
     finished = {out.request_id: out.token_ids for step in steps for out in step}
-    assert [finished[index] for index in range(5)] == generate(tiny_model, PARAMS)
+    assert [finished[index] for index in range(5)] == generate(narrow_model, PARAMS)
     assert len(replays) == len(steps) > len(set(replays))
     assert llm.executor.graphs.enabled
 
@@ -74,7 +79,7 @@ def test_warm_up_captures_every_bucket_and_harms_no_result(tiny_model, num_block
 
 
 def with_narrow_graphs(model):
-    """Also returns the (rows, table width) of each graph, as captured and as replayed."""
+    """Return an engine, and the (rows, table width) of each graph as captured and as replayed."""
     llm = LLM(
         model, backend="cpu", dtype="float32", max_num_seqs=2, max_model_len=112, cuda_graphs=False
     )

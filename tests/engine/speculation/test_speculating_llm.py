@@ -12,7 +12,7 @@ from batchline.checks import SettingError
 from batchline.runtime.executor import warm_up
 from support.generation import GREEDY, PROMPTS, generate
 from support.ranks import capture_nothing
-from support.tiny_models import rewrite_config, rewrite_tensors, save_tiny_model
+from support.tiny_models import ONE_KV_HEAD, rewrite_config, rewrite_tensors, save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*reference")
 LONG = replace(GREEDY, max_tokens=24)
@@ -27,7 +27,7 @@ TIGHT = {"backend": "cpu", "block_size": 4, "num_blocks": 22, "chunk_size": 32}
 
 
 def with_noise(folder, copy, family="llama", **sizes):
-    """A draft model that is often right."""
+    """Save a draft model that is often right."""
     save_tiny_model(copy, family, **sizes)
     generator = torch.Generator().manual_seed(0)
     tensors = {
@@ -106,13 +106,15 @@ def test_a_stop_inside_an_accepted_run_ends_the_output_there(tiny_model):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_trees_on_triton(tiny_model, draft, graphs):
+def test_trees_on_triton(tmp_path, graphs):
+    model = save_tiny_model(tmp_path / "model", **ONE_KV_HEAD)
+    draft = with_noise(model, tmp_path / "draft", **ONE_KV_HEAD)
     speculation = {"speculation": "draft", "draft_model": draft, "draft_tokens": 2}
     settings = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 2, "chunk_size": 16}
-    llm = LLM(tiny_model, backend="triton", draft_branches=2, **speculation, **settings)
+    llm = LLM(model, backend="triton", draft_branches=2, **speculation, **settings)
     # The interpreter is slow, and the draft's kernels are not what is tested.
     llm.engine.drafter = LLM(
-        tiny_model, backend="cpu", draft_branches=2, **speculation, **settings
+        model, backend="cpu", draft_branches=2, **speculation, **settings
     ).engine.drafter
     replays = []
     if graphs:
@@ -120,7 +122,7 @@ def test_trees_on_triton(tiny_model, draft, graphs):
     steps = watch_steps(llm)
     params = replace(GREEDY, max_tokens=5)
     prompts = [PROMPTS[0], PROMPTS[2]]
-    assert generate(llm, params, prompts) == generate(tiny_model, params, prompts)
+    assert generate(llm, params, prompts) == generate(model, params, prompts)
     assert total(steps, "accepted") > 0
     assert len(replays) == (len(steps) if graphs else 0)
     assert not graphs or llm.executor.graphs.enabled

@@ -20,7 +20,7 @@ from batchline_kernels import flash_api
 from batchline_kernels.options import KERNELS
 from batchline_kernels.verification.tracer import trace_launches
 from support.generation import GREEDY, PROMPTS, generate
-from support.tiny_models import save_tiny_model
+from support.tiny_models import ONE_KV_HEAD, save_tiny_model
 
 KEYS = torch.zeros(1, 16, 1, 16)
 NEW_BACKEND = """
@@ -38,6 +38,11 @@ class CountingBackend(TritonBackend):
 
 BACKEND = CountingBackend
 """
+
+
+@pytest.fixture(scope="module")
+def narrow_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("narrow"), num_hidden_layers=1, **ONE_KV_HEAD)
 
 
 def flash_backend(device="cpu", **settings):
@@ -81,7 +86,7 @@ def test_a_quantised_cache_is_close_and_the_same_on_every_backend(tiny_model, kv
 
 
 def test_the_flash_adapter_when_handed_our_flash_api(tmp_path, monkeypatch):
-    model = save_tiny_model(tmp_path, "mistral", sliding_window=6)
+    model = save_tiny_model(tmp_path, "mistral", sliding_window=6, num_hidden_layers=1)
     params = replace(GREEDY, max_tokens=3)
     expected = generate(model, params)
     monkeypatch.setitem(sys.modules, "flash_attn", flash_api)
@@ -136,12 +141,12 @@ def test_flash_refuses_an_option_that_it_would_drop(cache, options, missing):
 
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
-def test_one_launch_for_a_mixed_step_gives_the_same_tokens(tiny_model, kv_dtype):
+def test_one_launch_for_a_mixed_step_gives_the_same_tokens(narrow_model, kv_dtype):
     settings = {"dtype": "float32", "chunk_size": 20, "kv_dtype": kv_dtype}
     params = replace(GREEDY, max_tokens=3)
     with trace_launches(checks=False) as trace:
-        tokens = generate(tiny_model, params, backend="triton", mixed_kernel=True, **settings)
-    assert tokens == generate(tiny_model, params, **settings)
+        tokens = generate(narrow_model, params, backend="triton", mixed_kernel=True, **settings)
+    assert tokens == generate(narrow_model, params, **settings)
     if not torch.cuda.is_available():
         launches = Counter(launch.kernel.removesuffix("_kernel") for launch in trace.launches)
         assert sum(launches[kernel] for kernel in KERNELS) == launches["rotate_and_store"] > 0

@@ -20,7 +20,7 @@ MODELS = {
 
 
 def both_paths(model, prompts=PROMPTS, params=GREEDY, **settings):
-    """For each step its batch, and the hidden states of the plain path and of the fused one."""
+    """Return each step's batch, and the hidden states of the plain path and of the fused one."""
     llm = LLM(model, backend="cpu", chunk_size=64, num_blocks=64, **settings)
     paged = llm.executor.model
     fused = paged.fused
