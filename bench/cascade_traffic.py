@@ -18,7 +18,7 @@ import torch
 
 from batchline import SamplingParams
 from batchline.config import EngineConfig
-from batchline.runtime.backends import triton_backend
+from batchline.runtime.backends.triton_backend import TritonBackend
 from batchline.runtime.executor import ModelExecutor
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan
@@ -61,7 +61,7 @@ def one_layer(batch: Sharers, kv_heads: int, cascade: bool) -> ModelExecutor:
     )
     heads = {"num_attention_heads": GROUP * kv_heads, "num_key_value_heads": kv_heads}
     with model_folder(NARROW | heads | {"num_hidden_layers": 1}) as folder:
-        backend = triton_backend(config, torch.device("cpu"), torch.float16)
+        backend = TritonBackend(config, torch.device("cpu"), torch.float16)
         return ModelExecutor(folder, config, backend)
 
 
@@ -86,7 +86,7 @@ def first_decode(executor: ModelExecutor, batch: Sharers) -> Plan:
 def trace_step(batch: Sharers, kv_heads: int, cascade: bool) -> Step:
     executor = one_layer(batch, kv_heads, cascade)
     generator = torch.Generator().manual_seed(0)
-    (attention,) = executor.model.attentions
+    (attention,) = executor.model.layers
     attention.cache.k.normal_(generator=generator)
     attention.cache.v.normal_(generator=generator)
     with trace_launches(checks=False) as trace:

@@ -12,7 +12,7 @@ import torch
 
 from batchline_kernels.gpu.emulation import EMULATE_VARIABLE, EMULATED_ARCHS, emulated_arch
 from batchline_kernels.kernel_file import KernelFileError
-from batchline_kernels.verification.problem import Problem
+from batchline_kernels.verification.problems import Problem
 from batchline_kernels.verification.scenarios import SCENARIOS
 from harness.workloads import integer_from
 from kernel_check.stages import FileCheck, Runner

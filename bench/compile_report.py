@@ -26,11 +26,15 @@ from batchline_kernels.gpu.attention.launch import Launch
 from batchline_kernels.gpu.tiles import short_rows
 from batchline_kernels.options import HEAD_SIZES, KERNELS, ChunkOptions, Features, Tile, resolve
 from batchline_kernels.verification.caches import Cache
-from batchline_kernels.verification.cases import Case, CaseOptions, on_device, shape_only_case
-from batchline_kernels.verification.hot_loops import Loop
-from batchline_kernels.verification.machine_code import Evidence, read_evidence
+from batchline_kernels.verification.cases import (
+    Case,
+    CaseOptions,
+    make_parents,
+    on_device,
+    shape_only_case,
+)
+from batchline_kernels.verification.machine_code import Evidence, Loop, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiling_for
-from batchline_kernels.verification.trees import make_parents
 from evidence.loops import LoopReport, compile_vllm, report_loops
 from micro.fused import FUSED_CASES, FusedShape, triton_kernels
 from micro.problems import SharedCase, Sharers, shared_case

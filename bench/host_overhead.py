@@ -24,12 +24,11 @@ import torch
 import triton
 
 from batchline import SamplingParams
-from batchline.clock import VirtualClock
 from batchline.config import EngineConfig
-from batchline.engine import Engine, Executed
-from batchline.runtime.batch_builder import BatchBuilder
+from batchline.engine import Engine, Executed, VirtualClock
+from batchline.runtime.batch import BatchBuilder
 from batchline.runtime.executor import ModelExecutor
-from batchline.runtime.sampler import sample
+from batchline.runtime.sampling.sampler import sample
 from batchline.runtime.stream import Routing
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan, synthetic_span

@@ -9,7 +9,8 @@ import torch
 
 import batchline_kernels
 from batchline_kernels.gpu.interpreter import use_interpreter
-from batchline_kernels.verification.cases import KERNELS, make_case
+from batchline_kernels.options import KERNELS
+from batchline_kernels.verification.cases import make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from harness.findings import Finding, report
 

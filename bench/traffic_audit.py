@@ -22,17 +22,22 @@ import torch
 import batchline_kernels
 from baselines.vllm_triton import where_installed
 from batchline_kernels.gpu.tiles import choose_tile
-from batchline_kernels.verification.balance import H100_SMS, balance, bytes_moved
+from batchline_kernels.options import KERNELS
 from batchline_kernels.verification.cases import (
-    KERNELS,
     Case,
     CaseOptions,
     heavy_tailed_lengths,
     make_case,
+    make_parents,
 )
 from batchline_kernels.verification.tolerance import assert_matches
-from batchline_kernels.verification.tracer import Trace, trace_launches
-from batchline_kernels.verification.trees import make_parents
+from batchline_kernels.verification.tracer import (
+    H100_SMS,
+    Trace,
+    balance,
+    bytes_moved,
+    trace_launches,
+)
 from evidence.traffic import trace_through_first_head, trace_vllm
 from harness.findings import Finding, report
 

@@ -8,7 +8,7 @@ from triton.compiler import CompiledKernel
 from baselines.vllm_triton import vllm_call
 from batchline_kernels.options import Tile
 from batchline_kernels.verification.cases import Case
-from batchline_kernels.verification.hot_loops import HotLoop, Loop, hot_loops
+from batchline_kernels.verification.machine_code import HotLoop, Loop, hot_loops
 from batchline_kernels.verification.offline import compiling_for
 
 # A loop's cost is what each warp would issue, were a pass to cover this much with these warps.

@@ -17,9 +17,9 @@ from triton.runtime.jit import JITFunction
 
 from batchline import SamplingParams
 from batchline.config import EngineConfig
-from batchline.runtime.backends import triton_backend
+from batchline.runtime.backends.triton_backend import TritonBackend
+from batchline.runtime.device import Download
 from batchline.runtime.executor import ModelExecutor
-from batchline.runtime.transfers import Download
 from batchline.scheduling import Request, make_scheduler
 from batchline_kernels.verification.offline import compiled_forms
 from batchline_lab.simulation.executor import zero_tokens
@@ -120,9 +120,10 @@ def narrow_llama(layers: int, device: str, num_blocks: int = 4, **settings: Any)
     The host's work does not depend on the model's other widths, so they are tiny.
     """
     config = EngineConfig(num_blocks=num_blocks, random_weights=True, **settings)
-    backend = triton_backend(config, torch.device("meta"), torch.bfloat16)  # a GPU's tiles
+    backend = TritonBackend(config, torch.device("meta"), torch.bfloat16)  # a GPU's tiles
     with model_folder(NARROW | {"num_hidden_layers": layers}) as folder:
-        return ModelExecutor(folder, config, backend._replace(device=torch.device(device)))
+        backend.device = torch.device(device)
+        return ModelExecutor(folder, config, backend)
 
 
 def count_compilations(steps: int = 1000) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from batchline.runtime.kv_cache import read_memory
+from batchline.runtime.device import read_memory
 from gpu_stages.engine import time_engine, time_ranks
 from gpu_stages.engine_loads import VLLM, time_vllm
 from gpu_stages.kernel_tests import run_tests

@@ -20,8 +20,7 @@ from torch import Tensor
 from batchline import LLM, SamplingParams
 from batchline.engine import Submission
 from batchline.llm import RequestOutput
-from batchline.runtime.cuda_capture import CudaCapture
-from batchline.runtime.graphs import Forward
+from batchline.runtime.graphs.runner import CudaCapture, Forward
 from batchline.scheduling.plan import UNKNOWN, Plan
 from gpu_stages.engine_loads import random_prompt
 from harness.models import generate, model_folder
@@ -165,7 +164,7 @@ def generate_watched(
     llm: LLM, requests: Sequence[BenchRequest], graphs: bool
 ) -> tuple[list[RequestOutput], Usage]:
     """Generate, and count the paths that the steps took."""
-    from batchline.runtime import triton_attention
+    from batchline.runtime.backends import triton_backend
     from batchline_kernels.gpu.attention.cascade import prepare_cascade
 
     executor = llm.executor
@@ -179,7 +178,7 @@ def generate_watched(
         watcher.cascades += 1
         return prepare_cascade(*args, **keywords)  # type: ignore[arg-type]
 
-    with patch.object(triton_attention, "prepare_cascade", prepare):
+    with patch.object(triton_backend, "prepare_cascade", prepare):
         executor.warm_up()
         with patch.object(executor, "submit", watcher.submit):
             outputs = generate(llm, requests, logprobs=0)

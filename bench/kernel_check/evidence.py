@@ -10,16 +10,14 @@ from triton.compiler import CompiledKernel
 import batchline_kernels
 from batchline_kernels.gpu.interpreter_fixes import first_autotune_config
 from batchline_kernels.kernel_file import Declined
-from batchline_kernels.verification.balance import H100_SMS, balance, bytes_moved
 from batchline_kernels.verification.caches import Cache
 from batchline_kernels.verification.cases import Case, on_device
 from batchline_kernels.verification.emulator.counts import Counts
 from batchline_kernels.verification.emulator.driver import counted_launches
-from batchline_kernels.verification.hot_loops import hot_loops
-from batchline_kernels.verification.machine_code import read_evidence
+from batchline_kernels.verification.machine_code import hot_loops, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiled_forms, compiling_for
-from batchline_kernels.verification.problem import WRITE, Problem
-from batchline_kernels.verification.tracer import trace_launches
+from batchline_kernels.verification.problems import WRITE, Problem
+from batchline_kernels.verification.tracer import H100_SMS, balance, bytes_moved, trace_launches
 
 BATCH_SIZES = (1, 2, 3, 16, 17)
 

@@ -14,11 +14,8 @@ import torch
 from batchline_kernels.gpu.emulation import EMULATED_ARCHS
 from batchline_kernels.gpu.interpreter import FALSE_HINT
 from batchline_kernels.kernel_file import KernelFileError
-from batchline_kernels.verification.file_subject import Outcome
-from batchline_kernels.verification.problem import WRITE, Problem, Settings
-from batchline_kernels.verification.random_problems import QUANTISED
-from batchline_kernels.verification.shrinking import shrink
-from batchline_kernels.verification.survey import Attempt, Survey, Wrong
+from batchline_kernels.verification.problems import QUANTISED, WRITE, Problem, Settings, shrink
+from batchline_kernels.verification.survey import Attempt, Outcome, Survey, Wrong
 from kernel_check.worker import Worker
 
 SHRINK_SECONDS = 60

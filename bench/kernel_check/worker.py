@@ -14,8 +14,8 @@ from typing import Literal, TypeVar
 
 from batchline_kernels.gpu.emulation import EMULATED_ARCHS, use_emulator
 from batchline_kernels.kernel_file import Declined, KernelFile, KernelFileError
-from batchline_kernels.verification.file_subject import FileSubject, Outcome, describe_error
-from batchline_kernels.verification.problem import Problem
+from batchline_kernels.verification.problems import Problem
+from batchline_kernels.verification.survey import FileSubject, Outcome, describe_error
 
 Mode = str  # "cuda", "interpreter", "compile", or the architecture to emulate
 Report = Literal["count_traffic", "count_emulated", "report_compilation"]

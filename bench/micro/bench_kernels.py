@@ -9,10 +9,10 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from baselines.interface import Unavailable
 from baselines.registry import CPU_PEERS, GPU_PEERS
-from batchline.runtime.kv_cache import read_memory
+from batchline.runtime.device import read_memory
 from batchline_kernels.kernel_file import Declined, KernelFile
 from batchline_kernels.options import KERNELS
-from batchline_kernels.verification.problem import WRITE
+from batchline_kernels.verification.problems import WRITE
 from harness.timing import Call, Stopwatch, measure_ceilings, stream_source
 from micro.fused import KernelCall
 from micro.problems import usual_dtype

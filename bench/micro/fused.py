@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from batchline.model.operations import GroupedLinear, Operations
-from batchline.runtime.backends import MakeWriter
-from batchline.runtime.cache_writer import TwoPassWriter
-from batchline.runtime.kv_cache import LayerCache
+from batchline.runtime.kv_cache import CacheWriter, KvCache, TwoPassWriter
 from batchline_kernels import layer_reference, reference
 from batchline_kernels.layer_reference import Draws, Rotation
 from batchline_kernels.verification.caches import Cache, poisoned_cache, shuffled_blocks
@@ -52,7 +50,7 @@ class FusedShape(NamedTuple):
 
 class FusedKernels(NamedTuple):
     add_and_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    writer: MakeWriter  # of `rotate_and_store`
+    writer: Callable[[KvCache, int], CacheWriter]  # of `rotate_and_store`
     silu_and_multiply: Callable[[Tensor], Tensor]
     gumbel_max: Callable[[Tensor, Draws], Tensor]
     grouped_linear: Callable[[Tensor, Tensor | None], GroupedLinear]
@@ -69,7 +67,7 @@ def plain_kernels() -> FusedKernels:
 
 
 def triton_kernels() -> FusedKernels:
-    from batchline.model.triton_operations import TritonOperations
+    from batchline.runtime.backends.triton_backend import TritonOperations
     from batchline_kernels.gpu.layers.add_and_norm import add_and_norm
     from batchline_kernels.gpu.layers.gumbel_max import gumbel_max
     from batchline_kernels.gpu.layers.rotate_and_store import RotateAndStore
@@ -86,7 +84,7 @@ def triton_kernels() -> FusedKernels:
 
 
 def cpu_kernels() -> FusedKernels:
-    from batchline.model.cpu_operations import CpuOperations
+    from batchline.runtime.backends.cpu_backend import CpuOperations
     from batchline_kernels import cpu
 
     operations = CpuOperations()
@@ -143,7 +141,7 @@ def rotate_and_store_case(kernels: FusedKernels, shape: FusedShape, device: str)
         eps=EPS,
     )
     cache, slots = _empty_cache(shape, device)
-    run = partial(kernels.writer(LayerCache(*cache), shape.heads), qkv, rotation, slots.int())
+    run = partial(kernels.writer(KvCache(*cache), shape.heads), qkv, rotation, slots.int())
 
     def check() -> None:
         values = qkv[:, rotated:].clone()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from baselines.interface import sequences
-from batchline.runtime.cascade import CascadeLayout
-from batchline.runtime.transfers import upload
+from batchline.runtime.batch import CascadeLayout
+from batchline.runtime.device import upload
 from batchline.scheduling.shared_prefixes import SharedPrefix
 from batchline_kernels.cascade import Cascade, PagedKernels, cascade_decode
 from batchline_kernels.options import KERNELS

@@ -22,8 +22,8 @@ from batchline_kernels import reference
 from batchline_kernels.kernel_file import KernelFile
 from batchline_kernels.options import KERNELS
 from batchline_kernels.verification.cases import CaseOptions
-from batchline_kernels.verification.file_subject import FileSubject
-from batchline_kernels.verification.problem import Problem
+from batchline_kernels.verification.problems import Problem
+from batchline_kernels.verification.survey import FileSubject
 from batchline_lab.cli import config_dir
 from batchline_lab.results.store import Store
 from batchline_lab.sweep.settings import Settings, parse_settings

@@ -15,7 +15,7 @@ from baselines.interface import Baseline
 from baselines.registry import prepare_baseline
 from batchline_kernels import reference
 from batchline_kernels.verification.cases import Case, CaseOptions
-from batchline_kernels.verification.problem import WRITE
+from batchline_kernels.verification.problems import WRITE
 from micro.fused import (
     FUSED_CASES,
     FusedShape,

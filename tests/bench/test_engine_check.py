@@ -10,11 +10,10 @@ import torch
 
 from batchline import LLM
 from batchline.runtime import executor
-from batchline.runtime.batch import Batch
-from batchline.runtime.batch_builder import BatchBuilder
-from batchline.runtime.graph_shapes import GraphShapes
-from batchline.runtime.static_batch import StaticBatch
-from batchline.runtime.triton_attention import TritonAttention
+from batchline.runtime.backends.base import PagedLayer
+from batchline.runtime.batch import Batch, BatchBuilder
+from batchline.runtime.graphs.shapes import GraphShapes
+from batchline.runtime.graphs.static_batch import StaticBatch
 from gpu_stages import engine, engine_check
 from gpu_stages.engine import CASCADE_MODES, CHECKS, check_engine
 from gpu_stages.engine_check import Agreement, generate_watched, saved_model, workload
@@ -94,7 +93,7 @@ def the_sampler_passes_over_the_best_token():
 
 
 def attention_rounds_to_float16():
-    return wrapped(TritonAttention, "__call__", lambda real, *args: real(*args).half().float())
+    return wrapped(PagedLayer, "attention", lambda real, *args: real(*args).half().float())
 
 
 def no_graph_fits():

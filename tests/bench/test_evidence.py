@@ -13,9 +13,8 @@ import torch
 
 import batchline_kernels
 from baselines.vllm_triton import MODULE, where_installed
-from batchline_kernels.verification.balance import balance
 from batchline_kernels.verification.cases import make_case
-from batchline_kernels.verification.tracer import trace_launches
+from batchline_kernels.verification.tracer import balance, trace_launches
 from evidence.meta_device import Counts, counting
 from evidence.traffic import trace_through_first_head
 from gpu_suite import SOURCES

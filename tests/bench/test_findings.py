@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 import kernel_errors
 import validate_simulator
+from batchline_lab.simulation.validation.left_out import LeftOutError
+from batchline_lab.simulation.validation.replays import Comparison, Means
 from harness.findings import Finding, report
-from helpers.left_out import LeftOutError
-from helpers.rtx4090_replay import Comparison, Means
 from support.commands import run_main
 from support.sweeps import ROOT, table
 from validate_simulator import TraceCost

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baselines.registry import CPU_PEERS, prepare_baseline
-from batchline.runtime.kv_cache import LayerCache
+from batchline.runtime.kv_cache import KvCache
 from batchline_kernels import cpu
 from harness.timing import Ceilings
 from micro.fused import FUSED_CASES, FusedKernels, cpu_kernels, plain_kernels
@@ -191,7 +191,7 @@ def test_a_kernel_that_leaves_out_its_store_is_not_timed(kernel):
     plain = plain_kernels()
     lazy = plain._replace(
         add_and_norm=lambda residual, *rest: plain.add_and_norm(residual.clone(), *rest),
-        writer=lambda cache, heads: plain.writer(LayerCache(cache.k, cache.v.clone()), heads),
+        writer=lambda cache, heads: plain.writer(KvCache(cache.k, cache.v.clone()), heads),
     )
     with pytest.raises(AssertionError, match="differs from the reference"):
         checked(kernel, lazy)

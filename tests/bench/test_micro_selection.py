@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from batchline.checks import SettingError
-from batchline_lab.measure.records import MOST_BATCHES
+from batchline_lab.measure.records import MAX_BATCHES
 from micro.selection import model_shapes, read_point, typed_batches
 from support.kernel_files import EXAMPLE, PLAIN, save
 from support.sweeps import SIMULATED, sweep
@@ -31,7 +31,7 @@ def test_batches_are_those_of_evenly_spaced_steps(point):
     steps = np.load(point / "steps.npz")
     batches = np.load(point / "batches.npz")
     kept = np.unique(batches["step"])
-    assert MOST_BATCHES // 2 < len(kept) <= MOST_BATCHES
+    assert MAX_BATCHES // 2 < len(kept) <= MAX_BATCHES
     assert kept.tolist() == list(range(0, len(steps["running"]), 4))
     tokens = np.bincount(batches["step"], batches["q_len"])
     assert (tokens[kept] == steps["useful_tokens"][kept]).all()
