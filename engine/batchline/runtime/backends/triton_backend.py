@@ -25,7 +25,6 @@ from batchline_kernels.gpu.layers.grouped_matmul import grouped_matmul
 from batchline_kernels.gpu.layers.rotate_and_store import RotateAndStore
 from batchline_kernels.gpu.layers.silu_and_multiply import silu_and_multiply
 from batchline_kernels.gpu.tiles import ROW_TILE_ELEMENTS
-from batchline_kernels.options import ChunkOptions, DecodeOptions
 
 INTERPRETED_TILE_ELEMENTS = 2**16  # of the fused kernels: the interpreter's cost is per program
 
@@ -76,7 +75,7 @@ class TritonBackend(Backend):
             queries = q[: len(cascade.tail_lens)]
             calls.append((prepare_cascade(queries, cache.k, cache.v, cascade, **options), True))
         elif group := batch.decodes:
-            hinted = DecodeOptions(**layer.options, host_kv_lens=group.host_kv_lens)
+            hinted = options | {"host_kv_lens": group.host_kv_lens}
             calls.append((prepare_paged_decode(*layer.paged_arguments(q, group), hinted), True))
         if group := batch.prompts:
             offsets = group.cu_seqlens_q + group.rows.start
@@ -86,7 +85,7 @@ class TritonBackend(Backend):
             call = self.prepare_chunked_prefill(
                 *layer.paged_arguments(q, group),
                 group.cu_seqlens_q,
-                ChunkOptions(**layer.options, parents=group.parents),
+                options | {"parents": group.parents},
                 first_row=group.rows.start,
                 mixed=group is batch.mixed,
             )

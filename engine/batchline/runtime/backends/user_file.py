@@ -50,8 +50,9 @@ class FileBackend(Backend):
         return self._file.uses_triton
 
     def writer(self, cache: KvCache, heads: int) -> CacheWriter:
-        owner = super() if "write_kv" in self._file.functions else self._default
-        return owner.writer(cache, heads)
+        if "write_kv" in self._file.functions:
+            return super().writer(cache, heads)
+        return self._default.writer(cache, heads)
 
     def fuse(self, decoder: Decoder, layers: Sequence[PagedLayer]) -> Forward | None:
         return self._default.fuse(decoder, layers)
