@@ -1,6 +1,6 @@
 """Makes a simulator profile for your own GPU, from its data sheet or from the GPU suite's output.
 
-docs/own-card.md says how, and what error to expect.
+docs/own-gpu.md says how, and what error to expect.
 """
 
 import argparse

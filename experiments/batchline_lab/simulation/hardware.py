@@ -119,7 +119,7 @@ class EngineOverheads(ProfileFile):
 
 
 class Hardware(ProfileFile):
-    """A profile describes one GPU. docs/own-card.md gives the format."""
+    """A profile describes one GPU. docs/own-gpu.md gives the format."""
 
     name: str
     source: str  # whose kernels the coefficients describe
