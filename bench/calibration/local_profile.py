@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from batchline.clock import WallClock
 from batchline.config import EngineConfig
-from batchline.engine import Engine
+from batchline.engine import Engine, WallClock
+from batchline.runtime.device import read_memory
 from batchline.runtime.executor import ModelExecutor
-from batchline.runtime.kv_cache import read_memory
 from batchline.scheduling import make_scheduler
 from batchline.scheduling.plan import Plan, Span, synthetic_span
 from batchline_lab.results.provenance import processor_name
@@ -66,7 +65,7 @@ class Calibration:
         config = EngineConfig(max_num_seqs=32, num_blocks=1024, random_weights=random_weights)
         self.model = model
         self.executor = ModelExecutor(model, config)
-        for attention in self.executor.model.attentions:  # these steps read unwritten blocks
+        for attention in self.executor.model.layers:  # these steps read unwritten blocks
             attention.cache.k.normal_()
             attention.cache.v.normal_()
         self.executor.warm_up()

@@ -169,7 +169,7 @@ def generate_watched(
 
     executor = llm.executor
     if rule := executor.batches.cascade:  # these requests are too few for a cascade to pay
-        executor.batches.cascade = rule._replace(least_saved_keys=0)
+        executor.batches.cascade = rule._replace(min_saved_keys=0)
     watcher = _Watcher(llm)
     if graphs:
         executor.use_graphs(watcher.capture)

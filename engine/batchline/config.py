@@ -14,7 +14,7 @@ from batchline.checks import (
     require_number,
 )
 from batchline.scheduling.config import SchedulerConfig
-from batchline.scheduling.plan import Room
+from batchline.scheduling.plan import Lookahead
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 KV_DTYPES = ("auto", "fp8", "int8")
@@ -79,10 +79,10 @@ class EngineConfig(SchedulerConfig):
         self._check_speculation()
 
     @property
-    def guess_room(self) -> Room | None:
+    def max_lookahead(self) -> Lookahead | None:
         if self.speculation == "none":
             return None
-        return Room(tokens=self.draft_tokens * self.draft_branches, depth=self.draft_tokens)
+        return Lookahead(tokens=self.draft_tokens * self.draft_branches, depth=self.draft_tokens)
 
     @property
     def drafts_trees(self) -> bool:

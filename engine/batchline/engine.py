@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol
 
 from batchline.checks import SettingError
 from batchline.scheduling.plan import Plan, SpanResult
+from batchline.scheduling.policies import FinishedStep
 from batchline.scheduling.request import Request
 from batchline.scheduling.scheduler import Scheduler
-from batchline.scheduling.state import FinishedStep
 from batchline.speculation.trees import Drafter, DraftStats, verify
 
 NO_DRAFTS = DraftStats()
@@ -180,7 +180,7 @@ class Engine:
             executed = launched.submission.result()
         results = executed.results
         drafts = NO_DRAFTS
-        if launched.plan.room:
+        if launched.plan.lookahead:
             results, drafts = verify(launched.plan, results)
         ran = self.clock.now()
         planning_s = launched.planned - launched.start
@@ -211,5 +211,3 @@ class Engine:
         """Forget the uncommitted plans. Later steps overwrite their work on the device."""
         self.in_flight = None
         self.scheduler.cancel_plans()
-Step.guesses = Step.drafts  # MOVED
-Step.seated = Step.running  # MOVED

@@ -18,7 +18,7 @@ from batchline.runtime.executor import open_drafter
 from batchline.runtime.ranks.leader import open_executor
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling import Request, make_scheduler
-from batchline.scheduling.loading import policy_of
+from batchline.scheduling.hooks import policy_of
 from batchline.scheduling.request import FinishReason
 from batchline.spec.loading import built_in_config
 from batchline.text.generation_config import read_eos_ids

@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from batchline.checks import SettingError
-from batchline.runtime.ranks.torchrun import follow_unless_first
+from batchline.runtime.ranks.worker import follow_unless_first
 from batchline_lab.sweep.grid import GridRefused, MeasureGrid, current_grid_point
 from batchline_lab.sweep.launch import Launch, open_launch
 

@@ -6,7 +6,7 @@ import pytest
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
-from batchline.scheduling.draft import Draft
+from batchline.scheduling.scheduler import PendingPlan
 from support.tiny_models import prompt_oracle, random_prompts
 
 PLAIN = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -73,7 +73,7 @@ def test_a_preemption_in_or_after_the_prompt(
     scheduler = llm.engine.scheduler
     (request,) = scheduler.running
     assert len(request.prompt_logprobs) == scored
-    scheduler._evict(Draft(now=0, budget=0, ending=set()), request)
+    scheduler._preempt(PendingPlan(now=0, budget=0, ending=set()), request)
     while llm.has_unfinished_requests():
         outputs = llm.step()
     check(outputs[0], expected[0], 2)

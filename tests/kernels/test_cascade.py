@@ -6,7 +6,7 @@ import torch
 from batchline_kernels import reference
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
-from helpers.shared_prefix_cases import Sharers, shared_case
+from micro.problems import Sharers, shared_case
 from support.kernel_checks import DEVICE, assert_is_textbook, module_of
 
 GROUPS = [Sharers(3, 48, 5), Sharers(1, 0, 90), Sharers(9, 16, 1), Sharers(2, 32, 30)]

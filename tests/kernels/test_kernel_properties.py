@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline_kernels.options import KERNELS
-from batchline_kernels.verification.random_problems import any_problem
+from batchline_kernels.verification.problems import any_problem
 from batchline_kernels.verification.scenarios import check_problem
 from support.kernel_checks import QUANTISED, Backend
 

@@ -10,10 +10,9 @@ import batchline_kernels
 from batchline_kernels import cpu, reference
 from batchline_kernels.gpu.attention.chunked_prefill import prepare_chunked_prefill
 from batchline_kernels.options import Tile
-from batchline_kernels.verification.cases import make_case
+from batchline_kernels.verification.cases import SHAPES, make_case, make_parents
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
-from batchline_kernels.verification.trees import SHAPES, make_parents
 from support.kernel_checks import DEVICE, assert_is_textbook, case_for, module_of, verify
 from support.textbook_attention import keys_of
 

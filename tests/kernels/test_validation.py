@@ -5,7 +5,7 @@ import torch
 
 import batchline_kernels
 from batchline_kernels import reference
-from batchline_kernels.verification.cases import KERNELS
+from batchline_kernels.options import KERNELS
 from support.kernel_checks import case_for, every_backend, module_of, triton_and_cpu
 
 NAMES = ("q", "k_cache", "v_cache", "block_table", "kv_lens", "cu_seqlens_q")

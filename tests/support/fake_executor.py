@@ -3,8 +3,7 @@
 from itertools import count
 
 from batchline import SamplingParams
-from batchline.clock import VirtualClock
-from batchline.engine import Engine
+from batchline.engine import Engine, VirtualClock
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.config import SchedulerConfig
 from batchline.verification.fake_executor import FakeExecutor, expected_output, next_token

@@ -9,7 +9,8 @@ import torch
 
 from batchline_kernels import reference
 from batchline_kernels.gpu.emulation import emulated_arch
-from batchline_kernels.verification.cases import KERNELS, make_case
+from batchline_kernels.options import KERNELS
+from batchline_kernels.verification.cases import make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
 from support.textbook_attention import textbook_attention

@@ -14,11 +14,10 @@ import batchline_kernels
 from batchline import SamplingParams
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan, synthetic_span
-from batchline_kernels.options import Tile
-from batchline_kernels.verification.cases import KERNELS, shape_only_case
+from batchline_kernels.options import KERNELS, Tile
+from batchline_kernels.verification.cases import shape_only_case
 from batchline_kernels.verification.offline import compiled_forms, compiling_for
-from helpers.host_counter import Counts, MetaDevice
-from helpers.host_steps import narrow_llama
+from evidence.meta_device import Counts, MetaDevice, narrow_llama
 
 AWKWARD_SHAPES = [
     {"heads": 32, "block_size": 1, "dim": 64},

@@ -9,7 +9,7 @@ from torch import Tensor
 from batchline.model.loader import Loader
 from batchline.spec.layers import ClampedGate, ExpertMlpSpec
 from batchline.spec.model import ModelSpec, Share
-from batchline_kernels.expert_reference import group_by_expert
+from batchline_kernels.layer_reference import group_by_expert
 
 
 class ExpertMlp:

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchline_kernels import layer_reference
-from batchline_kernels.expert_reference import Groups, each_expert_in_turn
-from batchline_kernels.layer_reference import Rotation
+from batchline_kernels.layer_reference import Groups, Rotation, each_expert_in_turn
 
 Linear = Callable[[Tensor], Tensor]
 GroupedLinear = Callable[[Tensor, Groups], Tensor]

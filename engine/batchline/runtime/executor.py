@@ -61,7 +61,7 @@ class SubmittedStep(NamedTuple):
 
 
 def _take_result(span: Span, rows: Iterator[SpanResult]) -> SpanResult:
-    if not span.guesses:
+    if not span.drafts:
         return SpanResult() if span.sample_at is None else next(rows)
     own = list(islice(rows, len(span.sampled)))
     return SpanResult(
@@ -200,7 +200,7 @@ class ModelExecutor:
         try:
             self._run_on_zeros(list(warm_up.kernel_plans()))
             if rule:  # so that small steps reach its kernels and graphs
-                self.batches.cascade = rule._replace(least_saved_keys=0)
+                self.batches.cascade = rule._replace(min_saved_keys=0)
                 self._run_on_zeros(list(warm_up.cascade_plans(self.config.slots)))
             self.graphs = graphs
             if graphs:

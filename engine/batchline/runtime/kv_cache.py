@@ -98,5 +98,3 @@ def count_blocks(
     if config.num_blocks or config.prefix_caching:
         return blocks
     return min(blocks, config.slots * -(-context // config.block_size))
-LayerCache = KvCache  # MOVED
-from batchline.runtime.device import read_memory as read_memory  # MOVED

@@ -59,4 +59,3 @@ def _kernel_options(layer: SelfAttention) -> Options:
     if layer.sinks is not None:
         options["sinks"] = layer.sinks.float()
     return options
-PagedModel.attentions = property(lambda self: self.layers)  # MOVED

@@ -97,14 +97,14 @@ def _sorted_stream(spans: Sequence[Span], routing: Routing, scoring: bool) -> St
 
 
 def _branches(span: Span) -> bool:
-    return span.guesses is not None and span.positions[-1] != span.end - 1
+    return span.drafts is not None and span.positions[-1] != span.end - 1
 
 
 def _parents(spans: Sequence[Span]) -> Integers:
     """Return each token's parent within its span. Tokens that are not drafts form a chain."""
     parents: list[int] = []
     for span in spans:
-        of_drafts = span.guesses.parents if span.guesses else ()
+        of_drafts = span.drafts.parents if span.drafts else ()
         parents += range(-1, len(span.tokens) - len(of_drafts) - 1)
         parents += of_drafts
     return integers(parents)

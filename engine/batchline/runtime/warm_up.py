@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from batchline.runtime.graphs.shapes import GraphShape, GraphShapes
 from batchline.sampling_params import SamplingParams
-from batchline.scheduling.plan import Guesses, Plan, synthetic_span
-from batchline.scheduling.shared_prefixes import LEAST_SHARED_KEYS
+from batchline.scheduling.plan import DraftTokens, Plan, synthetic_span
+from batchline.scheduling.shared_prefixes import MIN_SHARED_KEYS
 
 # A kernel is compiled one way if its keys can be split, and another if they cannot. That depends
 # on the table's width, and for a chunk on whether it fills a tile. These are past both thresholds.
@@ -68,7 +68,7 @@ class WarmUp(NamedTuple):
                 yield self._plan([SpanSize(cached, 1)] * shape.tokens)
 
     def _short_prefix(self) -> int:
-        return -(-LEAST_SHARED_KEYS // self.block_size) * self.block_size
+        return -(-MIN_SHARED_KEYS // self.block_size) * self.block_size
 
     def _sharing_spans(self, shape: GraphShape, max_seqs: int) -> list[SpanSize]:
         """Fill the graph with decodes on one prefix. They share it, since it is all block 0."""
@@ -118,6 +118,6 @@ def _with_a_fork(plan: Plan) -> Plan:
     forked = span._replace(
         positions=(*span.positions[:-1], span.positions[-2]),
         sample_at=root,
-        guesses=Guesses(parents=(root, root), in_place=1),
+        drafts=DraftTokens(parents=(root, root), in_place=1),
     )
     return Plan((*others, forked))

@@ -44,7 +44,7 @@ class SchedulerConfig:
         require_number("batch_timeout_ms", self.batch_timeout_ms, 0)
 
     @property
-    def guess_room(self) -> Lookahead | None:
+    def max_lookahead(self) -> Lookahead | None:
         """Return the most lookahead slots that a request may get in a step, if it speculates."""
         return None
 

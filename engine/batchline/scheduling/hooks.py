@@ -37,7 +37,7 @@ def policy_of(config: SchedulerConfig) -> type[Policy]:
             f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as "
             f"module.Class or file.py:Class; got {config.policy!r}"
         )
-    if policy.whole_batches and config.guess_room:
+    if policy.whole_batches and config.max_lookahead:
         raise SettingError(
             f"speculation does not work with policy={config.policy}, whose rows move in lockstep"
         )

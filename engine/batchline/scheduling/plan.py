@@ -32,7 +32,7 @@ class Span(NamedTuple):
     useful: int
     recomputed: int  # after a preemption
     targets: tuple[int, ...] = ()  # prompt tokens to score: target i follows token i
-    guesses: DraftTokens | None = None
+    drafts: DraftTokens | None = None
 
     @property
     def end(self) -> int:
@@ -43,7 +43,7 @@ class Span(NamedTuple):
         """Return the indices of the tokens whose successors are wanted."""
         if self.sample_at is None:
             return range(0)
-        return range(self.sample_at, len(self.tokens) if self.guesses else self.sample_at + 1)
+        return range(self.sample_at, len(self.tokens) if self.drafts else self.sample_at + 1)
 
 
 class Load(NamedTuple):
@@ -68,7 +68,7 @@ class Lookahead(NamedTuple):
 class Plan(NamedTuple):
     spans: tuple[Span, ...]
     load: Load = Load()
-    room: Mapping[int, Lookahead] | None = None  # by request id
+    lookahead: Mapping[int, Lookahead] | None = None  # by request id
 
 
 class SpanResult(NamedTuple):
@@ -101,5 +101,3 @@ def synthetic_span(start: int, length: int, blocks: tuple[int, ...] = (), number
         useful=length,
         recomputed=0,
     )
-Guesses = DraftTokens  # MOVED
-Room = Lookahead  # MOVED

@@ -42,7 +42,7 @@ class Request:
     # What the scheduler has set aside for it.
     num_scheduled: int = 0  # those computed, and those in plans that are not yet committed
     priority: float = 0.0  # when it last joined the queue
-    longest: int = 0  # the length at which it must end
+    max_length: int = 0  # the length at which it must end
     blocks: tuple[int, ...] = ()
     num_slots: int = 0  # the tokens that `blocks` reach
     block_hashes: list[bytes] = field(default_factory=list)
@@ -101,7 +101,7 @@ class Request:
         start = self.num_scheduled
         if start >= self.num_slots or start < self.max_computed:
             return None
-        if self.num_tokens <= start < self.longest - 1:  # a step in flight samples it
+        if self.num_tokens <= start < self.max_length - 1:  # a step in flight samples it
             token = UNKNOWN
         elif start == self.num_tokens - 1 and self.output:
             token = self.output[-1]
@@ -184,7 +184,7 @@ class LengthLimits:
         wanted = {"paged": tokens, "reserve": tokens + tokens_left, "reserve_max": self.context}
         return min(wanted[self.kv_admission], self.context, self.capacity)
 
-    def longest(self, request: Request) -> int:
+    def max_length(self, request: Request) -> int:
         """Return the length at which a request must end. Its last token needs no KV slot."""
         return min(len(request.prompt) + request.params.max_tokens, self.context, self.capacity + 1)
 

@@ -45,31 +45,31 @@ class PendingPlan:
 
 class Scheduler:
     def __init__(
-        self, config: SchedulerConfig, hooks: Hooks, memory: KvCacheManager, max_model_len: int
+        self, config: SchedulerConfig, hooks: Hooks, kv_cache: KvCacheManager, max_model_len: int
     ) -> None:
         self.config = config
         self.hooks = hooks
-        self.memory = memory
+        self.kv_cache = kv_cache
         self.limits = LengthLimits(
             context=max_model_len,
-            capacity=memory.capacity(max_model_len),
+            capacity=kv_cache.capacity(max_model_len),
             kv_admission=config.kv_admission,
         )
-        self._max_lookahead = config.guess_room
+        self._max_lookahead = config.max_lookahead
         self.waiting = WaitingQueue()
         self.running: dict[Request, None] = {}  # an ordered set, oldest first
         self._uncommitted: deque[PendingPlan] = deque()
 
     @property
     def pool(self) -> BlockPool:
-        return self.memory.pool
+        return self.kv_cache.pool
 
     def add(self, request: Request) -> None:
         request.error = self.limits.rejection(request.num_tokens)
         if request.error:
             request.finish_reason = "rejected"
         else:
-            request.longest = self.limits.longest(request)
+            request.max_length = self.limits.max_length(request)
             self.waiting.push(request, self.hooks.priority(request))
 
     def abort(self, request: Request) -> None:
@@ -118,7 +118,7 @@ class Scheduler:
     def _ending(self) -> Set[Request]:
         """Return the requests whose last token the step in flight samples."""
         in_flight = self._uncommitted[-1].requests.values() if self._uncommitted else ()
-        near_end = [each for each in in_flight if each.num_scheduled + 1 >= each.longest]
+        near_end = [each for each in in_flight if each.num_scheduled + 1 >= each.max_length]
         return {request for request in near_end if not self._unscheduled(request)}
 
     def _fill(self, pending: PendingPlan, more_arrivals: bool) -> None:
@@ -155,7 +155,7 @@ class Scheduler:
         if pending.budget and (decode := request.schedule_decode()):
             pending.add(request, decode)
             return
-        max_tokens = self.memory.max_step_tokens(request)
+        max_tokens = self.kv_cache.max_step_tokens(request)
         count = min(self._unscheduled(request), pending.budget, max_tokens)
         if count and self._grow(pending, request, request.num_scheduled + count):
             pending.add(request, request.schedule(count))
@@ -164,7 +164,7 @@ class Scheduler:
         if request.num_scheduled < request.num_tokens:
             return request.num_tokens - request.num_scheduled
         # An uncommitted plan samples its next token. That can be scheduled, unless it is the last.
-        return 1 if request.num_scheduled + 1 < request.longest else 0
+        return 1 if request.num_scheduled + 1 < request.max_length else 0
 
     def _admit(self, pending: PendingPlan, more_arrivals: bool) -> None:
         while pending.budget and not pending.preemptions and len(self.running) < self.config.slots:
@@ -203,11 +203,11 @@ class Scheduler:
         ]
         given = {}
         for served, request in enumerate(decoding):
-            depth = min(limit.depth, request.longest - request.num_tokens - 1)
+            depth = min(limit.depth, request.max_length - request.num_tokens - 1)
             even_share = -(-pending.budget // (len(decoding) - served))
             wanted = min(even_share, limit.tokens * depth // limit.depth)
             while request.num_slots < request.num_tokens + wanted:
-                if not self.memory.add_block(request):
+                if not self.kv_cache.add_block(request):
                     break
             if tokens := min(wanted, request.num_slots - request.num_tokens):
                 given[request.id] = Lookahead(tokens=tokens, depth=min(depth, tokens))
@@ -216,7 +216,7 @@ class Scheduler:
         return given
 
     def _load(self, pending: PendingPlan) -> Load:
-        usage = self.memory.usage(self.running)
+        usage = self.kv_cache.usage(self.running)
         ended_by_then = sum(request.id not in pending.spans for request in pending.ending)
         return Load(
             running=len(self.running) - ended_by_then,
@@ -231,7 +231,7 @@ class Scheduler:
 
     def _allocate(self, pending: PendingPlan, request: Request, tokens: int) -> bool:
         """Give a request its first blocks and start it, or return False if too few are free."""
-        if not self.memory.allocate(request, tokens):
+        if not self.kv_cache.allocate(request, tokens):
             return False
         request.num_scheduled = request.num_computed
         request.cached_tokens = request.num_computed
@@ -244,10 +244,10 @@ class Scheduler:
     def _grow(self, pending: PendingPlan, request: Request, tokens: int) -> bool:
         """Give a request slots for `tokens`, preempting others. Return False if it cannot run."""
         while tokens > request.num_slots:
-            if self.memory.add_block(request):
+            if self.kv_cache.add_block(request):
                 continue
             victim = self._victim()
-            can_wait = pending.ending or self.memory.frees_at_commit(request)
+            can_wait = pending.ending or self.kv_cache.frees_at_commit(request)
             if can_wait and not victim.finish_reason:
                 return False  # the next commit frees blocks, and a step's wait beats recomputing
             self._preempt(pending, victim)
@@ -278,7 +278,7 @@ class Scheduler:
     def _free(self, request: Request) -> None:
         self._withdraw(request)
         del self.running[request]
-        self.memory.free(request)
+        self.kv_cache.free(request)
 
     def _withdraw(self, request: Request) -> None:
         """Take a request's spans back from every plan that is not yet committed."""
@@ -297,9 +297,9 @@ class Scheduler:
                 self._record(request, span, result)
                 if result.tokens:
                     advanced.append(request)
-                if plan.room:
+                if plan.lookahead:
                     reserved = self.limits.reservation(request.num_tokens, request.tokens_left)
-                    self.memory.trim(request, reserved)
+                    self.kv_cache.trim(request, reserved)
         self._uncommitted.popleft()
         return self._release(advanced, now)
 
@@ -309,7 +309,7 @@ class Scheduler:
             request.num_tokens += 1
             if request.stops_at is not None and request.stops_at(token):
                 request.finish_reason = "stop"
-            elif request.num_tokens >= request.longest:
+            elif request.num_tokens >= request.max_length:
                 self.limits.finish_at_limit(request)
             if request.finish_reason:
                 break
@@ -324,13 +324,13 @@ class Scheduler:
         computed_before = request.num_computed
         end = span.start + len(span.tokens)
         request.num_computed = end if end < request.num_tokens else request.num_tokens - 1
-        if span.guesses:  # a stop may have cut the accepted tokens short
+        if span.drafts:  # a stop may have cut the accepted tokens short
             assert span.sample_at is not None
             in_place = span.start + span.sample_at + len(result.tokens) - result.misplaced
             request.num_computed = min(request.num_computed, in_place)
         request.misplaced = result.misplaced
-        if self.memory.follows_commits:
-            self.memory.commit(request, computed_before)
+        if self.kv_cache.follows_commits:
+            self.kv_cache.commit(request, computed_before)
 
         expected = 0 if span.sample_at is None else 1  # what a later plan has counted on
         if request.finish_reason or len(result.tokens) != expected:
@@ -357,14 +357,14 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forget every request and block, whatever state an interruption left them in."""
-        self.memory.reset()
+        self.kv_cache.reset()
         self.waiting = WaitingQueue()
         self.running = {}
         self._uncommitted.clear()
 
     def resume(self, request: Request) -> None:
         """Queue a request again after a reset, without asking the policy, which may have failed."""
-        request.longest = self.limits.longest(request)
+        request.max_length = self.limits.max_length(request)
         self.waiting.push(request, request.priority)
 
     # What a policy sees
@@ -372,7 +372,7 @@ class Scheduler:
     def _state(self, now: float) -> State:
         return State(
             now=now,
-            free_blocks=self.memory.free_blocks,
+            free_blocks=self.kv_cache.free_blocks,
             running=tuple(map(self._view, self.running)),
             waiting=LazySequence(lambda: map(self._view, self.waiting), len(self.waiting)),
         )
@@ -383,5 +383,4 @@ class Scheduler:
     def _cached_tokens(self, request: Request) -> int:
         if request in self.running or not self.config.prefix_caching:
             return request.cached_tokens
-        return self.memory.cached_tokens(request)
-Scheduler._evict = Scheduler._preempt  # MOVED
+        return self.kv_cache.cached_tokens(request)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 Blocks = tuple[int, ...]
 
-LEAST_SHARED_KEYS = 128  # fewer would not pay for a member's second pass and its merge
+MIN_SHARED_KEYS = 128  # fewer would not pay for a member's second pass and its merge
 # Over all of a step's groups, in one layer. Less would not pay for a cascade's added launches.
-LEAST_SAVED_KEYS_ON_CPU = 4096
-LEAST_SAVED_BYTES_ON_GPU = 2**26  # 20 us of an H100's bandwidth
+MIN_SAVED_KEYS_ON_CPU = 4096
+MIN_SAVED_BYTES_ON_GPU = 2**26  # 20 us of an H100's bandwidth
 MAX_FORKS = 16  # on the way to a group, which bounds the search
 
 
@@ -32,7 +32,7 @@ class SharedPrefix(NamedTuple):
 class CascadeRule(NamedTuple):
     block_size: int
     window: int | None  # of the layers that attend to prefixes together
-    least_saved_keys: int
+    min_saved_keys: int
     layer_groups: int = 1  # whose tables are interleaved. The first has the widest window
 
 
@@ -44,9 +44,9 @@ def cascade_rule(
     layer_groups: int = 1,
 ) -> CascadeRule:
     """Return when a cascade pays. `bytes_per_key` counts K and V, of one layer on one device."""
-    min_keys = LEAST_SAVED_BYTES_ON_GPU // bytes_per_key if on_gpu else LEAST_SAVED_KEYS_ON_CPU
+    min_keys = MIN_SAVED_BYTES_ON_GPU // bytes_per_key if on_gpu else MIN_SAVED_KEYS_ON_CPU
     return CascadeRule(
-        block_size, widest_window(windows), least_saved_keys=min_keys, layer_groups=layer_groups
+        block_size, widest_window(windows), min_saved_keys=min_keys, layer_groups=layer_groups
     )
 
 
@@ -63,18 +63,18 @@ def shared_prefixes(
     `cached` counts each sequence's keys before this step's. A sequence that has outgrown the window
     sees a part of the prefix of its own, and joins no group.
     """
-    block_size, window, least_saved_keys, groups = rule
+    block_size, window, min_saved_keys, groups = rule
     candidates = [
         index
         for index, keys in enumerate(cached)
-        if keys >= LEAST_SHARED_KEYS and (window is None or keys < window)
+        if keys >= MIN_SHARED_KEYS and (window is None or keys < window)
     ]
     full_blocks = {
         index: blocks[index][: cached[index] // block_size * groups : groups]
         for index in candidates
     }
     found = _Search(full_blocks, block_size).below_fork(candidates, depth=0, forks=0)
-    return found if _saved(found) >= least_saved_keys else []
+    return found if _saved(found) >= min_saved_keys else []
 
 
 class _Search(NamedTuple):
@@ -97,7 +97,7 @@ class _Search(NamedTuple):
         depth = _common_length([self.blocks[index] for index in members])
         together = SharedPrefix(members, keys=depth * self.block_size)
         apart = self.below_fork(members, depth, forks) if forks < MAX_FORKS else []
-        if together.keys >= LEAST_SHARED_KEYS and together.saved_keys >= _saved(apart):
+        if together.keys >= MIN_SHARED_KEYS and together.saved_keys >= _saved(apart):
             return [together]
         return apart
 

@@ -27,9 +27,9 @@ class Padding:
 
 class WholeBatchScheduler(Scheduler):
     def __init__(
-        self, config: SchedulerConfig, hooks: Hooks, memory: KvCacheManager, max_model_len: int
+        self, config: SchedulerConfig, hooks: Hooks, kv_cache: KvCacheManager, max_model_len: int
     ) -> None:
-        super().__init__(config, hooks, memory, max_model_len)
+        super().__init__(config, hooks, kv_cache, max_model_len)
         self._held: dict[Request, None] = {}  # finished, and returned when the batch drains
         self._padding: dict[Request, Padding] = {}
         self._finished_rows: list[Request] = []  # that decode filler in the step being planned
@@ -113,7 +113,7 @@ class WholeBatchScheduler(Scheduler):
                 wanted = [self.limits.reservation(tokens, tokens_left)] * (len(batch) + 1)
             else:
                 wanted = [*sizes, self.limits.reservation(request.num_tokens, request.tokens_left)]
-            if not self.memory.can_allocate(wanted):
+            if not self.kv_cache.can_allocate(wanted):
                 break
             self.waiting.remove(request)
             batch.append(request)

@@ -1,6 +1,6 @@
 """The KV cache manager for models in which some layers see only a window of the keys.
 
-spec/cache_layout.py deals the layers into groups. A block of the pool holds one group's share of
+spec/memory.py deals the layers into groups. A block of the pool holds one group's share of
 `block_size` tokens, so the pool has `groups` times `num_blocks` of them. `Request.blocks` has the
 groups' tables interleaved. An entry behind its group's window is stale, and no kernel uses it.
 """

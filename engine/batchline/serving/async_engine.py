@@ -13,7 +13,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from batchline.llm import LLM, RequestOutput
-from batchline.runtime.drafts import warm_up
+from batchline.runtime.executor import warm_up
 from batchline.scheduling.scheduler import Scheduler
 from batchline.serving.inputs import EngineInput
 from batchline.serving.protocol import ApiError
@@ -29,7 +29,7 @@ class Metrics:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.registry = CollectorRegistry()
-        memory = scheduler.memory
+        memory = scheduler.kv_cache
         self._gauge("requests_waiting", "Requests in the queue", lambda: len(scheduler.waiting))
         self._gauge("requests_running", "Requests that hold a slot", lambda: len(scheduler.running))
         self._gauge(

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 
 from batchline.checks import SettingError, require_integer, require_number
 from batchline.config import EngineConfig
-from batchline.runtime.ranks.job import RankError
-from batchline.runtime.ranks.torchrun import follow_unless_first
+from batchline.runtime.ranks import RankError
+from batchline.runtime.ranks.worker import follow_unless_first
 from batchline.spec.files import ModelFiles
 from batchline.text.generation_config import read_sampling_defaults
 

@@ -124,4 +124,3 @@ class ExpertMlpSpec:
 class LayerSpec:
     attention: AttentionSpec
     mlp: DenseMlpSpec | ExpertMlpSpec
-AttentionSpec.kv_bytes_per_token = lambda self, size: self.cache.bytes_per_token(size)  # MOVED

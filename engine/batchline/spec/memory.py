@@ -46,7 +46,11 @@ def largest_step(config: EngineConfig, context: int, num_blocks: int) -> StepSiz
     requests = min(config.slots, num_blocks)
     tokens = min(requests * context, num_blocks * config.block_size)
     tokens = min(tokens, config.chunk_size or tokens)
-    rows = min(tokens, requests * (1 + config.guess_room.tokens)) if config.guess_room else requests
+    rows = (
+        min(tokens, requests * (1 + config.max_lookahead.tokens))
+        if config.max_lookahead
+        else requests
+    )
     return StepSize(tokens=tokens, sampling_rows=rows)
 
 

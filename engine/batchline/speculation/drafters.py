@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 from batchline.checks import SettingError
 from batchline.engine import Executor
-from batchline.scheduling.plan import Plan, Room, Span, SpanResult
+from batchline.scheduling.plan import Lookahead, Plan, Span, SpanResult
 from batchline.scheduling.request import Request
 from batchline.spec.files import ModelFiles
 from batchline.spec.model import ModelSpec
@@ -28,14 +28,14 @@ class NgramDrafter:
         self._texts: dict[Request, str] = {}
 
     def extend(self, plan: Plan, requests: Mapping[int, Request]) -> Plan:
-        if not plan.room:
+        if not plan.lookahead:
             return plan
-        self._texts = {requests[each]: self._text_of(requests[each]) for each in plan.room}
+        self._texts = {requests[each]: self._text_of(requests[each]) for each in plan.lookahead}
         spans = list(plan.spans)
         for index, span in enumerate(spans):
-            if room := plan.room.get(span.request_id):
-                branches = self._lookup(requests[span.request_id], room.depth)
-                spans[index] = with_draft_tokens(span, branches, room)
+            if lookahead := plan.lookahead.get(span.request_id):
+                branches = self._lookup(requests[span.request_id], lookahead.depth)
+                spans[index] = with_draft_tokens(span, branches, lookahead)
         return plan._replace(spans=tuple(spans))
 
     def _text_of(self, request: Request) -> str:
@@ -69,11 +69,11 @@ def _after_matches(text: str) -> Iterator[int]:
 class DraftTree:
     """One request's draft branches, which part at the first token and then each take a sample."""
 
-    def __init__(self, span: Span, room: Room, first: SpanResult) -> None:
+    def __init__(self, span: Span, lookahead: Lookahead, first: SpanResult) -> None:
         self.span = _with_logprobs(span, None)
-        self.room = room
+        self.lookahead = lookahead
         choices = list(first.logprobs[0]) if first.logprobs else first.tokens  # its sample leads
-        self.branches = [[token] for token in choices[: room.tokens // room.depth]]
+        self.branches = [[token] for token in choices[: lookahead.tokens // lookahead.depth]]
 
     @property
     def length(self) -> int:
@@ -84,7 +84,7 @@ class DraftTree:
         if len(self.branches) == 1:
             return self._alone(self.branches[0][-1], at=self.span.end + self.length - 1)
         root = self._alone(self.span.tokens[-1], at=self.span.end - 1)
-        return with_draft_tokens(root, self.branches, self.room)
+        return with_draft_tokens(root, self.branches, self.lookahead)
 
     def add(self, result: SpanResult) -> None:
         length = self.length
@@ -110,14 +110,14 @@ class ModelDrafter:
         self._alternatives = branches if branches > 1 else None
 
     def extend(self, plan: Plan, requests: Mapping[int, Request]) -> Plan:
-        lookahead = plan.room or {}
+        lookahead = plan.lookahead or {}
         spans = [self._for_first_pass(span, span.request_id in lookahead) for span in plan.spans]
         trees = {
             span.request_id: DraftTree(span, lookahead[span.request_id], result)
             for span, result in zip(spans, self._run(spans), strict=True)
             if span.request_id in lookahead
         }
-        while growing := [tree for tree in trees.values() if tree.length < tree.room.depth]:
+        while growing := [tree for tree in trees.values() if tree.length < tree.lookahead.depth]:
             results = self._run([tree.next_span() for tree in growing])
             for tree, result in zip(growing, results, strict=True):
                 tree.add(result)
@@ -136,11 +136,11 @@ class ModelDrafter:
         return self.executor.submit(Plan(tuple(spans))).result().results
 
     def _with_tree(self, span: Span, tree: DraftTree) -> Span:
-        extended = with_draft_tokens(span, tree.branches, tree.room)
-        if not (self._has_cache and extended.guesses):
+        extended = with_draft_tokens(span, tree.branches, tree.lookahead)
+        if not (self._has_cache and extended.drafts):
             return extended
         # Our cache lacks the last draft token's key, so if accepted it is computed again.
-        return extended._replace(guesses=extended.guesses._replace(in_place=tree.length - 1))
+        return extended._replace(drafts=extended.drafts._replace(in_place=tree.length - 1))
 
 
 def _with_logprobs(span: Span, alternatives: int | None) -> Span:

@@ -7,7 +7,7 @@ token is accepted if it is that sample, so drafts change how many tokens a step 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from batchline.scheduling.plan import Guesses, Plan, Room, Span, SpanResult
+from batchline.scheduling.plan import DraftTokens, Lookahead, Plan, Span, SpanResult
 from batchline.scheduling.request import Request
 
 Branch = Sequence[int]
@@ -27,7 +27,7 @@ class DraftStats(NamedTuple):
     misplaced: int = 0  # accepted off the first branch, so their keys are computed again
 
 
-def with_draft_tokens(span: Span, branches: Sequence[Branch], room: Room) -> Span:
+def with_draft_tokens(span: Span, branches: Sequence[Branch], lookahead: Lookahead) -> Span:
     """Append the branches to the span as a tree, in which they share their common beginnings."""
     root = len(span.tokens) - 1
     tokens = list(span.tokens)
@@ -36,9 +36,9 @@ def with_draft_tokens(span: Span, branches: Sequence[Branch], room: Room) -> Spa
     child_of: dict[tuple[int, int], int] = {}  # by parent and token
     for branch in branches:
         node = root
-        for token in branch[: room.depth]:
+        for token in branch[: lookahead.depth]:
             if (node, token) not in child_of:
-                if len(parents) == room.tokens:
+                if len(parents) == lookahead.tokens:
                     break
                 child_of[node, token] = len(tokens)
                 tokens.append(token)
@@ -47,8 +47,10 @@ def with_draft_tokens(span: Span, branches: Sequence[Branch], room: Room) -> Spa
             node = child_of[node, token]
     if not parents:
         return span
-    guesses = Guesses(tuple(parents), in_place=min(len(branches[0]), room.depth, room.tokens))
-    return span._replace(tokens=tuple(tokens), positions=positions, guesses=guesses)
+    guesses = DraftTokens(
+        tuple(parents), in_place=min(len(branches[0]), lookahead.depth, lookahead.tokens)
+    )
+    return span._replace(tokens=tuple(tokens), positions=positions, drafts=guesses)
 
 
 def verify(plan: Plan, results: Sequence[SpanResult]) -> tuple[list[SpanResult], DraftStats]:
@@ -56,14 +58,14 @@ def verify(plan: Plan, results: Sequence[SpanResult]) -> tuple[list[SpanResult],
     verified = list(results)
     all_stats = [DraftStats()]
     for index, span in enumerate(plan.spans):
-        if span.guesses:
-            verified[index], stats = _accept_longest_path(span, span.guesses, results[index])
+        if span.drafts:
+            verified[index], stats = _accept_longest_path(span, span.drafts, results[index])
             all_stats.append(stats)
     return verified, DraftStats(*map(sum, zip(*all_stats, strict=True)))
 
 
 def _accept_longest_path(
-    span: Span, guesses: Guesses, result: SpanResult
+    span: Span, guesses: DraftTokens, result: SpanResult
 ) -> tuple[SpanResult, DraftStats]:
     root = span.sampled.start
     child_of = {
@@ -87,4 +89,3 @@ def _accept_longest_path(
         misplaced=misplaced,
     )
     return verified, stats
-DraftStats.refusals = DraftStats.rejections  # MOVED

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from batchline.clock import Clock
-from batchline.engine import Executed
+from batchline.engine import Clock, Executed
 from batchline.scheduling.plan import UNKNOWN, Plan, Span, SpanResult
 
 Context = tuple[int, ...]
@@ -77,7 +76,7 @@ class FakeExecutor:
         own = span.useful + span.recomputed
         # By the index of their last token. The cached tokens end at -1.
         contexts = {-1: self.read_context(span) if own else NOT_ITS_OWN}
-        draft_parents = span.guesses.parents if span.guesses else ()
+        draft_parents = span.drafts.parents if span.drafts else ()
         parents = [*range(-1, len(span.tokens) - len(draft_parents) - 1), *draft_parents]
         positions = {-1: span.start - 1}
         sampled = []

@@ -15,8 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from batchline.clock import VirtualClock
-from batchline.engine import Engine, Step
+from batchline.engine import Engine, Step, VirtualClock
 from batchline.sampling_params import SamplingParams
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.config import SchedulerConfig
@@ -130,7 +129,7 @@ class Twins(RuleBasedStateMachine):
         for engine in self.engines:
             scheduler = engine.scheduler
             held = [
-                block for request in scheduler.running for block in scheduler.memory.held(request)
+                block for request in scheduler.running for block in scheduler.kv_cache.held(request)
             ]
             assert len(set(held)) == scheduler.pool.num_in_use, "a block leaked"
             assert scheduler.config.prefix_caching or len(set(held)) == len(held)
@@ -152,8 +151,10 @@ class Twins(RuleBasedStateMachine):
                 self._check_ending(request)
             completed = [request for request in twins if request.finish_reason != "aborted"]
             # Whole batches free nothing behind a window, so they may run out of blocks sooner.
-            endings = {(each.longest, each.finish_reason, tuple(each.output)) for each in completed}
-            limits = {each.longest for each in completed}
+            endings = {
+                (each.max_length, each.finish_reason, tuple(each.output)) for each in completed
+            }
+            limits = {each.max_length for each in completed}
             assert len(endings) == len(limits), "the policy changed a request's output"
 
     def _finish(self, engine: Engine) -> None:

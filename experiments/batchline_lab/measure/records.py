@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchline.engine import Step
 from batchline.scheduling import Request
 from batchline.scheduling.plan import Span
-from batchline_lab.simulation.fast_forward import SteadySteps
+from batchline_lab.simulation.fast_forward import FastForwarded
 
 Columns = dict[str, NDArray[Any]]
 
@@ -83,7 +83,7 @@ class StepLog:
             recomputed += span.recomputed
             sampled += span.sample_at is not None and span.request_id not in step.withdrawn
         load = step.plan.load
-        drafts = step.guesses
+        drafts = step.drafts
         record = StepRecord(
             start_s=step.start - self._origin,
             scheduler_s=step.scheduler_s,
@@ -102,24 +102,24 @@ class StepLog:
             prefix_hit_tokens=load.prefix_hit_tokens,
             drafted_tokens=drafts.drafted,
             accepted_tokens=drafts.accepted,
-            refused_drafts=drafts.refusals,
+            refused_drafts=drafts.rejections,
         )
         self._values.extend(record)
 
-    def add_steady(self, steady: SteadySteps) -> None:
-        rows = len(steady.cached)
+    def add_fast_forwarded(self, decodes: FastForwarded) -> None:
+        rows = len(decodes.cached)
         record = array("d", IDLE_RECORD)
         record[USEFUL_TOKENS] = record[SAMPLED_TOKENS] = record[RUNNING] = rows
-        record[WAITING] = steady.waiting
-        values = record * len(steady.starts)
+        record[WAITING] = decodes.waiting
+        values = record * len(decodes.starts)
         width = len(record)
-        live_tokens = count(sum(steady.cached) + rows, rows)
-        slots = [blocks * self._block_size for blocks in steady.blocks_in_use]
-        values[START_S::width] = array("d", [start - self._origin for start in steady.starts])
-        values[MODEL_S::width] = steady.model_s
+        live_tokens = count(sum(decodes.cached) + rows, rows)
+        slots = [blocks * self._block_size for blocks in decodes.blocks_in_use]
+        values[START_S::width] = array("d", [start - self._origin for start in decodes.starts])
+        values[MODEL_S::width] = decodes.model_s
         values[LIVE_KV_SHARE::width] = array("d", map(truediv, live_tokens, slots))
-        values[BLOCKS_IN_USE::width] = array("d", steady.blocks_in_use)
-        if load := steady.first_load:  # planned before the latest arrivals and departures
+        values[BLOCKS_IN_USE::width] = array("d", decodes.blocks_in_use)
+        if load := decodes.first_load:  # planned before the latest arrivals and departures
             values[LIVE_KV_SHARE] = load.live_tokens / slots[0]
             values[WAITING] = load.waiting
         self._values += values
@@ -149,7 +149,7 @@ class SlotLog:
         if self.is_full:
             return
         states = {span.request_id: _slot_state(span) for span in step.plan.spans}
-        for request in step.seated:  # under overlap, `running` holds the next step's newcomers too
+        for request in step.running:  # under overlap, `running` holds the next step's newcomers too
             if request in running:
                 states.setdefault(request.id, "stalled")
         for gone in self._slot_of.keys() - states.keys():
@@ -183,12 +183,12 @@ class BatchLog:
             self._keep(self._steps, [(len(span.tokens), span.end) for span in step.plan.spans])
         self._steps += 1
 
-    def add_steady(self, steady: SteadySteps) -> None:
-        for index in range(-self._steps % self._every, len(steady.starts), self._every):
+    def add_fast_forwarded(self, decodes: FastForwarded) -> None:
+        for index in range(-self._steps % self._every, len(decodes.starts), self._every):
             if (self._steps + index) % self._every == 0:  # n may have doubled meanwhile
-                lengths = [(1, cached + index + 1) for cached in steady.cached]
+                lengths = [(1, cached + index + 1) for cached in decodes.cached]
                 self._keep(self._steps + index, lengths)
-        self._steps += len(steady.starts)
+        self._steps += len(decodes.starts)
 
     def _keep(self, step: int, lengths: list[tuple[int, int]]) -> None:
         self._lengths[step] = lengths
@@ -250,4 +250,3 @@ def latencies_of(request: Request) -> Latencies:
         max_itl=gaps_of(request).max(),
         e2el=e2el,
     )
-MOST_BATCHES = MAX_BATCHES  # MOVED

@@ -85,11 +85,11 @@ def replay(
         if (
             may_skip
             and slots.is_full
-            and (steady := fast_forward(engine, next_arrival, send_arrivals))
+            and (decodes := fast_forward(engine, next_arrival, send_arrivals))
         ):
-            steps.add_steady(steady)
-            batches.add_steady(steady)
-            finished = steady.finished
+            steps.add_fast_forwarded(decodes)
+            batches.add_fast_forwarded(decodes)
+            finished = decodes.finished
         elif step := engine.step(more_arrivals=next_arrival < math.inf):
             steps.add(step)
             slots.add(step, scheduler.running)

@@ -13,8 +13,7 @@ from batchline.scheduling.plan import Span, synthetic_span
 from batchline.scheduling.shared_prefixes import CascadeRule, cascade_rule, widest_window
 from batchline.spec.layers import ExpertMlpSpec, LayerSpec
 from batchline.spec.memory import GIB, ElementBytes, Memory, size_pool
-from batchline.spec.model import ModelSpec
-from batchline.spec.sharding import shard
+from batchline.spec.model import ModelSpec, shard
 from batchline_lab.simulation import operators
 from batchline_lab.simulation.hardware import Hardware, Overhead
 from batchline_lab.simulation.operators import (
@@ -224,7 +223,7 @@ class CostModel:
                 dim=attention.head_dim,
                 kv_bytes=self._sizes.cache,
             ),
-            kv_bytes_per_token=attention.kv_bytes_per_token(self._sizes.cache),
+            kv_bytes_per_token=attention.cache.bytes_per_token(self._sizes.cache),
             beside_attention=cache(partial(self._by_tokens.layer, layer)),
         )
 

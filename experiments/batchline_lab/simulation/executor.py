@@ -8,14 +8,13 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from batchline.clock import VirtualClock
 from batchline.config import EngineConfig
-from batchline.engine import Engine, Executed
+from batchline.engine import Engine, Executed, VirtualClock
 from batchline.scheduling import make_scheduler
 from batchline.scheduling.plan import Plan, Span, SpanResult
 from batchline.scheduling.shared_prefixes import CascadeRule
-from batchline.spec.cache_layout import cache_layout
-from batchline.speculation.draft_model import ModelDrafter
+from batchline.spec.memory import cache_layout
+from batchline.speculation.drafters import ModelDrafter
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.operators import cascade_work
 
@@ -72,7 +71,7 @@ class SimulatedExecutor:
 
 
 def zero_tokens(plan: Plan) -> list[SpanResult]:
-    if plan.room:
+    if plan.lookahead:
         return [SpanResult(tokens=(0,) * len(span.sampled)) for span in plan.spans]
     return [NO_TOKEN if span.sample_at is None else TOKEN_ZERO for span in plan.spans]
 

@@ -67,7 +67,7 @@ class Validation(ProfileFile):
 
 
 class RunSize(NamedTuple):
-    most_running: int
+    max_running: int
     longest_request: int  # prompt and output
 
 
@@ -159,8 +159,7 @@ def _unseen_in_settings(config: EngineConfig, size: RunSize, covers: Coverage) -
         yield f"a chunk_size other than {' or '.join(map(str, covers.chunk_sizes))}"
     if config.kv_dtype == "int8":
         yield "kv_dtype=int8"
-    if size.most_running > covers.max_running:
+    if size.max_running > covers.max_running:
         yield f"over {covers.max_running:,} requests at once"
     if size.longest_request > covers.longest_request:
         yield f"requests of over {covers.longest_request:,} tokens"
-on_block_size = block_size_note  # MOVED

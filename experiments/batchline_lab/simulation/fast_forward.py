@@ -41,9 +41,9 @@ def can_fast_forward(engine: Engine) -> bool:
         return False
     hooks = scheduler.hooks
     config = scheduler.config
-    is_plain = type(scheduler) is Scheduler and type(scheduler.memory) is KvCacheManager
+    is_plain = type(scheduler) is Scheduler and type(scheduler.kv_cache) is KvCacheManager
     has_hooks = hooks.sets_budget or hooks.reorders or hooks.observes
-    return is_plain and not (has_hooks or config.prefix_caching or config.guess_room)
+    return is_plain and not (has_hooks or config.prefix_caching or config.max_lookahead)
 
 
 def fast_forward(
@@ -100,8 +100,8 @@ def _count_decode_steps(scheduler: Scheduler, in_flight: bool) -> int:
         if request.num_scheduled != computed + in_flight:
             return 0
     # As many are scheduled as committed, so a plan made ahead of the last one evicts nobody.
-    steps = scheduler.memory.free_blocks // len(running) * scheduler.memory.block_size
-    return min(steps, *[request.longest - request.num_tokens for request in running])
+    steps = scheduler.kv_cache.free_blocks // len(running) * scheduler.kv_cache.block_size
+    return min(steps, *[request.max_length - request.num_tokens for request in running])
 
 
 def _run_in_turn(executor: SimulatedExecutor, costs: Iterable[Cost], until: float) -> Timeline:
@@ -156,13 +156,13 @@ def _schedule(scheduler: Scheduler, steps: int) -> list[int]:
     """Schedule `steps` more decodes of each request, and return the blocks in use during each."""
     if not steps:
         return []
-    memory = scheduler.memory
+    kv_cache = scheduler.kv_cache
     taken = [0] * steps
     taken[0] = scheduler.pool.num_in_use
     for request in scheduler.running:
         if (spare := request.num_slots - request.num_scheduled) < steps:
-            growing = range(spare, steps, memory.block_size)
-            memory.add_blocks(request, len(growing))
+            growing = range(spare, steps, kv_cache.block_size)
+            kv_cache.add_blocks(request, len(growing))
             for step in growing:
                 taken[step] += 1
         request.num_scheduled += steps
@@ -181,9 +181,8 @@ def _commit(
         request.token_times += ends
         request.num_tokens += steps
         request.num_computed += steps
-        if request.num_tokens == request.longest:
+        if request.num_tokens == request.max_length:
             scheduler.limits.finish_at_limit(request)
             scheduler.abort(request)  # it keeps its finish reason
             finished.append(request)
     return finished
-SteadySteps = FastForwarded  # MOVED

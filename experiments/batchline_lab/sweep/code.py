@@ -26,6 +26,9 @@ DECIDE_NO_FIGURE = (
     "batchline_lab/compare.py",
     "batchline_lab/report.py",
     "batchline_lab/sweep/publish.py",
+    "batchline_lab/simulation/fitting/",
+    "batchline_lab/simulation/public_data/",
+    "batchline_lab/simulation/validation/",
 )
 LIBRARIES = ("numpy", "scipy", "tokenizers")
 RUNTIME_LIBRARIES = (

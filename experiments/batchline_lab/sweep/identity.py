@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from batchline.scheduling.loading import BUILT_IN
+from batchline.scheduling.hooks import BUILT_IN
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_config
 from batchline_lab.results.provenance import processor_model, usable_cores

@@ -7,8 +7,13 @@ from batchline_lab.measure.capacity import LONG_PROBE, Trial
 from batchline_lab.measure.replay import Run
 from batchline_lab.results.record import Facts
 from batchline_lab.simulation.cost_model import COST_MODEL_VERSION, CostModel
-from batchline_lab.simulation.expected_error import Errors, RunSize, expect, on_block_size
-from batchline_lab.simulation.weights import on_quantised_checkpoint
+from batchline_lab.simulation.expected_error import (
+    Errors,
+    RunSize,
+    block_size_note,
+    expect,
+    quantised_checkpoint_note,
+)
 from batchline_lab.sweep.point import Encoder, Point
 from batchline_lab.sweep.settings import Settings
 from batchline_lab.workloads.build import find_tick, is_rescaled
@@ -83,7 +88,7 @@ def state_accuracy(settings: Settings, costs: CostModel, run: Run) -> tuple[Fact
     """Return the errors to expect of a simulated point, as facts and as notes."""
     lengths = run.requests["input_tokens"] + run.requests["output_tokens"]
     size = RunSize(
-        most_running=int(run.steps["running"].max()),
+        max_running=int(run.steps["running"].max()),
         longest_request=int(lengths[run.requests["output_tokens"] > 0].max()),
     )
     expected = expect(costs, settings.engine, settings.engine_profile, size)
@@ -109,7 +114,7 @@ def state_accuracy(settings: Settings, costs: CostModel, run: Run) -> tuple[Fact
     if outside:
         error = "likely to be larger" if tpot else "unknown"
         notes.append(f"Outside what was validated, so the error is {error}: {outside}.")
-    remarks = [on_block_size(costs), on_quantised_checkpoint(costs.spec, costs.weights)]
+    remarks = [block_size_note(costs), quantised_checkpoint_note(costs.spec, costs.weights)]
     return facts, [*notes, *filter(None, remarks)]
 
 

@@ -10,12 +10,12 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from batchline.checks import SettingError
-from batchline.scheduling.loading import policy_of
+from batchline.scheduling.hooks import policy_of
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import built_in_config, load_spec
 from batchline.spec.model import ModelSpec
-from batchline.speculation.draft_model import require_same_vocabulary
-from batchline.text.encoding import read_tokenizer_json
+from batchline.speculation.drafters import require_same_vocabulary
+from batchline.text.tokenizer import read_tokenizer_json
 from batchline_lab.measure.capacity import LONG_PROBE
 from batchline_lab.results.point_result import printable
 from batchline_lab.results.record import digest

@@ -10,8 +10,7 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-from batchline.clock import WallClock
-from batchline.engine import Engine
+from batchline.engine import Engine, WallClock
 from batchline.scheduling import Request, make_scheduler
 from batchline.spec.model import ModelSpec
 from batchline_lab.measure.capacity import MissWatch, Trial, probe_lengths, search_capacity
@@ -22,8 +21,7 @@ from batchline_lab.results.provenance import processor_name
 from batchline_lab.results.record import Facts, RunFields
 from batchline_lab.results.terminal import BeginRun
 from batchline_lab.simulation.cost_model import CostModel
-from batchline_lab.simulation.executor import SimulatedExecutor, simulated_engine
-from batchline_lab.simulation.speculation import Speculation
+from batchline_lab.simulation.executor import SimulatedExecutor, Speculation, simulated_engine
 from batchline_lab.sweep.notes import state_accuracy, write_notes
 from batchline_lab.sweep.point import Point, choose_encoder, read_costs
 from batchline_lab.sweep.settings import Settings
@@ -142,7 +140,7 @@ class Trials(NamedTuple):
             on_finish=on_finish,
         )
         metrics = measure(run, settings.slo, settings.engine.max_num_seqs)
-        metrics["pool_blocks"] = engine.scheduler.memory.num_blocks
+        metrics["pool_blocks"] = engine.scheduler.kv_cache.num_blocks
         if isinstance(engine.executor, SimulatedExecutor):
             utilisation = engine.executor.utilisation(metrics["duration"])
             metrics["flop_utilisation"] = utilisation.flops
@@ -154,7 +152,7 @@ def _simulated_source(
     settings: Settings, costs: CostModel, draft: ModelSpec | None
 ) -> EngineSource:
     speculation = None
-    if settings.engine.guess_room and settings.acceptance_rate is not None:
+    if settings.engine.max_lookahead and settings.acceptance_rate is not None:
         draft_costs = read_costs(settings, draft, one_gpu=True) if draft else None
         speculation = Speculation(settings.acceptance_rate, draft_costs)
     overlap = settings.engine.overlaps(costs.hardware.overlaps)
@@ -171,7 +169,7 @@ def _simulated_source(
 def _real_source(settings: Settings) -> EngineSource:
     """Load the weights, warm up, and return a source of real engines."""
     # Imported here, because it loads torch and a simulation never does.
-    from batchline.runtime.drafts import open_drafter, warm_up
+    from batchline.runtime.executor import open_drafter, warm_up
     from batchline.runtime.ranks.leader import open_executor
 
     gc.collect()  # the last point's weights

@@ -81,7 +81,7 @@ def _refuse_conflicts(settings: Settings) -> None:
         raise SettingError("weight_dtype applies to executor=sim only")
     if settings.acceptance_rate is not None and not settings.simulated:
         raise SettingError("acceptance_rate applies to executor=sim only: a real run measures it")
-    if settings.acceptance_rate is None and settings.simulated and settings.engine.guess_room:
+    if settings.acceptance_rate is None and settings.simulated and settings.engine.max_lookahead:
         raise SettingError("speculation with executor=sim needs acceptance_rate, from 0 to 1")
     if settings.engine.mixed_kernel and settings.simulated:
         raise SettingError("mixed_kernel applies to executor=real only: no profile has timed it")

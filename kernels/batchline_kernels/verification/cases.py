@@ -251,4 +251,3 @@ def make_parents(shape: str, q_lens: Sequence[int], seed: int = 0) -> Tensor:
     draw = Random(seed)
     parents = [SHAPES[shape](token, tokens, draw) for tokens in q_lens for token in range(tokens)]
     return torch.tensor(parents, dtype=torch.int32)
-from batchline_kernels.options import KERNELS as KERNELS  # MOVED

@@ -50,7 +50,7 @@ class Problem:
     def from_json(cls, text: str) -> "Problem":
         fields = json.loads(text)
         if not isinstance(fields, dict) or not {"kernel", "kv_lens"} <= fields.keys():
-            raise ValueError("a case is a JSON object with at minimum kernel and kv_lens")
+            raise ValueError("a case is a JSON object with at least kernel and kv_lens")
         return cls(
             kernel=fields.pop("kernel"),
             kv_lens=fields.pop("kv_lens"),

@@ -23,9 +23,9 @@ SETTINGS = {"dtype": "float32", "prefix_caching": True, "num_blocks": 64, "max_m
 
 @pytest.fixture(autouse=True)
 def short_prefixes_pay(monkeypatch):
-    monkeypatch.setattr(shared_prefixes, "LEAST_SHARED_KEYS", 16)
-    monkeypatch.setattr(shared_prefixes, "LEAST_SAVED_KEYS_ON_CPU", 16)
-    monkeypatch.setattr(shared_prefixes, "LEAST_SAVED_BYTES_ON_GPU", 0)
+    monkeypatch.setattr(shared_prefixes, "MIN_SHARED_KEYS", 16)
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_KEYS_ON_CPU", 16)
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES_ON_GPU", 0)
 
 
 def cached_llm(model, **settings):

@@ -60,8 +60,8 @@ def test_graphs_overlap_and_every_way_to_sample(model):
 
 
 def test_a_cascade_over_cached_prefixes(model, monkeypatch):
-    monkeypatch.setattr(shared_prefixes, "LEAST_SHARED_KEYS", 16)
-    monkeypatch.setattr(shared_prefixes, "LEAST_SAVED_BYTES_ON_GPU", 0)
+    monkeypatch.setattr(shared_prefixes, "MIN_SHARED_KEYS", 16)
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES_ON_GPU", 0)
     (prefix,) = random_prompts(16)
     calls = [([prefix], replace(FEW, max_tokens=1)), ([[*prefix, 1, 2], [*prefix, 3, 4]], FEW)]
     _, llm = run_on_both(model, calls, cascade=True, prefix_caching=True)

@@ -9,8 +9,7 @@ from batchline import LLM
 from batchline.runtime.graphs.shapes import GraphShapes, max_graph_tokens
 from batchline.spec.loading import load_spec
 from batchline.spec.model import shard
-from helpers.host_counter import counting
-from helpers.host_steps import narrow_llama
+from evidence.meta_device import counting, narrow_llama
 from support.generation import GREEDY, PROMPTS, generate
 from support.tiny_models import ONE_KV_HEAD, random_prompts, save_tiny_model
 

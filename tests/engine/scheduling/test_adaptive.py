@@ -6,8 +6,7 @@ from functools import cache
 import pytest
 
 from batchline.checks import SettingError
-from batchline.clock import VirtualClock
-from batchline.engine import Engine
+from batchline.engine import Engine, VirtualClock
 from batchline.scheduling import make_scheduler
 from batchline.scheduling.config import SchedulerConfig
 from batchline.verification.fake_executor import FakeStep

@@ -4,14 +4,14 @@ from random import Random
 import pytest
 
 from batchline.scheduling.shared_prefixes import (
-    LEAST_SHARED_KEYS,
+    MIN_SHARED_KEYS,
     CascadeRule,
     shared_prefixes,
     widest_window,
 )
 
 BLOCK = 16
-LEAST_SAVED_KEYS = 2048
+MIN_SAVED_KEYS = 2048
 
 
 def table(*runs):
@@ -21,7 +21,7 @@ def table(*runs):
 
 def found(tables, cached=None, block_size=BLOCK, window=None):
     cached = cached or [len(each) * block_size - 1 for each in tables]
-    prefixes = shared_prefixes(tables, cached, CascadeRule(block_size, window, LEAST_SAVED_KEYS))
+    prefixes = shared_prefixes(tables, cached, CascadeRule(block_size, window, MIN_SAVED_KEYS))
     return sorted((list(prefix.members), prefix.keys) for prefix in prefixes)
 
 
@@ -44,10 +44,10 @@ def test_sharing_that_is_too_short_or_too_little_is_left():
     def sharing(seqs, keys):
         return found([table((0, keys), (9000 + seq, 1)) for seq in range(seqs)], [keys] * seqs, 1)
 
-    assert sharing(500, LEAST_SHARED_KEYS)
-    assert not sharing(500, LEAST_SHARED_KEYS - 1)
-    assert sharing(2, LEAST_SAVED_KEYS)
-    assert not sharing(2, LEAST_SAVED_KEYS - 1)
+    assert sharing(500, MIN_SHARED_KEYS)
+    assert not sharing(500, MIN_SHARED_KEYS - 1)
+    assert sharing(2, MIN_SAVED_KEYS)
+    assert not sharing(2, MIN_SAVED_KEYS - 1)
     assert not sharing(0, 100)
 
 

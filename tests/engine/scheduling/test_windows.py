@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from batchline.spec.cache_layout import cache_layout
 from batchline.spec.loading import load_spec
+from batchline.spec.memory import cache_layout
 from support.fake_executor import drain, expected_output, fake_engine, submit
 
 

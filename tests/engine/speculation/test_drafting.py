@@ -10,7 +10,7 @@ from batchline import SamplingParams
 from batchline.config import EngineConfig
 from batchline.engine import VirtualClock
 from batchline.scheduling import Request, make_scheduler
-from batchline.scheduling.plan import Plan, Room, SpanResult, synthetic_span
+from batchline.scheduling.plan import Lookahead, Plan, SpanResult, synthetic_span
 from batchline.speculation.drafters import ModelDrafter, NgramDrafter
 from batchline.speculation.trees import DraftStats, verify, with_draft_tokens
 from support.fake_executor import FakeEngine, FakeExecutor, drain, expected_output, submit
@@ -81,14 +81,16 @@ def test_draft_tokens_change_no_token_and_leak_no_block(options, wanted, abort_a
         if not (step := engine.step()):
             break
         assert sum(len(span.tokens) for span in step.plan.spans) <= (options["chunk_size"] or 999)
-        held = [block for request in scheduler.running for block in scheduler.memory.held(request)]
+        held = [
+            block for request in scheduler.running for block in scheduler.kv_cache.held(request)
+        ]
         assert len(set(held)) == scheduler.pool.num_in_use
         for request in scheduler.running if options["kv_admission"] == "paged" else ():
             assert request.num_slots < request.num_tokens + options["block_size"]
     assert not engine.has_work()
     assert scheduler.pool.num_in_use == 0
     for request, (prompt, max_tokens, stop) in zip(requests, wanted, strict=False):
-        expected = expected_output(prompt, request.longest - len(prompt))
+        expected = expected_output(prompt, request.max_length - len(prompt))
         if stop in expected:
             expected = expected[: expected.index(stop) + 1]
         assert len(expected) <= max_tokens
@@ -126,10 +128,12 @@ def test_draft_tokens_share_evenly_what_prompts_leave_of_the_budget():
 
 
 def test_a_tree_shares_beginnings_and_the_right_path_is_followed():
-    span = with_draft_tokens(synthetic_span(10, 1), [(5, 6, 7), (5, 8, 9), (1, 2, 3)], Room(6, 3))
+    span = with_draft_tokens(
+        synthetic_span(10, 1), [(5, 6, 7), (5, 8, 9), (1, 2, 3)], Lookahead(6, 3)
+    )
     assert span.tokens == (0, 5, 6, 7, 8, 9, 1)
     assert span.positions == [10, 11, 12, 13, 12, 13, 11]
-    assert span.guesses.parents == (0, 1, 2, 1, 4, 0)
+    assert span.drafts.parents == (0, 1, 2, 1, 4, 0)
     samples = SpanResult([5, 8, 7, 0, 4, 0, 2], [{row: 0.0} for row in range(7)])
     (verified,), stats = verify(Plan((span,)), [samples])
     assert verified == SpanResult([5, 8, 4], [{0: 0.0}, {1: 0.0}, {4: 0.0}], misplaced=1)
@@ -150,6 +154,6 @@ def test_a_tree_shares_beginnings_and_the_right_path_is_followed():
 def test_ngram_drafts(text, branches, drafted):
     span = synthetic_span(len(text) - 1, 1)
     request = Request(span.request_id, text, SamplingParams())
-    plan = Plan((span,), room={span.request_id: Room(3 * branches, 3)})
+    plan = Plan((span,), lookahead={span.request_id: Lookahead(3 * branches, 3)})
     (extended,) = NgramDrafter(branches).extend(plan, {request.id: request}).spans
     assert extended.tokens[1:] == drafted

@@ -8,7 +8,7 @@ from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.verification.cases import make_case
 from batchline_kernels.verification.emulator.driver import counted_launches
 from batchline_kernels.verification.tolerance import assert_matches
-from helpers.sync_removal import remove_each
+from evidence.sync_removal import remove_each
 
 SHAPE = {"heads": 4, "kv_heads": 1, "dim": 128, "dtype": torch.bfloat16}
 

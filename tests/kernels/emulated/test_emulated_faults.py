@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.verification.emulator.ptx import KernelFault, Unsupported
-from helpers.sync_removal import remove_each
+from evidence.sync_removal import remove_each
 from support import matmuls
 
 on_hopper = pytest.mark.skipif(emulated_arch() != "sm_90", reason="it needs Hopper")

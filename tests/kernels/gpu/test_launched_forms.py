@@ -12,8 +12,7 @@ import torch
 
 from batchline_kernels.gpu.attention.launch import Prepared
 from batchline_kernels.verification.tolerance import assert_matches
-from helpers.problems import HEADS
-from helpers.shared_prefix_cases import Sharers, shared_case
+from micro.problems import HEADS, Sharers, shared_case
 from support.kernel_checks import DEVICE, case_for, run
 
 pytestmark = pytest.mark.slow  # in the interpreter

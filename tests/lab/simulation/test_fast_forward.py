@@ -37,7 +37,7 @@ def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, gpu="a100", **settin
 @pytest.mark.parametrize("overlap", [None, False])
 def test_the_records_are_those_of_single_steps(settings, load, overlap, monkeypatch):
     monkeypatch.setattr(records, "TIMELINE_STEPS", 5)
-    monkeypatch.setattr(records, "MOST_BATCHES", 8)
+    monkeypatch.setattr(records, "MAX_BATCHES", 8)
     shape = {"name": "heavy_tail", "num_requests": 40, "input_len": 40, "output_len": 50}
     workload = WorkloadSettings(**shape | load)
 

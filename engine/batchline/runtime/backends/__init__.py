@@ -43,4 +43,3 @@ def _backend_class(name: str) -> type[Backend]:
             f"backend={name} needs Triton, which is published for Linux only; use backend=cpu"
         ) from None
     return kind
-MakeWriter = __import__("typing").Any  # MOVED

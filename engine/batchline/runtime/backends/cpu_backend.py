@@ -12,9 +12,8 @@ from batchline.runtime.backends.base import Backend, Forward, PagedLayer, Suppor
 from batchline.runtime.backends.cpu_forward import CpuForward
 from batchline_kernels import cpu
 from batchline_kernels.cpu import rowwise
-from batchline_kernels.cpu.arena import Arena
-from batchline_kernels.cpu.linear import make_linear
-from batchline_kernels.cpu.operands import ABSENT
+from batchline_kernels.cpu.kernel import ABSENT
+from batchline_kernels.cpu.linear import Arena, make_linear
 from batchline_kernels.cpu.program import run
 from batchline_kernels.layer_reference import Rotation
 

@@ -17,6 +17,7 @@ from batchline.runtime.backends.base import PagedLayer
 from batchline.runtime.batch import Batch
 from batchline_kernels import cpu
 from batchline_kernels.cascade import Cascade
+from batchline_kernels.cpu.api import covers_cache
 from batchline_kernels.cpu.attention_plan import Chunk, Heads, list_chunks
 from batchline_kernels.cpu.cascade import Prefixes
 from batchline_kernels.cpu.decoder_pass import (
@@ -27,8 +28,7 @@ from batchline_kernels.cpu.decoder_pass import (
     Layer,
     Pages,
 )
-from batchline_kernels.cpu.gaps import covers_cache
-from batchline_kernels.cpu.operands import ABSENT_INDICES
+from batchline_kernels.cpu.kernel import ABSENT_INDICES
 
 
 class PlainHalves:

@@ -121,7 +121,3 @@ class TritonOperations(Operations):
 
 
 BACKEND = TritonBackend
-TritonAttention = type("TritonAttention", (), {"__call__": PagedLayer.attention})  # MOVED
-TritonBackend._replace = lambda self, **fields: vars(self).update(fields) or self  # MOVED
-TritonBackend.attention = lambda self, cache, options: PagedLayer(self, cache, 32, options).attention  # MOVED
-__import__("sys").modules[__name__].__class__ = type("Module", (type(torch),), {"__call__": TritonBackend})  # MOVED

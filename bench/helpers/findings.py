@@ -1,2 +1,0 @@
-from harness.findings import Finding as Finding  # MOVED
-from harness.findings import report as report  # MOVED

@@ -1,1 +1,0 @@
-from evidence.meta_device import narrow_llama as narrow_llama  # MOVED

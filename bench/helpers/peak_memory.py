@@ -1,1 +1,0 @@
-from harness.findings import peak_gb as peak_gb  # MOVED

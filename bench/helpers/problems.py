@@ -1,1 +1,0 @@
-from micro.problems import HEADS as HEADS  # MOVED

@@ -1,1 +1,0 @@
-TritonOperations = __import__("batchline.runtime.backends.triton_backend", fromlist="_").TritonOperations  # MOVED

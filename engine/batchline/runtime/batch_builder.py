@@ -1,1 +1,0 @@
-from batchline.runtime.batch import BatchBuilder as BatchBuilder  # MOVED

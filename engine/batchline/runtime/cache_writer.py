@@ -1,1 +1,0 @@
-from batchline.runtime.kv_cache import TwoPassWriter as TwoPassWriter  # MOVED

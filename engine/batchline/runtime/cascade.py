@@ -1,1 +1,0 @@
-from batchline.runtime.batch import CascadeLayout as CascadeLayout  # MOVED

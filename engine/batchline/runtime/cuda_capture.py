@@ -1,1 +1,0 @@
-from batchline.runtime.graphs.runner import CudaCapture as CudaCapture  # MOVED

@@ -1,1 +1,0 @@
-from batchline.runtime.graphs.shapes import GraphShapes as GraphShapes  # MOVED

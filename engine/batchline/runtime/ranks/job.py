@@ -1,1 +1,0 @@
-from batchline.runtime.ranks import RankError as RankError  # MOVED

@@ -1,1 +1,0 @@
-from batchline.runtime.sampling.sampler import sample as sample  # MOVED

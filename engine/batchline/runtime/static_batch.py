@@ -1,1 +1,0 @@
-from batchline.runtime.graphs.static_batch import StaticBatch as StaticBatch  # MOVED

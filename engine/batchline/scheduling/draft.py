@@ -1,1 +1,0 @@
-from batchline.scheduling.scheduler import PendingPlan as Draft  # MOVED

@@ -1,1 +1,0 @@
-from batchline.scheduling.policies import FinishedStep as FinishedStep  # MOVED

@@ -1,1 +1,0 @@
-from batchline.spec.memory import cache_layout as cache_layout  # MOVED

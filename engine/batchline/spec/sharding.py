@@ -1,1 +1,0 @@
-from batchline.spec.model import shard as shard  # MOVED

@@ -1,1 +1,0 @@
-from batchline_lab.measure.replay import Clients  # MOVED

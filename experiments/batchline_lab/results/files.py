@@ -1,1 +1,0 @@
-from batchline_lab.results.store import write_csv  # MOVED

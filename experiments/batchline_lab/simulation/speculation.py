@@ -1,1 +1,0 @@
-from batchline_lab.simulation.executor import Speculation as Speculation  # MOVED

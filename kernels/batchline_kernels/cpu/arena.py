@@ -1,1 +1,0 @@
-from batchline_kernels.cpu.linear import Arena as Arena  # MOVED

@@ -1,1 +1,0 @@
-from batchline_kernels.cpu.api import covers_cache as covers_cache  # MOVED

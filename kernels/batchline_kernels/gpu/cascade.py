@@ -1,1 +1,0 @@
-from batchline_kernels.gpu.attention.cascade import prepare_cascade as prepare_cascade  # MOVED

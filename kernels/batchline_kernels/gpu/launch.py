@@ -1,1 +1,0 @@
-from batchline_kernels.gpu.attention.launch import Launch as Launch  # MOVED

@@ -1,1 +1,0 @@
-from contextlib import nullcontext as quick_launches  # MOVED

@@ -1,1 +1,0 @@
-from batchline_kernels.verification.problems import shrink as shrink  # MOVED
