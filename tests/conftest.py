@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -27,6 +28,10 @@ settings.load_profile("seeded")
 # Hypothesis mixes in literals from whichever of our modules are loaded, so its cases would follow
 # the test order. It has no setting for this.
 providers.is_local_module_file = lambda path: False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that the collections between engines skip all that importing has made
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,10 +43,10 @@ def awkward_shapes_compile():
 
 def batch_size_and_lengths_do_not_recompile():
     for kernel in KERNELS:
-        distinct = set()
-        for batch in (1, 2, 3, 16, 17):
-            lengths = [1 + 48 * batch * (seq % 3) for seq in range(batch)]
-            distinct |= {binary.hash for binary in compile_case(kernel, lengths)}
+        with compiled_forms("sm_90") as distinct:
+            for batch in (1, 2, 3, 16, 17):
+                lengths = [1 + 48 * batch * (seq % 3) for seq in range(batch)]
+                shape_only_case(kernel, lengths, dtype=torch.bfloat16).run(batchline_kernels)
         expected = 1 if kernel == "ragged_prefill" else 4  # unsplit; plan, split and merge
         assert len(distinct) == expected, kernel
 

@@ -173,7 +173,7 @@ class ModelExecutor:
 
     @contextmanager
     def label(self, name: str) -> Iterator[None]:
-        """With `profiler_ranges`, mark a named range for torch.profiler and Nsight Systems."""
+        """Mark a named range for torch.profiler and Nsight Systems, if `profiler_ranges` is on."""
         with ExitStack() as ranges:
             if self.config.profiler_ranges:
                 ranges.enter_context(torch.profiler.record_function(name))

@@ -47,10 +47,10 @@ def with_draft_tokens(span: Span, branches: Sequence[Branch], lookahead: Lookahe
             node = child_of[node, token]
     if not parents:
         return span
-    guesses = DraftTokens(
+    drafts = DraftTokens(
         tuple(parents), in_place=min(len(branches[0]), lookahead.depth, lookahead.tokens)
     )
-    return span._replace(tokens=tuple(tokens), positions=positions, drafts=guesses)
+    return span._replace(tokens=tuple(tokens), positions=positions, drafts=drafts)
 
 
 def verify(plan: Plan, results: Sequence[SpanResult]) -> tuple[list[SpanResult], DraftStats]:
@@ -65,27 +65,27 @@ def verify(plan: Plan, results: Sequence[SpanResult]) -> tuple[list[SpanResult],
 
 
 def _accept_longest_path(
-    span: Span, guesses: DraftTokens, result: SpanResult
+    span: Span, drafts: DraftTokens, result: SpanResult
 ) -> tuple[SpanResult, DraftStats]:
     root = span.sampled.start
     child_of = {
         (parent, span.tokens[child]): child
-        for child, parent in enumerate(guesses.parents, start=root + 1)
+        for child, parent in enumerate(drafts.parents, start=root + 1)
     }
     path = [root]
     while child := child_of.get((path[-1], result.tokens[path[-1] - root])):
         path.append(child)
     rows = [node - root for node in path]
-    misplaced = sum(row > guesses.in_place for row in rows)
+    misplaced = sum(row > drafts.in_place for row in rows)
     verified = result._replace(
         tokens=[result.tokens[row] for row in rows],
         logprobs=[result.logprobs[row] for row in rows] if result.logprobs else (),
         misplaced=misplaced,
     )
     stats = DraftStats(
-        drafted=len(guesses.parents),
+        drafted=len(drafts.parents),
         accepted=len(path) - 1,
-        rejections=int(path[-1] in guesses.parents),
+        rejections=int(path[-1] in drafts.parents),
         misplaced=misplaced,
     )
     return verified, stats

@@ -64,5 +64,5 @@ class WorkloadSettings(Section):
 
     @property
     def closed_loop(self) -> bool:
-        """Whether a request arrives when a client becomes free, and not at a time of its own."""
+        """Return whether requests arrive as clients become free, and not at their own times."""
         return self.concurrency is not None and self.rate is None

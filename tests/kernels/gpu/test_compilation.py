@@ -46,6 +46,14 @@ for binary in binaries:
     assert binary.metadata.enable_fp_fusion, f"{binary.name} does not ask for FMA fusion"
     print(binary.name.removesuffix("_kernel"))
 """
+REPORT_ON_RAGGED_PREFILL = """
+import itertools, sys
+import compile_report
+
+everything = compile_report.compile_everything
+compile_report.compile_everything = lambda *arguments: itertools.islice(everything(*arguments), 1)
+sys.exit(compile_report.main())
+"""
 
 
 def run_script(*arguments):
@@ -73,6 +81,7 @@ def every_kernel_in_the_source():
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_every_kernel_compiles_with_fma_fusion_where_it_is_off_by_default(arch, monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as from Triton 3.10
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # nothing here reads the machine code
     assert set(run_script("-c", ONLY_COMPILE, arch).split()) == every_kernel_in_the_source()
 
 
@@ -103,10 +112,10 @@ def test_every_kernel_compiles_and_meets_its_targets(arch):
 
 def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
     tiles = {TileKey("ragged_prefill", "sm_90", 128): Tile(rows=16, keys=32, warps=4, stages=1)}
-    save_tuning_table(tmp_path / "bad.json", "a card", tiles)
+    save_tuning_table(tmp_path / "bad.json", "a GPU", tiles)
     monkeypatch.setenv(TUNING_VARIABLE, str(tmp_path / "bad.json"))
     with pytest.raises(AssertionError) as failure:
-        run_script("bench/compile_report.py", "--check", "--subset", "--arch", "sm_90")
+        run_script("-c", REPORT_ON_RAGGED_PREFILL, "--check", "--subset", "--arch", "sm_90")
     for miss in ("does not use HGMMA", "does not load K and V", "not pipelined", "over 280"):
         assert miss in str(failure.value)
 
@@ -122,7 +131,8 @@ def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
         "a_gpu_without_fp8_points_to_int8",
     ],
 )
-def test_compiled_code(check):
+def test_compiled_code(check, monkeypatch):
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # nothing here reads the machine code
     run_script("tests/support/offline_checks.py", check)
 
 

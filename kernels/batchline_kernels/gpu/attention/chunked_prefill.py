@@ -42,6 +42,8 @@ from batchline_kernels.gpu.tiles import short_rows
 from batchline_kernels.options import ChunkOptions, Result
 from batchline_kernels.validation import check_paged
 
+SixTensors = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]  # as `chunked_prefill` takes
+
 
 @triton.jit(
     do_not_specialize=[
@@ -126,9 +128,9 @@ def chunked_prefill(
     return prepare_chunked_prefill(*arguments, options, may_be_unpaged=True).run_once()
 
 
-def mixed_attention(*arguments: Tensor, **options: Unpack[ChunkOptions]) -> Result:
+def mixed_attention(*arguments: Unpack[SixTensors], **options: Unpack[ChunkOptions]) -> Result:
     """Run `chunked_prefill` on a step that also has decodes, each as a chunk of one token."""
-    return prepare_chunked_prefill(*arguments, options=options, mixed=True).run_once()
+    return prepare_chunked_prefill(*arguments, options, mixed=True).run_once()
 
 
 def prepare_chunked_prefill(
