@@ -128,7 +128,7 @@ def chunked_prefill(
     return prepare_chunked_prefill(*arguments, options, may_be_unpaged=True).run_once()
 
 
-def mixed_attention(*arguments: Unpack[SixTensors], **options: Unpack[ChunkOptions]) -> Result:
+def mixed_attention(*arguments: *SixTensors, **options: Unpack[ChunkOptions]) -> Result:
     """Run `chunked_prefill` on a step that also has decodes, each as a chunk of one token."""
     return prepare_chunked_prefill(*arguments, options, mixed=True).run_once()
 
