@@ -1,5 +1,6 @@
 """The state of one program, which CUDA calls a thread block, and the types that define rules."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -73,6 +74,8 @@ class ThreadBlock:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.registers = Registers(kernel)
+        operands = (operand for each in kernel.instructions for operand in each.operands)
+        self.mentions = Counter(name for operand in operands for name in operand)
         self.threads = np.arange(kernel.threads)
         self.instruction = kernel.instructions[0]  # the one that is executing
 

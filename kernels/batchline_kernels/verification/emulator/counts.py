@@ -45,7 +45,7 @@ class Counts:
 
         A request is as many neighbouring lanes as fill the banks. Equal words are broadcast.
         """
-        word_bytes = max(access.width, BANK_BYTES)
+        word_bytes = max(1 << (access.width - 1).bit_length(), BANK_BYTES)
         lanes = BANKS * BANK_BYTES // word_bytes
         distinct = np.unique(access.threads // lanes << 32 | access.addresses // word_bytes)
         words = np.zeros((access.threads.max() // lanes + 1, lanes), int)  # (requests, banks)

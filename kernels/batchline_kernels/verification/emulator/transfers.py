@@ -39,9 +39,13 @@ def _load(block: ThreadBlock, op: Instruction, bits: str) -> Action:
     shared = ".shared" in op.opcode
     is_poll = any(word in op.opcode for word in (".volatile", ".relaxed", ".acquire"))
     kind = ATOMIC_READ if is_poll and not shared else READ
+    # LLVM widens a load of three words to four. The fourth is never used, so it may be unwritten.
+    is_widened = shared and len(targets) == 4 and block.mentions[targets[-1]] == 1
 
     def load(lanes: Lanes) -> None:
         memory, rows = block.access(kind, pointers(lanes), width, block.threads[lanes], shared)
+        if is_widened:
+            block.accesses[-1] = block.accesses[-1]._replace(width=width // 4 * 3)
         write(lanes, memory.take(rows, axis=0))
 
     return load
