@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 from torch import Tensor
 
 KERNELS = ("ragged_prefill", "chunked_prefill", "paged_decode")
+HOPPER_PREFILL = "hopper_prefill"  # the Gluon kernel that serves both prefills
 HEAD_SIZES = (64, 128, 256)  # those that have tiles; a head is given the next one up
 UNBOUNDED = 2**30  # longer than any sequence, and small enough to add to a position in int32
 

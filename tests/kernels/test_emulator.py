@@ -1,4 +1,4 @@
-"""Runs the quick tests of emulated/, and chooses the emulator as a user would."""
+"""Runs the quick tests of emulated/ and hopper/, and chooses the emulator as a user would."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.skipif("BATCHLINE_EMULATE" in os.environ, reason="they run directly")
-EMULATED = Path(__file__).parent / "emulated"
+EMULATED = [Path(__file__).parent / folder for folder in ("emulated", "hopper")]
 
 
 def python(*arguments, **variables):
@@ -19,10 +19,12 @@ def python(*arguments, **variables):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("arch", "selection"), [("sm_90", "emulated"), ("sm_80", "matmuls")])
+@pytest.mark.parametrize(
+    ("arch", "selection"), [("sm_90", "emulated"), ("sm_90", "hopper"), ("sm_80", "matmuls")]
+)
 def test_the_quick_emulated_tests_pass(arch, selection):
     flags = ("-m", "not slow", "-k", selection, "-p", "no:cacheprovider", "--tb=short")
-    status, printed = python("-m", "pytest", EMULATED, *flags, BATCHLINE_EMULATE=arch)
+    status, printed = python("-m", "pytest", *EMULATED, *flags, BATCHLINE_EMULATE=arch)
     assert status == 0, printed
     assert " passed" in printed
 

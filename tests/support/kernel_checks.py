@@ -30,6 +30,10 @@ BACKENDS = {
 }
 
 in_the_interpreter = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter is traced")
+IS_HOPPER = (
+    emulated_arch() == "sm_90" if DEVICE == "cpu" else torch.cuda.get_device_capability() == (9, 0)
+)
+on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="test_emulator.py runs Gluon from its PTX")
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -3,6 +3,7 @@
 Their tensors are on the "meta" device, so a launcher that read one, and so waited for a GPU, fails.
 """
 
+import os
 import random
 import sys
 from itertools import product
@@ -12,11 +13,16 @@ import torch
 
 import batchline_kernels
 from batchline import SamplingParams
+from batchline.runtime.backends.hopper_backend import HopperBackend
+from batchline.runtime.backends.triton_backend import TritonBackend
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan, synthetic_span
+from batchline_kernels.hopper import consumer
 from batchline_kernels.options import KERNELS, Tile
 from batchline_kernels.verification.cases import shape_only_case
+from batchline_kernels.verification.machine_code import hot_loops
 from batchline_kernels.verification.offline import compiled_forms, compiling_for
+from evidence.hopper_code import compile_hopper
 from evidence.meta_device import Counts, MetaDevice, narrow_llama
 
 AWKWARD_SHAPES = [
@@ -75,8 +81,15 @@ def unused_features_leave_no_code():
 
 def warm_up_reaches_every_form():
     draw = random.Random(0)
-    for block_size, mixed_kernel in [(16, False), (16, True), (512, False), (4096, True)]:
+    for block_size, mixed_kernel, kind in [
+        (16, False, TritonBackend),
+        (16, True, TritonBackend),
+        (512, False, TritonBackend),
+        (4096, True, TritonBackend),
+        (16, False, HopperBackend),
+    ]:
         executor = narrow_llama(
+            kind=kind,
             layers=1,
             device="meta",
             block_size=block_size,
@@ -96,6 +109,7 @@ def warm_up_reaches_every_form():
                 plan = scheduler.plan(step)
                 scheduler.commit(plan, executor.submit(plan).result().results, step)
         assert len(reached) >= 10
+        assert any("hopper" in name for name, _ in reached) == (kind is HopperBackend)
         assert reached <= warmed, (block_size, reached - warmed)
 
 
@@ -122,6 +136,21 @@ def warm_up_reaches_every_form_of_a_cascade():
             executor.submit(Plan(tuple(spans))).result()
     assert len(reached) >= 12
     assert reached <= warmed, reached - warmed
+
+
+def only_the_gluon_kernel_overlaps_and_only_with_its_wait_in_place():
+    """The report's measure of overlap can fail: for Triton's loop, and when ptxas reorders ours."""
+    del os.environ["DISABLE_PTXAS_OPT"]
+    shape = {"heads": 32, "kv_heads": 8, "dim": 128}
+    (portable,) = compile_case("ragged_prefill", **shape)
+    assert {loop.overlap for loop in hot_loops(portable)} == {0}
+
+    source = consumer._step.src
+    wait = "    _wait_until_full(ring, step + 1)\n"
+    release = "    _release(ring, step)\n"
+    consumer._step._unsafe_update_src(source.replace(wait, "").replace(release, release + wait))
+    (code,) = compile_hopper(shape | {"dtype": torch.bfloat16}, subset=True)
+    assert any("exponentials overlap" in miss for miss in code.misses())
 
 
 def a_gpu_without_fp8_points_to_int8():

@@ -1,6 +1,6 @@
 """The GPU that a launch is for, the inputs that it cannot take, and the tiles that suit it."""
 
-import os
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from torch import Tensor
 from triton.backends.driver import DriverBase
 
 from batchline_kernels.gpu.emulation import emulated_arch
-from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, load_tuning_table
-from batchline_kernels.options import HEAD_SIZES, Tile
+from batchline_kernels.gpu.tuning_table import TileKey, chosen_tuning_table
+from batchline_kernels.options import HEAD_SIZES, HOPPER_PREFILL, Tile
 
 # 16-bit inputs: a Tile(rows, keys, warps, stages) for each of HEAD_SIZES. They are chosen on
 # compiler evidence, not on GPU timings.
@@ -40,7 +40,10 @@ MIXED_TILES = {
     "sm_100": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
     "gfx942": (Tile(64, 64, 4, 1), Tile(64, 32, 4, 1), Tile(32, 32, 4, 1)),
 }
-TILES = {
+# The Gluon kernel's. Its rows are two warpgroups of 64, and `warps` counts those of each.
+HOPPER_TILES = {"sm_90": (Tile(128, 128, 4, 3), Tile(128, 128, 4, 3))}
+TILES: dict[str, Mapping[str, tuple[Tile, ...]]] = {
+    HOPPER_PREFILL: HOPPER_TILES,
     "ragged_prefill": PREFILL_TILES,
     "chunked_prefill": PREFILL_TILES,
     "paged_decode": DECODE_TILES,
@@ -122,10 +125,8 @@ def choose_tile(
         tiles = FLOAT32_DECODE_TILES if is_decode else FLOAT32_PREFILL_TILES
         return tiles[column]
 
-    if path := os.environ.get(TUNING_VARIABLE):
-        tuned = load_tuning_table(path).get(TileKey(kernel, arch, HEAD_SIZES[column]))
-        if tuned is not None:
-            return tuned
+    if tuned := chosen_tuning_table().tiles.get(TileKey(kernel, arch, HEAD_SIZES[column])):
+        return tuned
 
     table = TILES[kernel]
     if lean and table is PREFILL_TILES and (arch, HEAD_SIZES[column]) in LEAN_PREFILL_TILES:

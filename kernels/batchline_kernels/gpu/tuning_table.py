@@ -1,16 +1,18 @@
-"""Tuning tables: JSON files of the tiles that were fastest on one GPU."""
+"""Tuning tables: JSON files of the tiles that were fastest on one GPU, and how Gluon did there."""
 
 import json
+import os
 import warnings
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from batchline_kernels.options import HEAD_SIZES, KERNELS, Tile
+from batchline_kernels.options import HEAD_SIZES, HOPPER_PREFILL, KERNELS, Tile
 
 TUNING_VARIABLE = "BATCHLINE_TUNING_TABLE"
 FORMAT_VERSION = 1
+TUNED_KERNELS = (*KERNELS, HOPPER_PREFILL)
 
 Value = TypeVar("Value")
 
@@ -21,23 +23,67 @@ class TileKey(NamedTuple):
     head_size: int
 
 
-def save_tuning_table(path: Path, device: str, tiles: Mapping[TileKey, Tile]) -> None:
-    entries = [key._asdict() | {"tile": tile._asdict()} for key, tile in tiles.items()]
-    table = {"format_version": FORMAT_VERSION, "device": device, "tiles": entries}
-    path.write_text(json.dumps(table, indent=1) + "\n")
+class HopperVerdict(NamedTuple):
+    """What the GPU suite found of the Hopper prefill kernel."""
+
+    right: bool
+    speedup: float  # over the portable kernels
 
 
-@cache
-def load_tuning_table(path: str) -> Mapping[TileKey, Tile]:
+class TuningTable(NamedTuple):
+    device: str  # as PyTorch names the GPU model
+    tiles: Mapping[TileKey, Tile]
+    hopper: HopperVerdict | None = None
+
+    def favours_hopper(self, device: str) -> bool:
+        verdict = self.hopper
+        return device == self.device and bool(verdict and verdict.right and verdict.speedup > 1)
+
+
+def save_tuning_table(path: Path, table: TuningTable) -> None:
+    entries = [key._asdict() | {"tile": tile._asdict()} for key, tile in table.tiles.items()]
+    content = {"format_version": FORMAT_VERSION, "device": table.device, "tiles": entries}
+    if table.hopper:
+        content["hopper"] = table.hopper._asdict()
+    path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def chosen_tuning_table() -> TuningTable:
+    """Return the table that BATCHLINE_TUNING_TABLE names, or an empty one."""
+    path = os.environ.get(TUNING_VARIABLE)
+    return _load_once(path) if path else TuningTable(device="", tiles={})
+
+
+def load_tuning_table(path: str | Path) -> TuningTable:
     try:
         table = json.loads(Path(path).read_bytes())
         version = _field(table, "format_version", int)
         if version != FORMAT_VERSION:
             raise ValueError(f"format_version {version} needs a newer Batchline")
-        return {_read_key(entry): _read_tile(entry) for entry in _field(table, "tiles", list)}
+        tiles = {_read_key(entry): _read_tile(entry) for entry in _field(table, "tiles", list)}
+        for key, tile in tiles.items():
+            if key.kernel == HOPPER_PREFILL and not is_hopper_tile(tile):
+                raise ValueError(
+                    f"{tile}: {HOPPER_PREFILL} takes 128 rows, 64 or 128 keys, 4 warps "
+                    "and at least 2 stages"
+                )
+        if "hopper" not in table:
+            return TuningTable(table.get("device", ""), tiles)
+        verdict = HopperVerdict(
+            right=_field(table["hopper"], "right", bool),
+            speedup=_field(table["hopper"], "speedup", float),
+        )
+        return TuningTable(_field(table, "device", str), tiles, verdict)
     except (OSError, ValueError) as error:
         message = f"{TUNING_VARIABLE}={path} is not a usable tuning table: {error}"
         raise ValueError(message) from None
+
+
+_load_once = cache(load_tuning_table)
+
+
+def is_hopper_tile(tile: Tile) -> bool:
+    return (tile.rows, tile.warps) == (128, 4) and tile.keys in (64, 128) and tile.stages > 1
 
 
 def _read_key(entry: object) -> TileKey:
@@ -46,10 +92,10 @@ def _read_key(entry: object) -> TileKey:
         arch=_field(entry, "arch", str),
         head_size=_field(entry, "head_size", int),
     )
-    if key.kernel not in KERNELS or key.head_size not in HEAD_SIZES:
+    if key.kernel not in TUNED_KERNELS or key.head_size not in HEAD_SIZES:
         warnings.warn(
             f"no launch uses the tuning table's {key}: "
-            f"the kernels are {KERNELS} and the head sizes {HEAD_SIZES}",
+            f"the kernels are {TUNED_KERNELS} and the head sizes {HEAD_SIZES}",
             stacklevel=1,
         )
     return key
@@ -80,6 +126,8 @@ def _field(record: object, name: str, kind: type[Value]) -> Value:
     value = record[name]
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)  # JSON does not tell 128.0 from 128
+    if kind is float and type(value) is int:
+        value = float(value)
     if not isinstance(value, kind):
         raise ValueError(f"{name!r} must be of type {kind.__name__}, got {value!r:.200}")
     return value

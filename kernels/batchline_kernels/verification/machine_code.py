@@ -39,7 +39,8 @@ KINDS = {
 }
 LINE = re.compile(
     r"^(?P<label>\.L_x_\d+):"
-    r"|^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);",
+    r"|^\s+/\*[0-9a-f]+\*/\s+(?P<predicate>@!?\w+\s+)?"
+    r"(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);",
     re.MULTILINE,
 )
 
@@ -148,14 +149,22 @@ class HotLoop(NamedTuple):
     opcode: str  # of its matrix instructions
     masked: bool  # it selects -inf for some scores
     pipelined: bool  # it waits only for copies that an earlier pass issued
+    overlap: float  # the share of its exponentials that issue while a wgmma is in flight
+    wgmma_groups: int  # one for each product, unless ptxas serialised their instructions
 
 
 def hot_loops(kernel: CompiledKernel) -> list[HotLoop]:
     """Return the innermost loops that hold matrix instructions, in the order of the code."""
-    return [_describe(body) for body in _matrix_loops(_disassemble(kernel))]
+    return [_describe(body) for body in _innermost_loops(_disassemble(kernel), KINDS["matrix"])]
 
 
-def _matrix_loops(code: str) -> list[Sequence[Instruction]]:
+def spills_in_loops(kernel: CompiledKernel) -> int:
+    """Count the spill instructions of the loops that multiply or copy, masked ones included."""
+    loops = _innermost_loops(_disassemble(kernel), (*KINDS["matrix"], "LDGSTS"))
+    return sum(_kind(instruction) == "spill" for body in loops for instruction in body)
+
+
+def _innermost_loops(code: str, holding: tuple[str, ...]) -> list[Sequence[Instruction]]:
     instructions: list[Instruction] = []
     labels: dict[str, int] = {}
     loops: list[Sequence[Instruction]] = []
@@ -169,7 +178,9 @@ def _matrix_loops(code: str) -> list[Sequence[Instruction]]:
         if line["opcode"].startswith("BRA") and target and target[0] in labels:  # so it goes back
             body = instructions[labels[target[0]] :]
             is_innermost = labels[target[0]] >= last_end
-            if is_innermost and any(_kind(each) == "matrix" for each in body):
+            # An mbarrier wait retries after the kernel's end, and its branch back is no loop.
+            is_retry = line["predicate"] is None and instructions[-2].opcode.startswith("BRA")
+            if is_innermost and not is_retry and any(op.startswith(holding) for op, _ in body):
                 loops.append(body)
                 last_end = len(instructions)
     return loops
@@ -192,4 +203,25 @@ def _describe(body: Sequence[Instruction]) -> HotLoop:
         opcode=first_matrix.opcode.partition(".")[0],
         masked=any(each.opcode == "FSEL" and "-INF" in each.operands for each in body),
         pipelined=bool(waits) and not any(wait.strip().endswith("0x0") for wait in waits),
+        overlap=_overlap(body),
+        wgmma_groups=sum(map(_ends_wgmma_group, body)),
     )
+
+
+def _overlap(body: Sequence[Instruction]) -> float:
+    """Follow two passes, since a group of wgmma may stay in flight from one to the next."""
+    in_flight = 0
+    overlapped = []
+    for instruction in (*body, *body):
+        if _ends_wgmma_group(instruction):
+            in_flight += 1
+        elif instruction.opcode == "WARPGROUP.DEPBAR.LE":  # it names how many may stay in flight
+            in_flight = min(in_flight, int(instruction.operands.split(",")[1], 16))
+        elif instruction.opcode == "MUFU.EX2":
+            overlapped.append(in_flight > 0)
+    second_pass = overlapped[len(overlapped) // 2 :]
+    return sum(second_pass) / max(len(second_pass), 1)
+
+
+def _ends_wgmma_group(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith("HGMMA") and "gsb0" in instruction.operands

@@ -9,7 +9,12 @@ from pathlib import Path
 import pytest
 import triton
 
-from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, save_tuning_table
+from batchline_kernels.gpu.tuning_table import (
+    TUNING_VARIABLE,
+    TileKey,
+    TuningTable,
+    save_tuning_table,
+)
 from batchline_kernels.options import KERNELS, Tile
 
 ROOT = Path(__file__).parents[3]
@@ -106,13 +111,14 @@ def test_every_kernel_compiles_and_meets_its_targets(arch):
         assert f" {kernel} " in report
     if arch in ("sm_80", "sm_90", "sm_100"):
         assert report.count("    loop of ") >= 5
+    assert report.count("100% of exponentials under a wgmma") == (2 if arch == "sm_90" else 0)
     if known:
         pytest.xfail(f"triton {triton.__version__} misses: {'; '.join(known)}")
 
 
 def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
     tiles = {TileKey("ragged_prefill", "sm_90", 128): Tile(rows=16, keys=32, warps=4, stages=1)}
-    save_tuning_table(tmp_path / "bad.json", "a GPU", tiles)
+    save_tuning_table(tmp_path / "bad.json", TuningTable("a GPU", tiles))
     monkeypatch.setenv(TUNING_VARIABLE, str(tmp_path / "bad.json"))
     with pytest.raises(AssertionError) as failure:
         run_script("-c", REPORT_ON_RAGGED_PREFILL, "--check", "--subset", "--arch", "sm_90")
@@ -128,6 +134,7 @@ def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
         "unused_features_leave_no_code",
         "warm_up_reaches_every_form",
         "warm_up_reaches_every_form_of_a_cascade",
+        "only_the_gluon_kernel_overlaps_and_only_with_its_wait_in_place",
         "a_gpu_without_fp8_points_to_int8",
     ],
 )

@@ -3,7 +3,12 @@ import json
 import pytest
 
 from batchline_kernels.gpu.tiles import choose_tile
-from batchline_kernels.gpu.tuning_table import TUNING_VARIABLE, TileKey, save_tuning_table
+from batchline_kernels.gpu.tuning_table import (
+    TUNING_VARIABLE,
+    TileKey,
+    TuningTable,
+    save_tuning_table,
+)
 from batchline_kernels.options import Tile
 
 TILE = {"rows": 32, "keys": 32, "warps": 2, "stages": 2}
@@ -29,7 +34,7 @@ def test_a_tuning_table_replaces_only_its_own_entries(tmp_path, monkeypatch):
     before = choose_tile("ragged_prefill", "sm_90", 128, 2)
     tuned = Tile(rows=16, keys=128, warps=8, stages=2)
     path = tmp_path / "tiles.json"
-    save_tuning_table(path, "a card", {TileKey("paged_decode", "sm_90", 128): tuned})
+    save_tuning_table(path, TuningTable("a GPU", {TileKey("paged_decode", "sm_90", 128): tuned}))
     monkeypatch.setenv(TUNING_VARIABLE, str(path))
     assert choose_tile("paged_decode", "sm_90", 96, 2) == tuned
     assert choose_tile("ragged_prefill", "sm_90", 128, 2) == before
@@ -56,6 +61,9 @@ def test_a_table_saved_by_another_program_is_read(path, encoding, head_size):
         (table_with(tile=TILE | {"stages": 0}), "stages must be at least 1"),
         (table_with(tile=TILE | {"stages": 2.5}), "'stages' must be of type int"),
         (table_with(tile=TILE | {"depth": 2}), "but not 'depth'"),
+        (table_with(kernel="hopper_prefill"), "takes 128 rows"),
+        (table_with() | {"hopper": {"right": "no", "speedup": 2}}, "'right' must be of type bool"),
+        (table_with() | {"hopper": {"right": True}}, "'speedup' is missing"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(path, table, message):

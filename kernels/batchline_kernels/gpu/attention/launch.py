@@ -335,9 +335,14 @@ def store_vectors(starts, tile, live, S: tl.constexpr):
 
 
 @triton.jit
+def output_row(token, head, S: tl.constexpr):
+    return token.to(tl.int64) * (S.KV_HEADS * S.GROUP) + head
+
+
+@triton.jit
 def store_output(out, lse, token, head, live, result, S: tl.constexpr):
     """Store an attention result, which is a pair of its output and its LSE."""
-    row = token.to(tl.int64) * (S.KV_HEADS * S.GROUP) + head
+    row = output_row(token, head, S)
     store_vectors(out + row * S.HEAD_DIM, result[0], live, S)
     if lse is not None:
         tl.store(lse + row, result[1], mask=live)

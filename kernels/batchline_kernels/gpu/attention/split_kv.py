@@ -198,7 +198,7 @@ def find_split(number, plan):
 
 
 @triton.jit
-def _count_key_tiles(start, end, S: tl.constexpr):
+def count_key_tiles(start, end, S: tl.constexpr):
     """Count at least one, since a query tile that sees no key must still write its zeros."""
     return tl.maximum(tl.cdiv(end, S.BLOCK_N) - start // S.BLOCK_N, 1)
 
@@ -207,7 +207,7 @@ def _count_key_tiles(start, end, S: tl.constexpr):
 def split_keys(start, end, split, plan, S: tl.constexpr):
     """Return a split's nearly equal part of keys [start, end), cut at multiples of BLOCK_N."""
     if plan is not None:
-        key_tiles = _count_key_tiles(start, end, S)
+        key_tiles = count_key_tiles(start, end, S)
         first = start // S.BLOCK_N + split.split_idx * key_tiles // split.num_splits
         past = start // S.BLOCK_N + (split.split_idx + 1) * key_tiles // split.num_splits
         start, end = tl.maximum(start, first * S.BLOCK_N), tl.minimum(end, past * S.BLOCK_N)
@@ -357,7 +357,7 @@ def _tile_sizes(number, lengths, scoring, S: tl.constexpr):
     start, end = tile_keys(tile, tl.load(lengths.kv_lens + tile.seq), scoring, S)
     exists = (number < lengths.num_tiles) & (live_rows(tile, S) > 0)
     rows = tl.where(exists, live_rows(tile, S), 0)
-    return rows, tl.where(exists, _count_key_tiles(start, end, S), 0)
+    return rows, tl.where(exists, count_key_tiles(start, end, S), 0)
 
 
 @triton.jit
