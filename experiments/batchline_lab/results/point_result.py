@@ -10,7 +10,7 @@ from batchline_lab.measure.metrics import Figures
 from batchline_lab.results.record import Config, Facts, PointRecord, Status, flatten, show
 
 SIMULATOR_ONLY = ("hardware", "hardware.path", "weight_dtype", "engine_profile")
-GPU_BACKENDS = ("triton", "flash")
+GPU_BACKENDS = ("triton", "hopper", "flash")
 PER_GPU = ("output_throughput", "request_goodput", "capacity_rps")
 
 LABELS = {

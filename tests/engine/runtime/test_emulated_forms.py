@@ -15,6 +15,7 @@ from batchline_kernels import reference
 from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.verification.emulator.driver import counted_launches
 from batchline_kernels.verification.tolerance import assert_within_rule
+from support.kernel_checks import on_hopper
 from support.tiny_models import save_tiny_model
 
 pytestmark = [
@@ -61,6 +62,8 @@ def checking(attend):
         ("llama", 128, {"speculation": "ngram", "draft_branches": 2}, "plan_trees"),
         ("qwen3", 128, {"kv_dtype": "int8", "dtype": "float16"}, "chunked_prefill"),
         ("gpt_oss", 64, {"block_size": 256}, "grouped_matmul"),
+        pytest.param("llama", 128, {"backend": "hopper"}, "hopper_prefill", marks=on_hopper),
+        pytest.param("gpt_oss", 64, {"backend": "hopper"}, "hopper_prefill", marks=on_hopper),
     ],
     ids=str,
 )
@@ -68,7 +71,7 @@ def test_a_warm_up_matches_the_reference(tmp_path, family, head_dim, settings, k
     window = {"sliding_window": 600} if family == "gpt_oss" else {}
     model = str(save_tiny_model(tmp_path, family, head_dim=head_dim, **SIZES, **window))
     sizes = {"max_num_seqs": 2, "chunk_size": 128, "num_blocks": 200, "max_model_len": 3000}
-    executor = LLM(model, backend="triton", **{"dtype": "bfloat16"} | sizes | settings).executor
+    executor = LLM(model, **{"backend": "triton", "dtype": "bfloat16"} | sizes | settings).executor
     executor.use_graphs(lambda forward: forward)
     (attention,) = executor.model.layers
     torch.manual_seed(0)

@@ -13,6 +13,7 @@ from batchline.config import EngineConfig
 from batchline.runtime.backends.base import Backend
 from batchline.runtime.backends.user_file import FileBackend
 from batchline_kernels.gpu.emulation import emulated_arch
+from batchline_kernels.gpu.tuning_table import chosen_tuning_table
 
 
 def choose_backend(config: EngineConfig) -> Backend:
@@ -20,7 +21,7 @@ def choose_backend(config: EngineConfig) -> Backend:
     has_gpu = torch.cuda.is_available() and not emulated_arch()
     name = config.backend
     if name == "auto" or config.kernel_file:
-        name = "triton" if has_gpu and find_spec("triton") else "cpu"
+        name = _gpu_default() if has_gpu and find_spec("triton") else "cpu"
     kind = _backend_class(name)
     on_gpu = has_gpu and kind.supports.gpu
     default_dtype = torch.bfloat16 if on_gpu else torch.float32
@@ -31,6 +32,12 @@ def choose_backend(config: EngineConfig) -> Backend:
         backend = FileBackend(default=backend)
     backend.check_settings()
     return backend
+
+
+def _gpu_default() -> str:
+    """Choose Hopper's kernel only if this GPU model's tuning table found it right and faster."""
+    is_better = chosen_tuning_table().favours_hopper(torch.cuda.get_device_name())
+    return "hopper" if is_better else "triton"
 
 
 def _backend_class(name: str) -> type[Backend]:
