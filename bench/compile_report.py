@@ -23,8 +23,16 @@ from baselines.vllm_triton import where_installed
 from batchline_kernels.cascade import Cascade
 from batchline_kernels.gpu.attention import chunked_prefill
 from batchline_kernels.gpu.attention.launch import Launch
-from batchline_kernels.gpu.tiles import short_rows
-from batchline_kernels.options import HEAD_SIZES, KERNELS, ChunkOptions, Features, Tile, resolve
+from batchline_kernels.gpu.tiles import choose_tile, short_rows
+from batchline_kernels.options import (
+    HEAD_SIZES,
+    HOPPER_PREFILL,
+    KERNELS,
+    ChunkOptions,
+    Features,
+    Tile,
+    resolve,
+)
 from batchline_kernels.verification.caches import Cache
 from batchline_kernels.verification.cases import (
     Case,
@@ -35,6 +43,7 @@ from batchline_kernels.verification.cases import (
 )
 from batchline_kernels.verification.machine_code import Evidence, Loop, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiling_for
+from evidence.hopper_code import HopperCode, compile_hopper
 from evidence.loops import LoopReport, compile_vllm, report_loops
 from micro.fused import FUSED_CASES, FusedShape, triton_kernels
 from micro.problems import SharedCase, Sharers, shared_case
@@ -79,9 +88,10 @@ class Compiled(NamedTuple):
     build: Build
     evidence: Evidence
     loops: list[LoopReport]
+    hopper: HopperCode | None = None
 
     def __str__(self) -> str:
-        build, evidence, _ = self
+        build, evidence = self.build, self.evidence
         return (
             f"{build.arch:7} {build.kernel:17} {build.head_size:4} {build.variant:14} "
             f"{build.tile:14} {evidence.registers:4} {evidence.spill_bytes:6} "
@@ -108,9 +118,12 @@ class Compiled(NamedTuple):
             yield f"its loop costs {report.cost:g} instructions, over {limit}"
 
     def _kernel_misses(self) -> Iterator[str]:
-        build, evidence, _ = self
+        build, evidence = self.build, self.evidence
         if evidence.shared_bytes > GPUS[build.arch].shared_bytes:
             yield "does not fit in shared memory"
+        if self.hopper:
+            yield from self.hopper.misses()
+            return
         if build.kernel in FUSED_CASES:
             yield from self._fused_misses()
             return
@@ -217,6 +230,11 @@ def compile_everything(arch: str, subset: bool) -> Iterator[Compiled]:
         for variant, options in variants(arch, kernel, dim, subset).items():
             launch = partial(launch_once, kernel, SHAPE | CaseOptions(dim=dim) | options)
             yield from compile_attention(arch, kernel, dim, variant, launch)
+    for dim in head_sizes if arch == "sm_90" else ():
+        for code in compile_hopper(SHAPE | CaseOptions(dim=dim), subset) if dim <= 128 else ():
+            tile = describe(choose_tile(HOPPER_PREFILL, arch, dim, element_bytes=2))
+            build = Build(arch, HOPPER_PREFILL, dim, code.variant, tile)
+            yield Compiled(build, read_evidence(code.binary), loops=[], hopper=code)
     for kernel, dim in product(FUSED_CASES, head_sizes):
         for variant, shape in fused_variants(arch, kernel, dim, subset).items():
             with compiling_for(arch) as binaries:
@@ -278,7 +296,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object
 
 
 def loop_rows(kernels: Iterable[Compiled]) -> Iterator[tuple[object, ...]]:
-    for build, _, loops in kernels:
+    for build, _, loops, _ in kernels:
         for report in loops:
             yield (
                 *build,
@@ -311,6 +329,8 @@ def main() -> int:
             print(compiled, *notes, flush=True)
             for report in compiled.loops:
                 print(report)
+            if compiled.hopper:
+                print(compiled.hopper)
             kernels.append(compiled)
             missed += len(notes)
     vllm_kernels = []
@@ -319,7 +339,7 @@ def main() -> int:
         print(compiled, *compiled.loops, sep="\n", flush=True)
         vllm_kernels.append(compiled)
     if arguments.csv:
-        rows = [build + evidence for build, evidence, _ in kernels]
+        rows = [each.build + each.evidence for each in kernels]
         write_csv(arguments.csv, Build._fields + Evidence._fields, rows)
     if arguments.loops_csv:
         columns = (*Build._fields, "rows", *Loop._fields, "cost", "pipelined")

@@ -88,11 +88,15 @@ def run_stage(stage: str, out: Path, rehearse: bool, seconds: float) -> Status:
 def report_speeds(out: Path) -> None:
     """Compare the saved rows with peers and targets, even if their stage was cut short."""
     from gpu_stages.microbenchmarks import planned_entries
-    from micro.results import Results, load_measurements
+    from micro.results import HOPPER, OURS, Results, load_measurements
 
     saved = out / "microbenchmarks.json"
-    results = Results(load_measurements(saved) if saved.exists() else [])
-    lines = [f"speed: {results.over_best_peer(entry)}" for entry in planned_entries("gpu")]
+    measurements = load_measurements(saved) if saved.exists() else []
+    results = Results(measurements)
+    entries = planned_entries("gpu")
+    hopper = [each.entry for each in measurements if each.entry.contestant == HOPPER]
+    entries += [entry for entry in hopper if entry._replace(contestant=OURS) in entries]
+    lines = [f"speed: {results.over_best_peer(entry)}" for entry in entries]
     lines += [f"target: {finding}" for finding in results.targets(on_gpu=True)]
     with (out / "log.txt").open("a") as log:
         for line in lines:

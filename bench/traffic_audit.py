@@ -38,6 +38,7 @@ from batchline_kernels.verification.tracer import (
     bytes_moved,
     trace_launches,
 )
+from evidence.hopper_balance import hopper_balance
 from evidence.traffic import trace_through_first_head, trace_vllm
 from harness.findings import Finding, report
 
@@ -179,6 +180,16 @@ def prefill_findings(quick: bool) -> Iterator[Finding]:
     )
 
 
+def hopper_findings(quick: bool) -> Iterator[Finding]:
+    batches = {"prompt_4k": ("one prompt of 4k", [4096])}
+    for mean in (512,) if quick else (256, 512, 2048):
+        name = f"16 heavy-tailed prompts, mean {mean}"
+        batches[f"16_prompts_of_{mean}"] = (name, heavy_tailed_lengths(16, mean))
+    for key, (name, prompts) in batches.items():
+        label = f"Hopper prefill, {name}: balance"
+        yield Finding(label, hopper_balance(prompts), least=0.9, key=f"hopper.{key}.balance")
+
+
 def window_findings() -> Iterator[Finding]:
     for kernel in KERNELS:
         short = audit(audited_case(kernel, kv_lens=[1024], q_lens=[128], window=256))
@@ -226,6 +237,7 @@ def all_findings(quick: bool) -> Iterator[Finding]:
         yield from chunk_findings()
     yield from draft_findings(quick)
     yield from prefill_findings(quick)
+    yield from hopper_findings(quick)
     yield from window_findings()
     yield Finding(
         name="1,000 mixed engine steps: distinct compilations",

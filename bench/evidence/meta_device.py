@@ -114,13 +114,19 @@ class MetaDevice(TorchDispatchMode):
             self._counts.launches += 1
 
 
-def narrow_llama(layers: int, device: str, num_blocks: int = 4, **settings: Any) -> ModelExecutor:
+def narrow_llama(
+    layers: int,
+    device: str,
+    num_blocks: int = 4,
+    kind: type[TritonBackend] = TritonBackend,
+    **settings: Any,
+) -> ModelExecutor:
     """Return an executor with Llama-3-8B's heads, whose launches must be stubbed or compiled only.
 
     The host's work does not depend on the model's other widths, so they are tiny.
     """
     config = EngineConfig(num_blocks=num_blocks, random_weights=True, **settings)
-    backend = TritonBackend(config, torch.device("meta"), torch.bfloat16)  # a GPU's tiles
+    backend = kind(config, torch.device("meta"), torch.bfloat16)  # a GPU's tiles
     with model_folder(NARROW | {"num_hidden_layers": layers}) as folder:
         backend.device = torch.device(device)
         return ModelExecutor(folder, config, backend)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # a worker must import nothing of ours before the tests' conf
 # The quick ones go last, so that no worker ends long after the rest.
 KERNEL_TESTS = (
     "tests/kernels/gpu/test_launched_forms.py",
+    "tests/kernels/hopper/test_hopper_launched_forms.py",
     "tests/kernels/verification/test_kernel_faults.py",
     "tests/kernels/gpu/test_fused_kernels.py",
     "tests/kernels/gpu/test_grouped_matmul.py",

@@ -13,10 +13,11 @@ from baselines.flash import flashinfer_candidates
 from baselines.registry import GPU_PEERS
 from batchline_kernels.options import KERNELS
 from batchline_kernels.verification.cases import CaseOptions, make_case
+from gpu_stages.hopper import hopper_rows, judge_hopper
 from gpu_stages.stage import Stage
-from harness.timing import Ceilings, measure_ceilings
+from harness.timing import Ceilings, is_hopper, measure_ceilings
 from micro.problems import HEADS, Rank, Size, by_importance
-from micro.results import OURS, PLAIN, Entry, measurement_entry, rates
+from micro.results import HOPPER, OURS, PLAIN, Entry, measurement_entry, rates
 from micro.table import WRITES, Microbenchmark, Table
 
 
@@ -34,6 +35,7 @@ class Setting(NamedTuple):
 
 BESIDE_OURS = ("sdpa_flash", "sdpa_cudnn", "torch_varlen")
 LONE_PEERS = {
+    HOPPER: LonePeer("triton", share=0.4, last_rank=Rank.HARD),
     "flash_attn_3": LonePeer("flash_attn_interface", share=0.2, last_rank=Rank.OTHER_DTYPE),
     "flash_attn": LonePeer("flash_attn", share=0.2, last_rank=Rank.OTHER_DTYPE),
     # These compile again for each dtype, and the last for each shape.
@@ -49,6 +51,8 @@ def run_microbenchmarks(stage: Stage) -> None:
     listed = by_importance(stage.size)
     foremost = [problem for problem in listed if problem.rank <= Rank.HARD]
     measure(table.attention(problem, BESIDE_OURS) for problem in foremost)
+    if stage.rehearse or is_hopper():
+        give_hopper_its_turn(stage)
     give_turn(stage, "flash_attn_3")
     give_turn(stage, "flash_attn")
     measure(table.mixed_steps())
@@ -69,10 +73,20 @@ def planned_entries(size: Size) -> list[Entry]:
     return [row.entry(OURS) for row in (*attention, *table.mixed_steps(), *table.fused_kernels())]
 
 
-def give_turn(stage: Stage, name: str) -> None:
+def give_hopper_its_turn(stage: Stage) -> None:
+    """Run the Gluon kernel, from its PTX in a rehearsal, and save its verdict in the table."""
+    emulated = {"BATCHLINE_EMULATE": "sm_90", "TRITON_INTERPRET": "0"} if stage.rehearse else {}
+    give_turn(stage, HOPPER, **emulated)
+    verdict = judge_hopper(stage)
+    print(verdict)
+    stage.save_tuning(stage.tuning_table()._replace(hopper=verdict))
+    stage.failed |= not verdict.right
+
+
+def give_turn(stage: Stage, name: str, **variables: str) -> None:
     """Run a lone peer. Each problem that it does not reach gets a row that says why."""
     peer = LONE_PEERS[name]
-    failure = stage.run_peer(name, peer.package, peer.share)
+    failure = stage.run_peer(name, peer.package, peer.share, **variables)
     reached = {measurement_entry(row) for row in stage.rows()}
     for row in _rows_of(stage, name):
         if row.entry(name) not in reached:
@@ -98,6 +112,9 @@ def compile_flashinfer(stage: Stage) -> None:
 
 
 def _rows_of(stage: Stage, peer: str) -> Iterator[Microbenchmark]:
+    if peer == HOPPER:
+        yield from hopper_rows(stage)
+        return
     table = Table(stage.size)
     for problem in by_importance(stage.size):
         if problem.rank <= LONE_PEERS[peer].last_rank:

@@ -1,6 +1,7 @@
 """A stage of the GPU suite: where it runs, the JSON file of its results, and its peers' turns."""
 
 import json
+import os
 import subprocess
 import time
 import traceback
@@ -12,9 +13,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from batchline_kernels.gpu.tuning_table import TuningTable, load_tuning_table, save_tuning_table
 from gpu_stages import stage_command
 from harness.timing import Call, Stopwatch
 from micro.problems import Size
+
+TUNING_FILE = "tuning_table.json"
 
 
 class Record(Protocol):
@@ -41,16 +45,26 @@ class Stage:
         self.device = torch.device("cpu" if rehearse else "cuda")
         self.device_name = "CPU rehearsal" if rehearse else torch.cuda.get_device_name()
         self.failed = False
-        self._path = folder / f"{name}.json"
+        self.path = folder / f"{name}.json"
         self._deadline = deadline  # by time.time()
 
     def seconds_left(self) -> float:
         return max(0.0, self._deadline - time.time())
 
     def rows(self) -> list[Mapping[str, object]]:
-        if not self._path.exists():
+        if not self.path.exists():
             return []
-        return list(json.loads(self._path.read_text())["rows"])
+        return list(json.loads(self.path.read_text())["rows"])
+
+    def tuning_table(self) -> TuningTable:
+        """Return the table that stages have made so far on this model of GPU."""
+        path = self.folder / TUNING_FILE
+        if path.exists() and (table := load_tuning_table(path)).device == self.device_name:
+            return table
+        return TuningTable(self.device_name, tiles={})
+
+    def save_tuning(self, table: TuningTable) -> None:
+        save_tuning_table(self.folder / TUNING_FILE, table)
 
     def time(self, call: Call) -> float:
         stopwatch = Stopwatch(self.device)
@@ -79,7 +93,7 @@ class Stage:
                 self.failed = True
         self._append(row)
 
-    def run_peer(self, name: str, package: str, share: float) -> Failure:
+    def run_peer(self, name: str, package: str, share: float, **variables: str) -> Failure:
         """Give a peer a share of the time left, and return the reason for any rows that it omits.
 
         It has a process of its own, so that its compiling or its crash costs only its turn.
@@ -90,7 +104,8 @@ class Stage:
         seconds = share * self.seconds_left()
         command = stage_command(self.name, self.folder, self.rehearse, seconds)
         try:
-            status = subprocess.run([*command, "--peer", name], timeout=seconds).returncode
+            turn = [*command, "--peer", name]
+            status = subprocess.run(turn, env=os.environ | variables, timeout=seconds).returncode
         except subprocess.TimeoutExpired:
             return Failure(f"TimeoutExpired: its turn of {seconds:.0f} s ran out")
         return Failure(f"its process ended with status {status}")
@@ -105,4 +120,4 @@ class Stage:
         }
         draft = self.folder / "draft.json"
         draft.write_text(json.dumps(content, indent=1))
-        draft.replace(self._path)
+        draft.replace(self.path)

@@ -59,6 +59,10 @@ def _device_seconds(call: Call, flush: Tensor) -> float:
     return float(before.elapsed_time(after)) / 1000
 
 
+def is_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
 def stream_source(device: torch.device, toy: bool = False) -> Tensor:
     """Return a tensor that is far larger than any of the device's caches."""
     elements = 2**29 if device.type == "cuda" else 2**27

@@ -37,7 +37,7 @@ class Rank(IntEnum):
     """The order in which the GPU suite takes problems."""
 
     FIRST = 0  # one for each kernel, on which its tiles are tuned
-    HARD = 1  # too skewed, or with too few queries, to fill a GPU without splitting
+    HARD = 1  # too skewed or with too few queries to fill a GPU unsplit, or the subject of a target
     OTHER_SHAPE = 2
     OTHER_DTYPE = 3
 
@@ -114,6 +114,8 @@ def _chunks(on_gpu: bool) -> Iterator[AttentionProblem]:
         yield from _in_dtypes(problem(512, context), OTHER_GPU_DTYPES)
         for cached, chunk in product((8192, 32768), (64, 256)):
             yield problem(chunk, cached)._replace(rank=Rank.HARD)
+        for prompt in (4096, 16384):  # as FlashAttention-3's published figures are
+            yield problem(prompt, cached=0)._replace(rank=Rank.HARD)
 
 
 def _decodes(on_gpu: bool) -> Iterator[AttentionProblem]:

@@ -15,6 +15,7 @@ from micro.problems import SKEWED_BATCHES
 
 # Implementations, beside the peers of baselines/registry.py.
 OURS = "batchline"
+HOPPER = "batchline_hopper"  # our Gluon prefill
 YOURS = "yours"  # the file that --backend names
 PLAIN = "reference"  # the same operation in plain PyTorch
 OURS_SEPARATELY = "batchline_separate"  # a mixed step, with a launch for each part
@@ -82,7 +83,7 @@ class Results:
         findings = list(self._gpu_targets() if on_gpu else self._cpu_targets())
         for entry in self._measured:
             if entry.kernel == CASCADE and entry.contestant == OURS:
-                speedup = self._speedup(entry, PLAIN_DECODE)
+                speedup = self.speedup(entry, PLAIN_DECODE)
                 findings.append(Finding(f"cascade {entry.problem} over plain decode", speedup))
         return findings
 
@@ -92,7 +93,10 @@ class Results:
         times = {name: self._rate(entry._replace(contestant=name), "ms") for name in names}
         timed = {name: ms for name, ms in times.items() if ms is not None}
         best = min(timed, key=timed.__getitem__, default="a fair peer")
-        return Finding(f"{entry.kernel} {entry.problem} over {best}", self._speedup(entry, best))
+        whose = "Hopper " if entry.contestant == HOPPER else ""
+        return Finding(
+            f"{whose}{entry.kernel} {entry.problem} over {best}", self.speedup(entry, best)
+        )
 
     def _gpu_targets(self) -> Iterator[Finding]:
         decode = Entry("paged_decode", "64x8192", OURS)
@@ -101,13 +105,17 @@ class Results:
 
         for problem in ("4x4096", "1x16384"):
             prefill = Entry("ragged_prefill", problem, OURS)
-            speedup = self._speedup(prefill, "sdpa_flash")
+            speedup = self.speedup(prefill, "sdpa_flash")
             yield Finding(f"prefill {problem} over flash SDPA", speedup, least=1.25)
             speed = self._rate(prefill, "tflop_per_s")
             yield Finding(f"prefill {problem}, TFLOP/s", speed, least=450)
 
+        for tokens, least in ((4096, 550), (16384, 620)):
+            speed = self._rate(Entry("chunked_prefill", f"{tokens}-over-0", HOPPER), "tflop_per_s")
+            yield Finding(f"Hopper prefill of {tokens} over pages, TFLOP/s", speed, least=least)
+
         for problem in SKEWED_BATCHES:
-            speedup = self._speedup(decode._replace(problem=problem), "flash_attn")
+            speedup = self.speedup(decode._replace(problem=problem), "flash_attn")
             yield Finding(f"decode {problem} over flash-attn", speedup, least=1)
 
         for paged in (decode, Entry("chunked_prefill", "2048-over-8192", OURS)):
@@ -116,7 +124,7 @@ class Results:
 
     def _cpu_targets(self) -> Iterator[Finding]:
         decode = Entry("paged_decode", "64x1024", OURS)
-        speedup = self._speedup(decode, *PAGED_CPU_PEERS)
+        speedup = self.speedup(decode, *PAGED_CPU_PEERS)
         yield Finding("decode 64x1024 over the better SDPA baseline", speedup, least=4)
         for problem in ("64x1024", "64x1024-bf16"):  # caches of 512 and 256 MiB
             share = self._rate(decode._replace(problem=problem), "of_read_ceiling")
@@ -125,12 +133,12 @@ class Results:
         for entry in self._measured:
             if entry.kernel.endswith("prefill") and entry.contestant == OURS:
                 name = f"{entry.kernel} {entry.problem} over per-sequence SDPA"
-                yield Finding(name, self._speedup(entry, "sdpa_per_sequence"), least=1)
+                yield Finding(name, self.speedup(entry, "sdpa_per_sequence"), least=1)
 
     def _rate(self, entry: Entry, field: str) -> float | None:
         return getattr(self._measured[entry].rates, field) if entry in self._measured else None
 
-    def _speedup(self, ours: Entry, *baselines: str) -> float | None:
+    def speedup(self, ours: Entry, *baselines: str) -> float | None:
         """Return our speed over that of the fastest of these baselines on the same problem."""
         ratios = [self._ratio(ours, ours._replace(contestant=name)) for name in baselines]
         return min((ratio for ratio in ratios if ratio is not None), default=None)

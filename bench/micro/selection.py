@@ -27,6 +27,7 @@ from batchline_kernels.verification.survey import FileSubject
 from batchline_lab.cli import config_dir
 from batchline_lab.results.store import Store
 from batchline_lab.sweep.settings import Settings, parse_settings
+from harness.timing import is_hopper
 from micro.problems import HEADS, AttentionProblem, Size, attention_problems
 from micro.results import YOURS
 from micro.table import WRITES, Microbenchmark, Table
@@ -64,7 +65,7 @@ def add_flags(parser: pytest.Parser) -> None:
 def select(flags: Namespace, size: Size) -> Selection:
     for name in ("heads", "kv_heads", "head_size", "block_size", "point_steps"):
         require_integer(f"--{name.replace('_', '-')}", getattr(flags, name), optional=True)
-    table = Table(size)
+    table = Table(size, with_hopper=size == "gpu" and is_hopper())
     file = _load_file(flags.backend, on_gpu=size == "gpu") if flags.backend else None
     if file is not None:
         table.backends[YOURS] = file.over(reference)

@@ -35,7 +35,7 @@ from micro.problems import (
     spot_check,
     usual_dtype,
 )
-from micro.results import CASCADE, MIXED, OURS, OURS_SEPARATELY, PLAIN, PLAIN_DECODE, Entry
+from micro.results import CASCADE, HOPPER, MIXED, OURS, OURS_SEPARATELY, PLAIN, PLAIN_DECODE, Entry
 
 TOKENS = {"gpu": (64, 2048), "cpu": (16, 256)}  # a step of decodes, and a large step
 DRAWS = {"gpu": (64, 256), "cpu": (1, 16)}  # a step draws once for a sequence, not for a token
@@ -74,7 +74,7 @@ class Microbenchmark(NamedTuple):
 class Table:
     """Lists the microbenchmarks of one size. Nothing is allocated until a row is built."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, with_hopper: bool = False) -> None:
         self.size = size
         self.device = "cuda" if size == "gpu" else "cpu"
         self.uses_triton = size != "cpu"  # a rehearsal interprets it, and is not a timing
@@ -82,6 +82,8 @@ class Table:
         # Modules with public kernel functions. Each is timed on the functions that it has, and
         # unlike a peer must not fail.
         self.backends = {OURS: ours}
+        if with_hopper:
+            self.backends[HOPPER] = importlib.import_module("batchline_kernels.hopper")
 
     def attention(self, problem: AttentionProblem, peers: Sequence[str]) -> Microbenchmark:
         def prepare(case: Case, name: str) -> KernelCall:

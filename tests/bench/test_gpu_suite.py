@@ -12,13 +12,23 @@ import pytest
 import gpu_suite
 from batchline_kernels.gpu.tuning_table import load_tuning_table
 from batchline_kernels.options import Tile
+from gpu_stages.hopper import hopper_rows, judge_hopper
 from gpu_stages.microbenchmarks import give_turn, planned_entries
 from gpu_stages.stage import Failure, Stage
 from gpu_stages.tiles import TileSearch
 from gpu_suite import SOURCES, STAGES, report_speeds, run_stage
 from harness.timing import Ceilings
 from micro.fused import FUSED_CASES
-from micro.results import MIXED, OURS, OURS_SEPARATELY, PLAIN, Entry, load_measurements, rates
+from micro.results import (
+    HOPPER,
+    MIXED,
+    OURS,
+    OURS_SEPARATELY,
+    PLAIN,
+    Entry,
+    load_measurements,
+    rates,
+)
 from support.commands import run_main
 from support.sweeps import ROOT
 
@@ -57,11 +67,13 @@ sys.exit(gpu_suite.main())
     )
     assert result.returncode == 0, (out / "log.txt").read_text()
     assert len(list(out.iterdir())) <= 8
-    assert len(load_tuning_table(str(out / "tuning_table.json"))) == 3
+    table = load_tuning_table(out / "tuning_table.json")
+    assert len(table.tiles) == 3
+    assert table.hopper.right and not table.favours_hopper(table.device)  # nothing was timed
     assert layout(out / "microbenchmarks.json") >= layout(RELEASED_MICROBENCHMARKS)
     timed = [measurement.entry for measurement in load_measurements(out / "microbenchmarks.json")]
     assert {entry.contestant for entry in timed if entry.kernel == MIXED} == {OURS, OURS_SEPARATELY}
-    assert {entry.contestant for entry in timed} >= {"sdpa_flash", "flex_attention"}
+    assert {entry.contestant for entry in timed} >= {"sdpa_flash", "flex_attention", HOPPER}
     assert set(timed) >= {
         Entry(kernel, "toy", name) for kernel in FUSED_CASES for name in (OURS, PLAIN)
     }
@@ -123,6 +135,26 @@ def test_a_stage_cut_short_is_judged_on_what_it_saved(tmp_path, capsys):
     assert speed == "speed: paged_decode 64x8192 over flashinfer 1.5"
     assert target == "target: decode 64x8192, share of copy bandwidth 0.5 at least 0.9 MISSED"
     assert "MISSED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fault", "favoured"),
+    [(1, None, True), (3, None, False), (1, "wrong", False), (1, "unreached", False)],
+)
+def test_hopper_is_favoured_only_if_right_and_faster(tmp_path, seconds, fault, favoured):
+    stage = rehearsed(tmp_path)
+    stage.rehearse = False  # so that its rows count as timings
+    ceilings = Ceilings(read_bytes_per_s=1, copy_bytes_per_s=1, flops_per_s=1)
+    first, *others = (row.entry(HOPPER) for row in hopper_rows(stage))
+    for entry in others:
+        stage.save(entry, rates(1, 1, seconds, ceilings))
+        stage.save(entry._replace(contestant=OURS), rates(1, 1, seconds=2, ceilings=ceilings))
+    if fault != "unreached":
+        stage.save(first, Failure(fault) if fault else rates(1, 1, 1, ceilings))
+    stage.save_tuning(stage.tuning_table()._replace(hopper=judge_hopper(stage)))
+    assert stage.tuning_table().hopper.speedup == pytest.approx(2 / seconds)
+    assert stage.tuning_table().favours_hopper(stage.device_name) == favoured
+    assert not stage.tuning_table().favours_hopper("another GPU")
 
 
 def test_a_peer_that_overruns_costs_only_its_turn(tmp_path, monkeypatch):
