@@ -1,7 +1,7 @@
 """The keyword options that every attention function takes, in every backend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 KERNELS = ("ragged_prefill", "chunked_prefill", "paged_decode")
 HOPPER_PREFILL = "hopper_prefill"  # the Gluon kernel that serves both prefills
-HEAD_SIZES = (64, 128, 256)  # those that have tiles; a head is given the next one up
+LATENT = "latent_decode"
+HEAD_SIZES = (64, 128, 256, 512)  # those that have tiles; a head is given the next one up
 UNBOUNDED = 2**30  # longer than any sequence, and small enough to add to a position in int32
 
 # The output, and with `return_lse` also the natural log-sum-exp of the scores, (heads, tokens).
@@ -55,6 +56,17 @@ class DecodeOptions(PagedOptions, total=False):
     host_kv_lens: Sequence[int] | None  # a host copy of kv_lens, for a better split plan
 
 
+class LatentOptions(TypedDict, total=False):
+    scale: float | None  # default 1 / sqrt(entry size); a model's is that of its expanded keys
+    return_lse: bool
+    check: bool
+    tile: Tile | None
+    kv_scale: Tensor | None  # (blocks, block size), for an FP8 or INT8 cache
+    # (seqs + 1,): with it `q` is packed, and each sequence has its newest few tokens as queries.
+    cu_seqlens_q: Tensor | None
+    parents: Tensor | None  # as in `ChunkOptions`; it needs `cu_seqlens_q`
+
+
 @dataclass(frozen=True)
 class Features:
     """Options with their defaults filled in. Causal attention is a lookahead of zero."""
@@ -87,11 +99,15 @@ class Features:
             )
 
 
-def resolve(options: Options, accepted: frozenset[str], head_dim: int) -> Features:
+def refuse_unknown(options: Mapping[str, object], accepted: frozenset[str]) -> None:
     if unknown := options.keys() - accepted:
         raise TypeError(
             f"unexpected option {min(unknown)!r}; this function takes {sorted(accepted)}"
         )
+
+
+def resolve(options: Options, accepted: frozenset[str], head_dim: int) -> Features:
+    refuse_unknown(options, accepted)
     fields = dict(options)
     if fields.pop("causal", True):
         if fields.get("lookahead"):

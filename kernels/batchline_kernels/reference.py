@@ -1,4 +1,4 @@
-"""The oracle: the four functions in plain PyTorch, a sequence at a time, in the inputs' dtype."""
+"""The oracle: the public functions in plain PyTorch, a sequence at a time, in the inputs' dtype."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -8,9 +8,18 @@ import torch
 from einops import einsum, rearrange, repeat
 from torch import Tensor
 
-from batchline_kernels.options import ChunkOptions, DecodeOptions, Features, Options, Result
+from batchline_kernels.options import (
+    ChunkOptions,
+    DecodeOptions,
+    Features,
+    LatentOptions,
+    Options,
+    Result,
+)
 from batchline_kernels.validation import (
     QUANTISED_LIMIT,
+    check_latent,
+    check_latent_write,
     check_paged,
     check_parents,
     check_ragged,
@@ -44,7 +53,7 @@ def ragged_prefill(
         options=options,
     )
     contexts = ((k[start:end], v[start:end]) for start, end in pairwise(cu_seqlens_k.tolist()))
-    return _attend_each(q, cu_seqlens_q.tolist(), contexts, features)
+    return _attend_each(q, cu_seqlens_q.tolist(), contexts, v.shape[-1], features)
 
 
 def chunked_prefill(
@@ -75,7 +84,7 @@ def chunked_prefill(
         features=features,
         dtype=q.dtype,
     )
-    return _attend_each(q, cu_seqlens_q.tolist(), contexts, features)
+    return _attend_each(q, cu_seqlens_q.tolist(), contexts, v_cache.shape[-1], features)
 
 
 def paged_decode(
@@ -103,7 +112,37 @@ def paged_decode(
         features=features,
         dtype=q.dtype,
     )
-    return _attend_each(q, range(len(q) + 1), contexts, features)
+    return _attend_each(q, range(len(q) + 1), contexts, v_cache.shape[-1], features)
+
+
+def latent_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    value_dim: int,
+    **options: Unpack[LatentOptions],
+) -> Result:
+    call = check_latent(q, kv_cache, block_table, kv_lens, value_dim, options)
+    offsets = call.cu_seqlens_q
+    if offsets is None:
+        offsets = torch.arange(len(q) + 1, device=q.device)
+    caches = (call.k_cache, call.v_cache)
+    return chunked_prefill(q, *caches, block_table, kv_lens, offsets, **call.options)
+
+
+def write_latent(
+    latents: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    *,
+    kv_scale: Tensor | None = None,
+    check: bool = False,
+) -> None:
+    rows, cache, scales = check_latent_write(latents, kv_cache, slots, kv_scale, check)
+    kept = slots >= 0
+    _store(rows[kept], cache, scales, slots[kept])
 
 
 def write_kv(
@@ -177,10 +216,11 @@ def _attend_each(
     q: Tensor,
     offsets: Iterable[int],
     contexts: Iterable[tuple[Tensor, Tensor]],
+    value_dim: int,
     features: Features,
 ) -> Result:
     tokens, heads, _ = q.shape
-    out = q.new_zeros(q.shape)
+    out = q.new_zeros((tokens, heads, value_dim))
     lse = q.new_zeros((heads, tokens), dtype=torch.promote_types(q.dtype, torch.float32))
     spans = [slice(start, end) for start, end in pairwise(offsets)]
     for seq, (k, v) in enumerate(contexts):
@@ -211,10 +251,6 @@ def _attend(
         unseen = max(0, len(k) - len(q) - features.window + 1)
         k = k[unseen:]
         v = v[unseen:]
-    group = q.shape[1] // k.shape[1]
-    k = repeat(k, "key kv dim -> key (kv group) dim", group=group)
-    v = repeat(v, "key kv dim -> key (kv group) dim", group=group)
-
     scores = _scores(q, k, seq, tree, features)
     if features.sinks is not None:
         sinks = repeat(features.sinks.to(scores.dtype), "head -> head query 1", query=len(q))
@@ -224,13 +260,15 @@ def _attend(
     sees_nothing = rearrange(lse == -torch.inf, "head query -> head query 1")
     weights = scores.softmax(-1).masked_fill(sees_nothing, 0)
     weights = weights[..., : len(k)].to(v.dtype)  # a sink has no value
-    out = einsum(weights, v, "head query key, key head dim -> query head dim")
-    return out, lse
+    weights = weights.unflatten(0, (k.shape[1], -1))
+    out = einsum(weights, v, "kv group query key, key kv dim -> query kv group dim")
+    return out.flatten(1, 2), lse
 
 
 def _scores(q: Tensor, k: Tensor, seq: int, tree: Tree | None, features: Features) -> Tensor:
     """Return (heads, queries, keys) scores in float32 or wider, with -inf for unseen keys."""
-    scores = einsum(q, k, "query head dim, key head dim -> head query key")
+    groups = q.unflatten(1, (k.shape[1], -1))  # the query heads of each KV head
+    scores = einsum(groups, k, "query kv group dim, key kv dim -> kv group query key").flatten(0, 1)
     scores = scores.to(torch.promote_types(q.dtype, torch.float32)) * features.scale
     if features.softcap is not None:
         scores = features.softcap * torch.tanh(scores / features.softcap)

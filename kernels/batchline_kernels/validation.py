@@ -1,6 +1,7 @@
 """Argument checks for every backend. Contents on a GPU are read only under `check=True`."""
 
 from itertools import pairwise
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from batchline_kernels.options import (
     ChunkOptions,
     DecodeOptions,
     Features,
+    LatentOptions,
     Options,
     PagedOptions,
+    refuse_unknown,
     resolve,
 )
 
@@ -53,7 +56,8 @@ def check_ragged(
     _check_tokens("q", q)
     dim = q.shape[2]
     expect("k", k, ("tokens", "KV heads", dim), (q.dtype,), q)
-    expect("v", v, k.shape, (q.dtype,), q)
+    expect("v", v, (*k.shape[:2], "head size"), (q.dtype,), q)
+    _check_value_size("v", v)
     _check_heads(q, "k", kv_heads=k.shape[1])
     features = resolve(options, Options.__optional_keys__, dim)
     _check_offsets("cu_seqlens_q", cu_seqlens_q, "seqs + 1", q, features)
@@ -96,6 +100,61 @@ def check_paged(
     return features
 
 
+class LatentCall(NamedTuple):
+    """A latent call as a paged one with one KV head, whose values are a view of its keys."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    cu_seqlens_q: Tensor | None
+    options: ChunkOptions  # which a decode takes too, as it has no `parents`
+    features: Features
+
+
+def check_latent(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    value_dim: int,
+    options: LatentOptions,
+) -> LatentCall:
+    _check_tokens("q", q)
+    refuse_unknown(options, LatentOptions.__optional_keys__)
+    given = {name: value for name, value in options.items() if value is not None}
+    k_cache, scales = _as_one_head(q, kv_cache, options.get("kv_scale"))
+    if not isinstance(value_dim, int) or not 1 <= value_dim <= q.shape[2]:
+        raise ValueError(f"value_dim must be an integer from 1 to {q.shape[2]}, got {value_dim!r}")
+    cu_seqlens_q = options.get("cu_seqlens_q")
+    if "parents" in given and cu_seqlens_q is None:
+        raise ValueError("parents needs cu_seqlens_q")
+    given.pop("cu_seqlens_q", None)
+    if given.pop("kv_scale", None) is not None:
+        given |= {"k_scale": scales, "v_scale": scales}
+    paged = cast(ChunkOptions, given)
+    v_cache = k_cache[..., :value_dim]
+    features = check_paged(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, paged)
+    return LatentCall(k_cache, v_cache, cu_seqlens_q, paged, features)
+
+
+def check_latent_write(
+    latents: Tensor, kv_cache: Tensor, slots: Tensor, kv_scale: Tensor | None, check: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the latents, the cache and its scales, each with an axis for one head."""
+    rows = expect("latents", latents, ("tokens", "entry size"), FLOATS, latents)[:, None]
+    cache, scales = _as_one_head(rows, kv_cache, kv_scale)
+    check_write(rows, rows, cache, cache, slots, scales, scales, check)
+    return rows, cache, scales
+
+
+def _as_one_head(
+    like: Tensor, kv_cache: Tensor, kv_scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    shape = ("blocks", "block size", like.shape[2])
+    expect("kv_cache", kv_cache, shape, (like.dtype, *QUANTISED_LIMIT), like)
+    _check_storage("kv", kv_cache, kv_scale)
+    return kv_cache[:, :, None], None if kv_scale is None else kv_scale[:, :, None]
+
+
 def check_parents(parents: Tensor, cu_seqlens_q: Tensor) -> None:
     values = parents.tolist()
     for seq, (start, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
@@ -121,7 +180,7 @@ def check_write(
     _check_cache(k, k_cache, v_cache, k_scale, v_scale)
     num_blocks, block_size, kv_heads, dim = k_cache.shape
     expect("k", k, ("tokens", kv_heads, dim), FLOATS, k)
-    expect("v", v, k.shape, (k.dtype,), k)
+    expect("v", v, (*k.shape[:2], v_cache.shape[3]), (k.dtype,), k)
     expect("slots", slots, (len(k),), INDICES, k)
     if check:
         written = slots[slots >= 0]
@@ -147,6 +206,11 @@ def _check_tokens(name: str, tensor: Tensor) -> None:
         )
 
 
+def _check_value_size(name: str, values: Tensor) -> None:
+    if values.shape[-1] == 0:
+        raise ValueError(f"{name}'s head size must be at least 1")
+
+
 def _check_heads(q: Tensor, name: str, kv_heads: int) -> None:
     if kv_heads == 0 or q.shape[1] % kv_heads:
         raise ValueError(
@@ -163,7 +227,8 @@ def _check_cache(
 ) -> None:
     shape = ("blocks", "block size", "KV heads", like.shape[2])
     expect("k_cache", k_cache, shape, (like.dtype, *QUANTISED_LIMIT), like)
-    expect("v_cache", v_cache, k_cache.shape, (k_cache.dtype,), like)
+    expect("v_cache", v_cache, (*k_cache.shape[:3], "head size"), (k_cache.dtype,), like)
+    _check_value_size("v_cache", v_cache)
     if k_cache.shape[1] == 0:
         raise ValueError("k_cache's block size must be at least 1")
     _check_storage("k", k_cache, k_scale)
@@ -171,10 +236,10 @@ def _check_cache(
 
 
 def _check_storage(name: str, cache: Tensor, scale: Tensor | None) -> None:
-    if cache.stride(3) != 1 and cache.numel():
+    if cache.stride(-1) != 1 and cache.numel():
         raise ValueError(f"{name}_cache must be contiguous in its last axis")
     if cache.dtype in QUANTISED_LIMIT:
-        scale = expect(f"{name}_scale", scale, cache.shape[:3], (torch.float32,), cache)
+        scale = expect(f"{name}_scale", scale, cache.shape[:-1], (torch.float32,), cache)
         if not scale.is_contiguous():
             raise ValueError(f"{name}_scale must be contiguous")
     elif scale is not None:

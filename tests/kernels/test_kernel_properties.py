@@ -7,7 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline_kernels.options import KERNELS
-from batchline_kernels.verification.problems import any_problem
+from batchline_kernels.verification.problems import (
+    any_latent_problem,
+    any_problem,
+    with_any_value_size,
+)
 from batchline_kernels.verification.scenarios import check_problem
 from support.kernel_checks import QUANTISED, Backend
 
@@ -38,6 +42,19 @@ def test_triton_on_random_cases(draw, kernel, one_launch):
 @given(st.randoms(), st.sampled_from(KERNELS))
 def test_cpu_backend_on_random_cases(draw, kernel):
     check_with_validation("cpu", cpu_problem(draw, kernel))
+
+
+@settings(max_examples=max(1, CASES // 10))
+@given(st.randoms(), st.sampled_from((*KERNELS, "write_kv")))
+def test_triton_on_random_head_sizes(draw, kernel):
+    problem = with_any_value_size(draw, any_problem(draw, kernel, QUANTISED_NAMES))
+    check_problem(Backend("triton"), problem)
+
+
+@settings(max_examples=max(1, CASES // 5))
+@given(st.randoms())
+def test_triton_on_random_latent_decodes(draw):
+    check_with_validation("triton", any_latent_problem(draw, QUANTISED_NAMES))
 
 
 @pytest.mark.parametrize(("backend", "drawn"), [("triton", any_problem), ("cpu", cpu_problem)])

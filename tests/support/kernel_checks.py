@@ -73,7 +73,7 @@ def without_the_reference():
     """A backend that falls back would be compared with itself, so within the block that fails."""
     failure = AssertionError("the backend fell back to the reference")
     with ExitStack() as stack:
-        for name in (*KERNELS, "write_kv"):
+        for name in (*KERNELS, "write_kv", "latent_decode", "write_latent"):
             stack.enter_context(patch.object(reference, name, side_effect=failure))
         yield
 

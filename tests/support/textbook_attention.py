@@ -19,7 +19,7 @@ def textbook_attention(case):
     """The output, (tokens, heads, dim), and the LSE, (heads, tokens), on the CPU."""
     queries = case.q.cpu().double()
     tokens, heads, _ = queries.shape
-    out = torch.zeros_like(queries)
+    out = queries.new_zeros(tokens, heads, case.v.shape[-1])
     lse = queries.new_zeros(heads, tokens)
     token = 0
     for seq, (q_len, kv_len) in enumerate(zip(case.q_lens, case.kv_lens, strict=True)):

@@ -16,29 +16,37 @@ from batchline_kernels.options import HEAD_SIZES, HOPPER_PREFILL, Tile
 # 16-bit inputs: a Tile(rows, keys, warps, stages) for each of HEAD_SIZES. They are chosen on
 # compiler evidence, not on GPU timings.
 PREFILL_TILES = {
-    "sm_80": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 32, 8, 2)),
-    "sm_89": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 32, 8, 2)),
-    "sm_90": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 3)),
-    "sm_100": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 3)),
-    "gfx942": (Tile(128, 64, 4, 1), Tile(128, 32, 4, 1), Tile(64, 32, 4, 1)),
+    "sm_80": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 32, 8, 2), Tile(32, 32, 8, 2)),
+    "sm_89": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 32, 8, 2), Tile(16, 16, 4, 2)),
+    "sm_90": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 3), Tile(64, 32, 8, 2)),
+    "sm_100": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 3), Tile(32, 32, 8, 2)),
+    "gfx942": (Tile(128, 64, 4, 1), Tile(128, 32, 4, 1), Tile(64, 32, 4, 1), Tile(16, 16, 4, 1)),
 }
 # Twice the keys halve what is done once a pass, such as rescaling the sums. These take nearly
 # every register, so they are only for a `lean` loop.
 LEAN_PREFILL_TILES = {("sm_90", 128): Tile(128, 128, 8, 3)}
 DECODE_TILES = {
-    "sm_80": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
-    "sm_89": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
-    "sm_90": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
-    "sm_100": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
-    "gfx942": (Tile(16, 64, 4, 1), Tile(16, 64, 4, 1), Tile(16, 32, 4, 1)),
+    "sm_80": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 2)),
+    "sm_89": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 16, 4, 2)),
+    "sm_90": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 3)),
+    "sm_100": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 3)),
+    "gfx942": (Tile(16, 64, 4, 1), Tile(16, 64, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)),
 }
 # The rows are those of its prefill branch. Hopper's matrix instruction needs 64.
 MIXED_TILES = {
-    "sm_80": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
-    "sm_89": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2)),
-    "sm_90": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
-    "sm_100": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
-    "gfx942": (Tile(64, 64, 4, 1), Tile(64, 32, 4, 1), Tile(32, 32, 4, 1)),
+    "sm_80": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
+    "sm_89": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
+    "sm_90": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(64, 32, 8, 2)),
+    "sm_100": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 8, 2)),
+    "gfx942": (Tile(64, 64, 4, 1), Tile(64, 32, 4, 1), Tile(32, 32, 4, 1), Tile(16, 16, 4, 1)),
+}
+# For a latent cache of 512 + 64: a tile for a decode of up to 16 heads, and one for more rows.
+LATENT_TILES = {
+    "sm_80": (Tile(16, 32, 8, 3), Tile(32, 32, 8, 2)),
+    "sm_89": (Tile(16, 32, 8, 2), Tile(16, 32, 8, 2)),
+    "sm_90": (Tile(16, 64, 8, 3), Tile(64, 32, 8, 3)),
+    "sm_100": (Tile(16, 64, 8, 3), Tile(32, 32, 8, 3)),
+    "gfx942": (Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
 }
 # The Gluon kernel's. Its rows are two warpgroups of 64, and `warps` counts those of each.
 HOPPER_TILES = {"sm_90": (Tile(128, 128, 4, 3), Tile(128, 128, 4, 3))}
@@ -50,8 +58,18 @@ TILES: dict[str, Mapping[str, tuple[Tile, ...]]] = {
     "mixed_attention": MIXED_TILES,
 }
 # Exact float32 products do not use the matrix units, so one small tile serves every GPU.
-FLOAT32_PREFILL_TILES = (Tile(64, 32, 8, 1), Tile(32, 32, 8, 1), Tile(16, 16, 8, 1))
-FLOAT32_DECODE_TILES = (Tile(16, 64, 8, 1), Tile(16, 32, 8, 1), Tile(16, 16, 8, 1))
+FLOAT32_PREFILL_TILES = (
+    Tile(64, 32, 8, 1),
+    Tile(32, 32, 8, 1),
+    Tile(16, 16, 8, 1),
+    Tile(16, 16, 8, 1),
+)
+FLOAT32_DECODE_TILES = (
+    Tile(16, 64, 8, 1),
+    Tile(16, 32, 8, 1),
+    Tile(16, 16, 8, 1),
+    Tile(16, 16, 8, 1),
+)
 # A chunk of a few tokens takes fewer rows than its kernel's tile has, with the same keys and warps.
 SHORT_ROWS = 32
 MIN_ROWS = 16  # that tl.dot takes
@@ -90,14 +108,13 @@ def _describe_device(driver: DriverBase, index: int) -> Target:
     return Target(arch, sms=properties["multiprocessor_count"])
 
 
-def check_supported(name: str, rows: Tensor, cache: Tensor, target: Target) -> None:
+def check_supported(name: str, rows: Tensor, cache: Tensor, target: Target, head_size: int) -> None:
     if rows.dtype == torch.float64:
         raise ValueError(
             f"{name} must be float32, float16 or bfloat16; only the reference takes float64"
         )
-    dim = rows.shape[-1]
-    if dim > HEAD_SIZES[-1]:
-        raise ValueError(f"{name}'s head size must be at most {HEAD_SIZES[-1]}, got {dim}")
+    if head_size > HEAD_SIZES[-1]:
+        raise ValueError(f"{name}'s head size must be at most {HEAD_SIZES[-1]}, got {head_size}")
     if cache.dtype == torch.float8_e4m3fn and target.lacks_fp8():
         raise ValueError(
             f"k_cache is FP8, which needs sm_89 or later; on this {target.arch} GPU use INT8"
@@ -131,6 +148,18 @@ def choose_tile(
     table = TILES[kernel]
     if lean and table is PREFILL_TILES and (arch, HEAD_SIZES[column]) in LEAN_PREFILL_TILES:
         return LEAN_PREFILL_TILES[arch, HEAD_SIZES[column]]
-    if arch not in table:  # it gets its vendor's tiles that need the least shared memory
-        arch = "gfx942" if arch.startswith("gfx") else "sm_89"
-    return table[arch][column]
+    return table[_listed(arch)][column]
+
+
+def choose_latent_tile(arch: str, rows: int, element_bytes: int) -> Tile:
+    """Return the tile for a latent decode in which a sequence may have this many rows."""
+    if element_bytes == 4:
+        return FLOAT32_DECODE_TILES[-1]
+    return LATENT_TILES[_listed(arch)][rows > MIN_ROWS]
+
+
+def _listed(arch: str) -> str:
+    """Give a GPU with no tiles those of its vendor that need the least shared memory."""
+    if arch in PREFILL_TILES:
+        return arch
+    return "gfx942" if arch.startswith("gfx") else "sm_89"

@@ -231,6 +231,7 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, features: Features) -> bool:
         current_target(q).arch == "sm_90"
         and q.element_size() == 2
         and q.shape[-1] in HEAD_SIZES
+        and v.shape[-1] == q.shape[-1]
         and q.numel() > 0
         and k.numel() > 0
         and (k.ndim == 3 or k.shape[1].bit_count() == 1)

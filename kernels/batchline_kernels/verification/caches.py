@@ -59,12 +59,15 @@ def poisoned_cache(
     dtype: torch.dtype,
     device: str,
     interleaved: bool = False,
+    value_dim: int | None = None,
 ) -> Cache:
     """Return a cache full of NaN. If `interleaved`, blocks of K and V alternate in memory."""
     axis = 1 if interleaved else 0
     fill = torch.nan if dtype.is_floating_point else -128
     both = torch.full((*shape[:axis], 2, *shape[axis:]), fill, dtype=dtype, device=device)
     k, v = both.unbind(axis)
+    if value_dim not in (None, shape[3]):
+        v = k.new_full((*shape[:3], value_dim), fill)
     if dtype.itemsize > 1:
         return Cache(k, v, k_scale=None, v_scale=None)
     k_scale = torch.full(shape[:3], torch.nan, device=device)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from random import Random
 from types import ModuleType
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from batchline_kernels import reference
-from batchline_kernels.options import ChunkOptions, DecodeOptions, Result
+from batchline_kernels.options import LATENT, ChunkOptions, DecodeOptions, Result
 from batchline_kernels.verification.caches import poisoned_cache, shuffled_blocks
 
 DRAFT_TOKENS = 6  # at the end of a "drafted" chunk
@@ -27,6 +27,7 @@ class CaseOptions(AnyOptions, total=False):
     heads: int
     kv_heads: int
     dim: int
+    value_dim: int | None
     block_size: int
     dtype: torch.dtype
     kv_dtype: torch.dtype | None
@@ -60,6 +61,8 @@ class Case:
         """Return the kernel's positional arguments."""
         if self.pages is None:
             return self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k
+        if self.kernel == LATENT:  # its `k` has one KV head, and its `v` is a view of that
+            return self.q, self.k[:, :, 0], self.pages.block_table, self.pages.kv_lens
         paged = (self.q, self.k, self.v, self.pages.block_table, self.pages.kv_lens)
         return paged if self.kernel == "paged_decode" else (*paged, self.cu_seqlens_q)
 
@@ -76,7 +79,14 @@ class Case:
 
     def call(self, backend: ModuleType, **options: Unpack[AnyOptions]) -> Result:
         function = getattr(backend, self.kernel)
-        result: Result = function(*self.arguments, **(self.options | options))
+        keywords: dict[str, Any] = {**self.options, **options}
+        if self.kernel == LATENT:
+            keywords["value_dim"] = self.v.shape[-1]
+            if keywords.pop("v_scale", None) is not None:
+                keywords["kv_scale"] = keywords.pop("k_scale")[:, :, 0]
+            if "parents" in keywords or any(length != 1 for length in self.q_lens):
+                keywords["cu_seqlens_q"] = self.cu_seqlens_q
+        result: Result = function(*self.arguments, **keywords)
         return result
 
     def in_float64(self) -> "Case":
@@ -94,7 +104,7 @@ class Case:
 
     def useful_flops(self) -> int:
         _, heads, dim = self.q.shape
-        return 4 * self.visible_pairs() * heads * dim
+        return 2 * self.visible_pairs() * heads * (dim + self.v.shape[-1])
 
     def minimum_bytes(self) -> int:
         """Return the bytes of Q and of every visible key and value, each read once."""
@@ -102,7 +112,8 @@ class Case:
         for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
             keys += min(kv_len, self._window() + q_len - 1)
         kv_heads, dim = self.k.shape[-2:]
-        return self.q.nbytes + 2 * keys * kv_heads * dim * self.k.element_size()
+        elements = dim if self.kernel == LATENT else dim + self.v.shape[-1]
+        return self.q.nbytes + keys * kv_heads * elements * self.k.element_size()
 
     def _depths(self, seq: int) -> Tensor:
         parents = self.options.get("parents")
@@ -125,6 +136,7 @@ def make_case(
     heads: int = 4,
     kv_heads: int = 2,
     dim: int = 32,
+    value_dim: int | None = None,
     block_size: int = 16,
     dtype: torch.dtype = torch.float32,
     kv_dtype: torch.dtype | None = None,
@@ -134,13 +146,16 @@ def make_case(
     **options: Unpack[AnyOptions],
 ) -> Case:
     """Make a case whose values depend on the seed and lengths, not on the block size or layout."""
-    if kernel == "paged_decode":
+    if kernel == LATENT:
+        kv_heads = 1
+    value_dim = value_dim or (dim - dim // 4 if kernel == LATENT else dim)
+    if kernel == "paged_decode" or (kernel == LATENT and q_lens is None):
         q_lens = [1] * len(kv_lens)
     elif q_lens is None:
         q_lens = kv_lens
     generator = torch.Generator(device).manual_seed(seed)
 
-    def draw(tokens: int, count: int) -> Tensor:
+    def draw(tokens: int, count: int, dim: int) -> Tensor:
         rows = torch.randn(tokens, count, dim, generator=generator, device=device).to(dtype)
         if not strided:
             return rows
@@ -148,9 +163,9 @@ def make_case(
         fused[:, 1 : count + 1] = rows
         return fused[:, 1 : count + 1]
 
-    q = draw(sum(q_lens), heads)
-    k = draw(sum(kv_lens), kv_heads)
-    v = draw(sum(kv_lens), kv_heads)
+    q = draw(sum(q_lens), heads, dim)
+    k = draw(sum(kv_lens), kv_heads, dim)
+    v = draw(sum(kv_lens), kv_heads, value_dim)
     q_offsets = _offsets(q_lens, device)
     packed = Case(
         kernel=kernel,
@@ -173,8 +188,11 @@ def make_case(
         dtype=kv_dtype or dtype,
         device=device,
         interleaved=strided,
+        value_dim=value_dim,
     )
     cache.write(reference, k, v, placement.slots.to(device))
+    if kernel == LATENT:
+        cache = cache._replace(v=cache.k[..., :value_dim], v_scale=cache.k_scale)
     if cache.k_scale is not None:
         options = options | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
     pages = Pages(

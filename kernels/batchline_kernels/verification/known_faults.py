@@ -1,9 +1,10 @@
 """Faults that have shipped in other attention kernels, as cases that rule each kind out."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from batchline_kernels.options import KERNELS
+from batchline_kernels.options import KERNELS, LATENT
 from batchline_kernels.verification.problems import WRITE, Problem
 
 PREFILLS = ("ragged_prefill", "chunked_prefill")
@@ -69,6 +70,49 @@ def freed_block_faults() -> Iterator[Fault]:
     yield from _row(name, CHUNKED, [170], [74], "freed_blocks", window=17, parents="random")
 
 
+def head_size_faults() -> Iterator[Fault]:
+    """Yield the faults of large heads and of values unlike their keys, for our own kernels."""
+    for dim, value_dim in ((192, 128), (512, 512), (32, 80), (144, 144)):
+        name = f"head size {dim} with values of {value_dim}"
+        sizes = {"dim": dim, "value_dim": value_dim, "dtype": "bfloat16"}
+        yield from _row(name, (*KERNELS, WRITE), [70, 5], [9, 5], **sizes)
+    for kv_dtype in (None, "int8"):
+        name = f"split values of another size, in a cache of {kv_dtype or 'floats'}"
+        sizes = {"dim": 192, "value_dim": 320} | ({"kv_dtype": kv_dtype} if kv_dtype else {})
+        yield from _row(name, PAGED, [300], [2], heads=1, kv_heads=1, **sizes)
+
+
+def latent_faults() -> Iterator[Fault]:
+    """Yield the same kinds of fault for latent decode, and those of its shares."""
+    row = partial(_row, kernels=[LATENT])
+    yield from row(
+        "one entry, and NaN in every other slot", kv_lens=[1], scenario="own_value", heads=1
+    )
+    yield from row("an empty batch", kv_lens=[])
+    yield from row("an empty sequence", kv_lens=[1, 0], scenario="empty_row")
+    for scenario in ("low_score", "high_score"):
+        yield from row(scenario.replace("_", " "), kv_lens=[1], scenario=scenario, heads=1)
+    yield from row("a table narrower than a key tile", kv_lens=[16])
+    published = {"dim": 576, "value_dim": 512, "dtype": "bfloat16"}
+    yield from row("a block past 2^31", kv_lens=[16], scenario="far_block", heads=16, **published)
+    yield from row("a token at offset 2^31", kv_lens=[1, 1, 1], scenario="far_token", heads=3)
+    for heads in (16, 128, 20):
+        yield from row(f"{heads} heads", kv_lens=[600, 5], heads=heads, **published)
+    for size in (1, 24):
+        yield from row(f"block size {size}", kv_lens=[70, 5], block_size=size)
+    yield from row("a value that is all of its key", kv_lens=[70], value_dim=32)
+    yield from row("a quantised cache", kv_lens=[600, 5], heads=32, kv_dtype="int8")
+    yield from row(
+        "draft tokens, causally", kv_lens=[600, 3, 40], q_lens=[4, 3, 0], heads=16, **published
+    )
+    yield from row("a tree of drafts", kv_lens=[600, 40], q_lens=[7, 12], parents="random")
+    yield from row(
+        "several sequences in a share, and a sequence in several",
+        kv_lens=[9, 0, 700, 30, 1, 250, 3],
+    )
+    yield from row("more tiles than the planner takes at once", kv_lens=[2] * 66 + [300], heads=1)
+
+
 def _scores() -> Iterator[Fault]:
     yield from _row("a score of -6e4", KERNELS, [1], None, "low_score", heads=2)
     yield from _row("a score of 6e4", KERNELS, [1], None, "high_score", heads=2)
@@ -104,5 +148,5 @@ def _row(
     **settings: object,
 ) -> Iterator[Fault]:
     for kernel in kernels:
-        own_q_lens = q_lens if kernel in PREFILLS else None
+        own_q_lens = q_lens if kernel in (*PREFILLS, LATENT) else None
         yield Fault(name, Problem(kernel, kv_lens, own_q_lens, settings, scenario))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from batchline_kernels.options import LATENT
 from batchline_kernels.verification.caches import INVALID_BLOCK
 from batchline_kernels.verification.cases import SHAPES, Case, make_case, make_parents
 
@@ -40,7 +41,7 @@ class Problem:
 
     def to_json(self) -> str:
         fields: dict[str, object] = {"kernel": self.kernel, "kv_lens": self.kv_lens}
-        if self.q_lens is not None and self.kernel.endswith("prefill"):
+        if self.q_lens is not None and self.kernel != "paged_decode" and self.kernel != WRITE:
             fields["q_lens"] = self.q_lens
         if self.scenario != "reference":
             fields["scenario"] = self.scenario
@@ -143,6 +144,34 @@ def any_problem(draw: Random, kernel: str, quantised: tuple[str, ...] = QUANTISE
     if kernel == "chunked_prefill" and "causal" not in settings and _coin(draw):
         settings["parents"] = draw.choice(list(SHAPES))
     return Problem(kernel, kv_lens, q_lens, settings)
+
+
+def with_any_value_size(draw: Random, problem: Problem) -> Problem:
+    """Give a problem a head of up to 512, or values of another size than its keys."""
+    sizes = [(192, 128), (512, 512), (draw.randint(16, 512), draw.randint(16, 512))]
+    dim, value_dim = draw.choice(sizes)
+    return problem.with_settings({**problem.settings, "dim": dim, "value_dim": value_dim})
+
+
+def any_latent_problem(draw: Random, quantised: tuple[str, ...] = QUANTISED) -> Problem:
+    kv_lens = [draw.randint(0, draw.choice([20, 900])) for _ in range(draw.randint(0, 4))]
+    dim, value_dim = draw.choice([(576, 512), (80, 64), (48, draw.randint(1, 48))])
+    settings: dict[str, object] = {
+        "heads": draw.choice([1, 5, 16, 32, 128]),
+        "dim": dim,
+        "value_dim": value_dim,
+        "block_size": draw.choice([1, 16, 24, 64, 256]),
+        "dtype": draw.choice(["float32", "float16", "bfloat16"]),
+        "scale": draw.choice([0.02, 0.135]),
+        "strided": _coin(draw),
+        "seed": draw.randint(0, 2**16),
+    }
+    if _coin(draw):
+        settings["kv_dtype"] = draw.choice(quantised)
+    q_lens = [draw.randint(0, min(length + 1, 5)) for length in kv_lens] if _coin(draw) else None
+    if q_lens and _coin(draw):
+        settings["parents"] = draw.choice(list(SHAPES))
+    return Problem(LATENT, kv_lens, q_lens, settings)
 
 
 def _coin(draw: Random) -> bool:

@@ -124,7 +124,9 @@ def _far_cache(case: Case) -> tuple[Cache, int]:
     block_elements = case.k[0].numel()
     block = -(-(2**31) // block_elements)
     pool = _untouched((block + 2) * block_elements, like=case.k).view(-1, *case.k.shape[1:])
-    return Cache(k=pool[:-1], v=pool[1:], k_scale=None, v_scale=None), block
+    return Cache(
+        k=pool[:-1], v=pool[1:, ..., : case.v.shape[-1]], k_scale=None, v_scale=None
+    ), block
 
 
 def _far_block(subject: Subject, case: Case) -> None:
@@ -187,25 +189,29 @@ def _verify_write(subject: Subject, case: Case) -> None:
     strided = not case.k.is_contiguous()
     generator = torch.Generator().manual_seed(0)
     magnitudes = torch.logspace(-3, 3, len(slots))[:, None, None]
-    values = torch.randn(len(slots), 2 * kv_heads, dim, generator=generator)
+    value_dim = case.v.shape[-1]
+    values = torch.randn(len(slots), 2 * kv_heads, max(dim, value_dim), generator=generator)
     fused = (values * magnitudes).to(case.q)
     fused[5:6] = 0
-    k, v = (half if strided else half.contiguous() for half in fused.chunk(2, dim=1))
+    halves = (fused[:, :kv_heads, :dim], fused[:, kv_heads:, :value_dim])
+    k, v = (half if strided else half.contiguous() for half in halves)
 
     shape = (placement.num_blocks, block_size, kv_heads, dim)
-    expected = poisoned_cache(shape, case.k.dtype, subject.device, strided)
+    expected = poisoned_cache(shape, case.k.dtype, subject.device, strided, value_dim)
     expected.write(reference, k, v, slots)
-    cache = poisoned_cache(shape, case.k.dtype, subject.device, strided)
+    cache = poisoned_cache(shape, case.k.dtype, subject.device, strided, value_dim)
     subject.write(cache, k, v, slots)
     if cache.has_the_bits_of(expected):
         return
     if cache.k_scale is None:
         raise AssertionError("the cache differs from the reference's")
-    _assert_quantised_as_well(cache, expected, torch.stack([k, v]).float(), slots)
+    _assert_quantised_as_well(cache, expected, k.float(), v.float(), slots)
 
 
-def _assert_quantised_as_well(cache: Cache, expected: Cache, rows: Tensor, slots: Tensor) -> None:
-    """Check that `rows`, (K and V, tokens, KV heads, dim), are stored as closely as expected."""
+def _assert_quantised_as_well(
+    cache: Cache, expected: Cache, k: Tensor, v: Tensor, slots: Tensor
+) -> None:
+    """Check that the keys and the values are stored as closely as the reference stores them."""
     kept = slots >= 0
     spare = torch.ones(cache.k.shape[:2].numel(), dtype=torch.bool, device=slots.device)
     spare[slots[kept]] = False
@@ -214,19 +220,20 @@ def _assert_quantised_as_well(cache: Cache, expected: Cache, rows: Tensor, slots
         if not same_bits(mine.flatten(0, 1)[spare], theirs.flatten(0, 1)[spare]):
             raise AssertionError("a slot was written that `slots` does not name")
 
-    rows = rows[:, kept]
-    error = (_dequantised(cache, slots[kept]) - rows).abs()
-    allowed = (_dequantised(expected, slots[kept]) - rows).abs()
-    allowed += QUANTISED_SLACK * rows.abs().amax(-1, keepdim=True)
-    if not (error <= allowed).all():
-        raise AssertionError("a quantised element is further from its value than the reference's")
+    written = (_dequantised(each, slots[kept]) for each in (cache, expected))
+    for rows, stored, best in zip((k[kept], v[kept]), *written, strict=True):
+        allowed = (best - rows).abs() + QUANTISED_SLACK * rows.abs().amax(-1, keepdim=True)
+        if not ((stored - rows).abs() <= allowed).all():
+            raise AssertionError(
+                "a quantised element is further from its value than the reference's"
+            )
 
 
-def _dequantised(cache: Cache, slots: Tensor) -> Tensor:
+def _dequantised(cache: Cache, slots: Tensor) -> tuple[Tensor, Tensor]:
     assert cache.k_scale is not None and cache.v_scale is not None
     k = cache.k.float() * cache.k_scale[..., None]
     v = cache.v.float() * cache.v_scale[..., None]
-    return torch.stack([k, v]).flatten(1, 2)[:, slots]
+    return k.flatten(0, 1)[slots], v.flatten(0, 1)[slots]
 
 
 def _untouched(elements: int, like: Tensor) -> Tensor:

@@ -2,7 +2,12 @@
 
 import pytest
 
-from batchline_kernels.verification.known_faults import freed_block_faults, known_faults
+from batchline_kernels.verification.known_faults import (
+    freed_block_faults,
+    head_size_faults,
+    known_faults,
+    latent_faults,
+)
 from batchline_kernels.verification.scenarios import check_problem
 from support.kernel_checks import BACKENDS, Backend
 
@@ -13,7 +18,12 @@ NOT_IN_NUMBA = frozenset({"softcap", "alibi_slopes"})
     ("backend", "problem"),
     [
         pytest.param(backend, problem, id=f"{backend}-{problem.kernel}-{name}")
-        for name, problem in (*known_faults(), *freed_block_faults())
+        for name, problem in (
+            *known_faults(),
+            *freed_block_faults(),
+            *head_size_faults(),
+            *latent_faults(),
+        )
         for backend in BACKENDS
         if backend != "cpu" or NOT_IN_NUMBA.isdisjoint(problem.settings)
     ],

@@ -22,15 +22,14 @@ from batchline_kernels.gpu.attention.launch import (
     store_vectors,
 )
 from batchline_kernels.gpu.attention.paged_decode import prepare_paged_decode
-from batchline_kernels.gpu.tiles import padded_dim
 from batchline_kernels.options import ChunkOptions, DecodeOptions
 
 
 @triton.jit(do_not_specialize=["members", "offsets", "num_prefixes"])
 def merge_cascade_kernel(
-    out,  # (seqs, heads, HEAD_DIM): the tails' results, and then the whole
+    out,  # (seqs, heads, VALUE_DIM): the tails' results, and then the whole
     lse,  # (seqs, heads): the tails'
-    prefix_out,  # (members, heads, HEAD_DIM)
+    prefix_out,  # (members, heads, VALUE_DIM)
     prefix_lse,  # (members, heads)
     members,
     offsets,  # (num_prefixes + 1,)
@@ -50,10 +49,12 @@ def merge_cascade_kernel(
         lesser = tl.exp(-tl.abs(lead))  # the weight of one side, where the other's is 1
         share = tl.where(lead > 0, 1.0, lesser) / (1 + lesser)  # the prefix's
 
-        tail = load_vectors(out + tail_row * S.HEAD_DIM, live, S).to(tl.float32)
-        prefix = load_vectors(prefix_out + prefix_row * S.HEAD_DIM, live, S).to(tl.float32)
+        tail = load_vectors(out + tail_row * S.VALUE_DIM, live, S.VALUE_DIM).to(tl.float32)
+        prefix = load_vectors(prefix_out + prefix_row * S.VALUE_DIM, live, S.VALUE_DIM).to(
+            tl.float32
+        )
         merged = tail + share[:, None] * (prefix - tail)
-        store_vectors(out + tail_row * S.HEAD_DIM, merged, live, S)
+        store_vectors(out + tail_row * S.VALUE_DIM, merged, live, S.VALUE_DIM)
 
 
 def prepare_cascade(
@@ -101,7 +102,7 @@ def prepare_cascade(
         members=cascade.members,
         offsets=cascade.offsets,
         num_prefixes=len(cascade.prefix_lens),
-        S=Shape(triton.next_power_of_2(heads), dim, padded_dim(dim), GROUP=heads),
+        S=Shape(triton.next_power_of_2(heads), dim, v_cache.shape[-1], GROUP=heads),
         enable_fp_fusion=True,
     )
     return Prepared(tails.first, attend, merge)

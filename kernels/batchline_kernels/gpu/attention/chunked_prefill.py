@@ -56,7 +56,7 @@ SixTensors = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]  # as `chunke
     ]
 )
 def chunked_prefill_kernel(
-    out,  # (tokens, heads, HEAD_DIM)
+    out,  # (tokens, heads, VALUE_DIM)
     lse,  # (tokens, heads), or None
     block_table,  # (num_seqs, table_width)
     table_width,
@@ -66,7 +66,7 @@ def chunked_prefill_kernel(
     num_tiles,
     q,  # (tokens, heads, HEAD_DIM)
     k,  # (blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM)
-    v,  # as k
+    v,  # as k, with VALUE_DIM
     scoring,
     plan,  # None if no tile can be split
     trees,  # None without `parents`
@@ -164,7 +164,8 @@ def prepare_chunked_prefill(
     grid = plan_splits(launch, kv_lens, cu_seqlens_q, table_width)
 
     shape = launch.shape
-    short, shortest = (shape._replace(BLOCK_M=n) for n in short_rows(launch.tile, shape.HEAD_DIM))
+    head_dim = max(shape.HEAD_DIM, shape.VALUE_DIM)
+    short, shortest = (shape._replace(BLOCK_M=n) for n in short_rows(launch.tile, head_dim))
     if mixed:  # the shortest is then the decodes' loop, and keeps their edge
         shortest = shortest._replace(EDGE_N=shape.BLOCK_N)
     attend = launch.bind(

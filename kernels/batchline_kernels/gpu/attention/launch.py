@@ -22,7 +22,7 @@ from batchline_kernels.gpu.tiles import (
     current_target,
     padded_dim,
 )
-from batchline_kernels.options import UNBOUNDED, Features, Result
+from batchline_kernels.options import LATENT, UNBOUNDED, Features, Result
 
 LONGEST_PAGE = 256  # a sequence's only block, if longer than this, is taken for an unpaged cache
 
@@ -31,13 +31,15 @@ class Shape(NamedTuple):
     """The compile-time sizes, always named `S`. Batch size and lengths are never among them."""
 
     BLOCK_M: int  # rows of a tile, each a (token, head) pair
-    HEAD_DIM: int
-    PADDED_DIM: int  # HEAD_DIM, rounded up to a power of two
+    HEAD_DIM: int  # of Q and K
+    VALUE_DIM: int  # of V and the output
     GROUP: int = 1  # query heads per KV head
     KV_HEADS: int = 1
     BLOCK_SIZE: int = 0  # tokens in a cache block; 0 for packed keys
     BLOCK_N: int = 0  # keys of a tile
     EDGE_N: int = 0  # keys of a tile that needs a mask
+    # A tile's sides are powers of two, so a head of 192 or 576 is read as two tiles and not padded.
+    TAIL_DIM: int = 0  # the size of the second
 
 
 class StridedTensor(NamedTuple):
@@ -69,11 +71,11 @@ class Scoring(NamedTuple):
 class Operands(NamedTuple):
     """The arguments that every attention kernel takes, and that differ from layer to layer."""
 
-    out: Tensor  # contiguous (tokens, heads, HEAD_DIM)
+    out: Tensor  # contiguous (tokens, heads, VALUE_DIM)
     lse: Tensor | None  # (tokens, heads)
     q: StridedTensor
     k: StridedTensor
-    v: StridedTensor
+    v: StridedTensor | None  # None if each value is the first part of its key
     scoring: Scoring
 
 
@@ -93,7 +95,7 @@ class Prepared(NamedTuple):
         out: Tensor,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None = None,
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         sinks: Tensor | None = None,  # float32
@@ -104,7 +106,7 @@ class Prepared(NamedTuple):
             lse=first.lse,  # each layer overwrites it
             q=first.q.holding(q),
             k=first.k.holding(k, k_scale),
-            v=first.v.holding(v, v_scale),
+            v=None if v is None or first.v is None else first.v.holding(v, v_scale),
             scoring=first.scoring if sinks is None else first.scoring._replace(sinks=sinks),
         )
         self.launch(operands)
@@ -136,8 +138,10 @@ class Launch:
         one_block: bool = False,  # each sequence has one, so the cache may be an unpaged one
     ) -> None:
         self.target = current_target(q)
-        check_supported("q", q, k, self.target)
         self.tokens, heads, dim = q.shape
+        value_dim = v.shape[-1]
+        tail_dim = dim - value_dim if kernel == LATENT else _tail_dim(dim)
+        check_supported("q", q, k, self.target, max(dim - tail_dim, tail_dim, value_dim))
         kv_heads = k.shape[-2]
         self.features = features
         self.block_size = k.shape[1] if k.ndim == 4 else 0
@@ -145,27 +149,30 @@ class Launch:
         self.tile = features.tile or choose_tile(
             kernel,
             arch=self.target.arch,
-            head_dim=dim,
+            # Most of a tile's registers hold its output, so a K with a small tail needs no more.
+            head_dim=max(dim - tail_dim if value_dim <= 128 else dim, value_dim),
             element_bytes=q.element_size(),
-            lean=_is_lean(dim, self.block_size, features),
+            lean=dim == value_dim and _is_lean(dim, self.block_size, features),
         )
         self.shape = Shape(
             BLOCK_M=self.tile.rows,
             HEAD_DIM=dim,
-            PADDED_DIM=padded_dim(dim),
+            VALUE_DIM=value_dim,
             GROUP=heads // kv_heads,
             KV_HEADS=kv_heads,
             # An unpaged cache would otherwise compile again for each of its lengths.
             BLOCK_SIZE=UNBOUNDED if is_unpaged else self.block_size,
             BLOCK_N=self.tile.keys,
-            EDGE_N=self.tile.keys if kernel == "paged_decode" else min(self.tile.keys, EDGE_N),
+            EDGE_N=self.tile.keys if kernel.endswith("decode") else min(self.tile.keys, EDGE_N),
+            TAIL_DIM=tail_dim,
         )
+        values = _with_constant_strides(as_strided(v, features.v_scale), self.shape)
         self.operands = Operands(
-            out=q.new_empty(q.shape),
+            out=q.new_empty((self.tokens, heads, value_dim)),
             lse=q.new_empty(q.shape[:2], dtype=torch.float32) if features.return_lse else None,
             q=as_strided(q),
             k=_with_constant_strides(as_strided(k, features.k_scale), self.shape),
-            v=_with_constant_strides(as_strided(v, features.v_scale), self.shape),
+            v=None if kernel == LATENT else values,
             scoring=_scoring(features),
         )
 
@@ -215,6 +222,12 @@ def _with_constant_strides(x: StridedTensor, shape: Shape) -> StridedTensor:
     return x._replace(block_stride=tl.constexpr(x.block_stride))
 
 
+def _tail_dim(dim: int) -> int:
+    """Return what a large head has past a power of two, if padding it would add a third."""
+    main = padded_dim(dim) // 2
+    return dim - main if 128 < dim <= min(main + main // 2, 512) else 0
+
+
 def _is_lean(dim: int, block_size: int, features: Features) -> bool:
     """Return whether the loop needs no registers beyond those of plain attention."""
     extras = (features.softcap, features.alibi_slopes, features.k_scale)
@@ -258,6 +271,16 @@ def find_decode_tile(number, S: tl.constexpr):
     seq = number // TILES_EACH
     first_row = number % TILES_EACH * S.BLOCK_M
     return QueryTile(seq, q_start=seq, q_len=seq * 0 + 1, first_row=first_row)
+
+
+@triton.jit
+def find_tile(number, num_tiles, cu_seqlens_q, num_seqs, S: tl.constexpr):
+    """Find a tile of either kind. `cu_seqlens_q` is None for decode."""
+    if cu_seqlens_q is None:
+        tile = find_decode_tile(number, S)
+    else:
+        tile = find_prefill_tile(number, num_tiles, cu_seqlens_q, num_seqs, S)
+    return tile
 
 
 @triton.jit
@@ -308,30 +331,35 @@ def locate(x, block, token, head):
     return x.data + offset
 
 
-@triton.jit
-def load_vectors(starts, live, S: tl.constexpr):
-    return load_tile(starts[:, None] + tl.arange(0, S.PADDED_DIM)[None, :], live, S)
+@triton.constexpr_function
+def padded(dim):
+    return padded_dim(dim)
 
 
 @triton.jit
-def load_tile(addresses, live, S: tl.constexpr):
-    """Load [rows, PADDED_DIM], with zeros for dead rows and padding. If `live` is None, all are."""
-    dim = tl.arange(0, S.PADDED_DIM)[None, :]
-    if live is None and S.HEAD_DIM == S.PADDED_DIM:
+def load_vectors(starts, live, DIM: tl.constexpr):
+    return load_tile(starts[:, None] + tl.arange(0, padded(DIM))[None, :], live, DIM)
+
+
+@triton.jit
+def load_tile(addresses, live, DIM: tl.constexpr):
+    """Load [rows, padded(DIM)], with zeros for padding and dead rows. A `live` of None is all."""
+    dim = tl.arange(0, padded(DIM))[None, :]
+    if live is None and padded(DIM) == DIM:
         tile = tl.load(addresses)
     elif live is None:
-        tile = tl.load(addresses, mask=dim < S.HEAD_DIM, other=0.0)
+        tile = tl.load(addresses, mask=dim < DIM, other=0.0)
     else:
-        tile = tl.load(addresses, mask=live[:, None] & (dim < S.HEAD_DIM), other=0.0)
+        tile = tl.load(addresses, mask=live[:, None] & (dim < DIM), other=0.0)
     return tile
 
 
 @triton.jit
-def store_vectors(starts, tile, live, S: tl.constexpr):
-    """Store [rows, PADDED_DIM], rounded to the dtype that `starts` points to."""
+def store_vectors(starts, tile, live, DIM: tl.constexpr):
+    """Store [rows, padded(DIM)], rounded to the dtype that `starts` points to."""
     tile = tile.to(starts.dtype.element_ty)
-    dim = tl.arange(0, S.PADDED_DIM)[None, :]
-    tl.store(starts[:, None] + dim, tile, mask=live[:, None] & (dim < S.HEAD_DIM))
+    dim = tl.arange(0, padded(DIM))[None, :]
+    tl.store(starts[:, None] + dim, tile, mask=live[:, None] & (dim < DIM))
 
 
 @triton.jit
@@ -343,6 +371,6 @@ def output_row(token, head, S: tl.constexpr):
 def store_output(out, lse, token, head, live, result, S: tl.constexpr):
     """Store an attention result, which is a pair of its output and its LSE."""
     row = output_row(token, head, S)
-    store_vectors(out + row * S.HEAD_DIM, result[0], live, S)
+    store_vectors(out + row * S.VALUE_DIM, result[0], live, S.VALUE_DIM)
     if lse is not None:
         tl.store(lse + row, result[1], mask=live)

@@ -15,6 +15,7 @@ from batchline_kernels.gpu.attention.launch import (
     load_tile,
     load_vectors,
     locate,
+    padded,
     unpack_rows,
 )
 from batchline_kernels.gpu.attention.trees import TreeRows, find_tree_rows, tree_mask
@@ -28,7 +29,7 @@ WEIGHT_LIFT = tl.constexpr(64.0)
 class Queries(NamedTuple):
     """One program's tile of queries. A position counts keys from the start of the sequence."""
 
-    q: tl.tensor  # [BLOCK_M, PADDED_DIM]
+    q: tuple[tl.tensor, ...]  # [BLOCK_M, head size], and the tail as a second tile if there is one
     seq: tl.tensor
     token: tl.tensor  # [BLOCK_M]: in q
     head: tl.tensor  # [BLOCK_M]
@@ -46,7 +47,7 @@ class SequenceKV(NamedTuple):
     """
 
     k: StridedTensor
-    v: StridedTensor
+    v: StridedTensor | None  # None for a latent cache, where a value is the first tile of its key
     kv_head: tl.tensor
     table_row: tl.tensor | None  # of a paged sequence: the address of its block ids
     k_start: tl.tensor | None  # of a packed one: its first token in k
@@ -63,14 +64,14 @@ class KVAddress(NamedTuple):
 class Softmax(NamedTuple):
     """Each row's running softmax, in float32. A key's weight is exp2(score - row_max)."""
 
-    acc: tl.tensor  # [BLOCK_M, PADDED_DIM]: the sum of weight * value
+    acc: tl.tensor  # [BLOCK_M, VALUE_DIM]: the sum of weight * value
     row_max: tl.tensor  # [BLOCK_M]: the largest score so far, in log2 units
     row_sum: tl.tensor  # [BLOCK_M]: the sum of the weights
 
 
 @triton.jit
 def attend(queries, kv, scoring, start, end, has_sink, S: tl.constexpr):
-    """Return the output [BLOCK_M, PADDED_DIM] and the LSE [BLOCK_M] over keys [start, end).
+    """Return the output [BLOCK_M, VALUE_DIM] and the LSE [BLOCK_M] over keys [start, end).
 
     Without a window, `start` must be a multiple of BLOCK_N.
     """
@@ -83,7 +84,7 @@ def attend(queries, kv, scoring, start, end, has_sink, S: tl.constexpr):
         slopes = scoring.slopes + queries.seq * scoring.slopes_stride
         slope = tl.load(slopes + queries.head) / scoring.scale  # [BLOCK_M]
     state = Softmax(
-        acc=tl.full((S.BLOCK_M, S.PADDED_DIM), 0.0, tl.float32),
+        acc=tl.full((S.BLOCK_M, padded(S.VALUE_DIM)), 0.0, tl.float32),
         row_max=row_max,
         row_sum=tl.full((S.BLOCK_M,), 1.0, tl.float32),  # without a sink, a key rescales it to 0
     )
@@ -111,7 +112,7 @@ def attend(queries, kv, scoring, start, end, has_sink, S: tl.constexpr):
     # A row that saw nothing gives zeros and an LSE of -inf.
     row_sum = tl.where(state.row_sum == 0, 1.0, state.row_sum)
     out = state.acc / row_sum[:, None]
-    if kv.v.scales is not None:
+    if kv.k.scales is not None:
         out *= 1 / WEIGHT_LIFT
     lse = (state.row_max + tl.log2(row_sum)) / LOG2_E
     if queries.tree is not None:  # the host could not have seen a bad parent without waiting
@@ -125,7 +126,8 @@ def _attend_to(
 ):
     """Add keys [start, stop) to the state. No other key is read."""
     BLOCK_N: tl.constexpr = S.EDGE_N if MASKED else S.BLOCK_N
-    DTYPE: tl.constexpr = queries.q.dtype
+    DTYPE: tl.constexpr = queries.q[0].dtype
+    MAIN_DIM: tl.constexpr = S.HEAD_DIM - S.TAIL_DIM
     HAS_LEFT_EDGE: tl.constexpr = MASKED and scoring.window is not None
     # This takes scores to log2 units. It is applied last, where it fuses with the subtraction.
     # Launches ask for that with `enable_fp_fusion`, which is off by default from Triton 3.10.
@@ -145,11 +147,15 @@ def _attend_to(
             live &= key >= start
         address = _find_keys(kv, first_key, live, BLOCK_N, S)
 
-        k = _load_keys(kv.k, address, kv.kv_head, live, S)  # [BLOCK_N, PADDED_DIM]
+        k = _load_keys(kv.k, address, kv.kv_head, live, 0, MAIN_DIM).to(DTYPE)  # [BLOCK_N, dim]
         # "ieee" multiplies float32 exactly, and not as tf32.
-        scores = tl.dot(queries.q, tl.trans(k.to(DTYPE)), input_precision="ieee")
+        scores = tl.dot(queries.q[0], tl.trans(k), input_precision="ieee")
+        if S.TAIL_DIM:
+            tail = _load_keys(kv.k, address, kv.kv_head, live, MAIN_DIM, S.TAIL_DIM).to(DTYPE)
+            scores = tl.dot(queries.q[1], tl.trans(tail), scores, input_precision="ieee")
         if kv.k.scales is not None:  # one product for each score, not for each element of K
-            scores *= _load_scales(kv.k, address, kv.kv_head, live, S)[None, :]
+            scales = _load_scales(kv.k, address, kv, live, S)
+            scores *= scales[None, :]
         if MASKED and queries.tree is not None:
             key_position, seen = tree_mask(queries.tree, queries.position, key, live, scoring)
             scores = _cap_and_bias(scores, queries.position, key_position, slope, scoring)
@@ -171,9 +177,11 @@ def _attend_to(
             row_sum = row_sum * rescale + tl.sum(p, axis=1)
         row_max = new_max
 
-        v = _load_keys(kv.v, address, kv.kv_head, live, S)  # [BLOCK_N, PADDED_DIM]
-        if kv.v.scales is not None:
-            p *= _load_scales(kv.v, address, kv.kv_head, live, S)[None, :] * WEIGHT_LIFT
+        v = k if kv.v is None else _load_keys(kv.v, address, kv.kv_head, live, 0, S.VALUE_DIM)
+        if kv.k.scales is not None:
+            if kv.v is not None:
+                scales = _load_scales(kv.v, address, kv, live, S)
+            p *= scales[None, :] * WEIGHT_LIFT
         acc = tl.dot(p.to(DTYPE), v.to(DTYPE), acc * rescale[:, None], input_precision="ieee")
     return Softmax(acc, row_max, tl.sum(row_sum, axis=1) if BY_COLUMN else row_sum)
 
@@ -203,22 +211,23 @@ def _find_keys(kv, first_key, live, BLOCK_N: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
-def _load_keys(x, address, kv_head, live, S: tl.constexpr):
-    """Load [BLOCK_N, PADDED_DIM] of K or V, as stored."""
-    first = x.data + kv_head.to(tl.int64) * x.head_stride
+def _load_keys(x, address, kv_head, live, FIRST_DIM: tl.constexpr, DIM: tl.constexpr):
+    """Load DIM elements of each of a tile's keys or values, as they are stored."""
+    first = x.data + FIRST_DIM + kv_head.to(tl.int64) * x.head_stride
     first += tl.cast(address.base, tl.int64) * x.token_stride
     within = address.offset.to(tl.int64)[:, None] * x.token_stride
-    pointers = first + (within + tl.arange(0, S.PADDED_DIM)[None, :])
+    pointers = first + (within + tl.arange(0, padded(DIM))[None, :])
     if x.block_stride is not None:
         pointers += (unsigned(address.block) * x.block_stride)[:, None]
-    return load_tile(pointers, live, S)
+    return load_tile(pointers, live, DIM)
 
 
 @triton.jit
-def _load_scales(x, address, kv_head, live, S: tl.constexpr):
+def _load_scales(x, address, kv, live, S: tl.constexpr):
     """Load the [BLOCK_N] scales of a quantised cache."""
-    within = x.scales + ((address.base + address.offset) * S.KV_HEADS + kv_head)
-    return _load_each(within + unsigned(address.block) * (S.BLOCK_SIZE * S.KV_HEADS), live)
+    HEADS: tl.constexpr = 1 if kv.v is None else S.KV_HEADS
+    within = x.scales + ((address.base + address.offset) * HEADS + kv.kv_head)
+    return _load_each(within + unsigned(address.block) * (S.BLOCK_SIZE * HEADS), live)
 
 
 @triton.jit
@@ -293,6 +302,17 @@ def tile_keys(tile, kv_len, scoring, S: tl.constexpr):
 
 
 @triton.jit
+def load_heads(q, token, head, live, S: tl.constexpr):
+    """Load the rows' query vectors, as one tile or with their tail as a second."""
+    MAIN_DIM: tl.constexpr = S.HEAD_DIM - S.TAIL_DIM
+    starts = locate(q, block=None, token=token, head=head)
+    tiles = (load_vectors(starts, live, MAIN_DIM),)
+    if S.TAIL_DIM:
+        tiles = (tiles[0], load_vectors(starts + MAIN_DIM, live, S.TAIL_DIM))
+    return tiles
+
+
+@triton.jit
 def load_queries(q, tile, kv_head, kv_len, trees, S: tl.constexpr):
     """Load the `Queries` of a prefill tile."""
     row = tl.arange(0, S.BLOCK_M)
@@ -304,7 +324,7 @@ def load_queries(q, tile, kv_head, kv_len, trees, S: tl.constexpr):
     if trees is not None:
         tree, position = find_tree_rows(trees, tile, token, live, kv_len)
     return Queries(
-        q=load_vectors(locate(q, block=None, token=tile.q_start + token, head=head), live, S),
+        q=load_heads(q, tile.q_start + token, head, live, S),
         seq=tile.seq,
         token=tile.q_start + token,
         head=head,

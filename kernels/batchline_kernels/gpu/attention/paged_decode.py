@@ -17,11 +17,15 @@ from batchline_kernels.gpu.attention.launch import (
     Prepared,
     as_indices,
     find_decode_tile,
-    load_vectors,
-    locate,
     unpack_rows,
 )
-from batchline_kernels.gpu.attention.online_softmax import Queries, SequenceKV, attend, visible_keys
+from batchline_kernels.gpu.attention.online_softmax import (
+    Queries,
+    SequenceKV,
+    attend,
+    load_heads,
+    visible_keys,
+)
 from batchline_kernels.gpu.attention.split_kv import (
     find_split,
     plan_splits,
@@ -34,14 +38,14 @@ from batchline_kernels.validation import check_paged
 
 @triton.jit(do_not_specialize=["block_table", "table_width", "kv_lens"])
 def paged_decode_kernel(
-    out,  # (seqs, heads, HEAD_DIM)
+    out,  # (seqs, heads, VALUE_DIM)
     lse,  # (seqs, heads), or None
     block_table,  # (seqs, table_width)
     table_width,
     kv_lens,  # (seqs,)
     q,  # (seqs, heads, HEAD_DIM)
     k,  # (blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM)
-    v,  # as k
+    v,  # as k, with VALUE_DIM
     scoring,
     plan,  # None if no sequence can be split
     S: tl.constexpr,
@@ -58,7 +62,7 @@ def paged_decode_kernel(
         token, head = unpack_rows(row, kv_head, S)  # the token is 0 in every live row
         position = kv_len - 1  # the query's own key is the newest
         queries = Queries(
-            q=load_vectors(locate(q, block=None, token=tile.seq + token, head=head), live, S),
+            q=load_heads(q, tile.seq + token, head, live, S),
             seq=tile.seq,
             token=tile.seq + token,
             head=head,

@@ -31,14 +31,14 @@ from batchline_kernels.validation import check_ragged
 
 @triton.jit(do_not_specialize=["num_seqs", "cu_seqlens_q", "cu_seqlens_k"])
 def ragged_prefill_kernel(
-    out,  # (tokens, heads, HEAD_DIM)
+    out,  # (tokens, heads, VALUE_DIM)
     lse,  # (tokens, heads), or None
     cu_seqlens_q,  # (num_seqs + 1,)
     cu_seqlens_k,  # (num_seqs + 1,)
     num_seqs,
     q,  # (tokens, heads, HEAD_DIM)
     k,  # (keys, KV_HEADS, HEAD_DIM)
-    v,  # as k
+    v,  # as k, with VALUE_DIM
     scoring,
     S: tl.constexpr,
 ):

@@ -18,14 +18,15 @@ from torch import Tensor
 
 from batchline_kernels.gpu.attention.launch import (
     Launch,
-    find_decode_tile,
-    find_prefill_tile,
+    find_tile,
     live_rows,
+    output_row,
     store_output,
     store_vectors,
     unpack_rows,
 )
 from batchline_kernels.gpu.attention.online_softmax import tile_keys
+from batchline_kernels.gpu.tiles import padded_dim
 
 MAX_SPLITS = 64  # of `num_splits` and `batch_invariant`
 INVARIANT_SPLIT_KEYS = 512
@@ -43,16 +44,16 @@ class SplitPlan(NamedTuple):
 
     cu_splits: Tensor  # (tiles + 1,): a running sum of the tiles' splits
     split_tiles: Tensor  # (splits,): each one's query tile
-    partial_out: Tensor  # (splits, KV_HEADS, ROWS, HEAD_DIM)
+    partial_out: Tensor  # (splits, KV_HEADS, ROWS, VALUE_DIM)
     partial_lse: Tensor  # (splits, KV_HEADS, ROWS)
     ROWS: int  # a tl.constexpr: the most that a tile has live
 
 
 class Lengths(NamedTuple):
-    kv_lens: tl.tensor
-    cu_seqlens_q: tl.tensor  # None for decode
-    num_seqs: tl.tensor
-    num_tiles: tl.tensor
+    kv_lens: Tensor
+    cu_seqlens_q: Tensor | None  # None for decode
+    num_seqs: int
+    num_tiles: int
 
 
 class KVSplit(NamedTuple):
@@ -119,22 +120,13 @@ def plan_splits(
     if limits.max_per_tile == 1 and not launch.features.batch_invariant:
         return SplitGrid(programs, num_tiles)
 
-    out = launch.operands.out
-    partial_rows = (limits.max_total, shape.KV_HEADS, rows)
-    plan = SplitPlan(
-        cu_splits=out.new_empty(num_tiles + 1, dtype=torch.int32),
-        split_tiles=out.new_empty(limits.max_total, dtype=torch.int32),
-        partial_out=out.new_empty((*partial_rows, shape.HEAD_DIM), dtype=kind.partial_dtype),
-        partial_lse=out.new_empty(partial_rows, dtype=torch.float32),
-        ROWS=tl.constexpr(rows),
-    )
-    tiles = {"cu_seqlens_q": cu_seqlens_q, "num_seqs": num_seqs, "num_tiles": num_tiles}
-    with torch.cuda.device_of(out):
+    lengths = Lengths(kv_lens, cu_seqlens_q, num_seqs, num_tiles)
+    plan, merge = allocate_plan(launch, kind, lengths, rows, limits.max_total)
+    with torch.cuda.device_of(kv_lens):
         plan_splits_kernel[(1,)](
             cu_splits=plan.cu_splits,
             split_tiles=plan.split_tiles,
-            kv_lens=kv_lens,
-            **tiles,
+            **lengths._asdict(),
             min_size=ceil(limits.min_keys / shape.BLOCK_N),
             max_per_tile=limits.max_per_tile,
             max_total=limits.max_total,
@@ -144,17 +136,38 @@ def plan_splits(
             num_warps=8,
             enable_fp_fusion=True,
         )
+    return SplitGrid(programs, num_tiles, plan, merge)
+
+
+def allocate_plan(
+    launch: Launch, kind: SplitKind, lengths: Lengths, rows: int, max_splits: int
+) -> tuple[SplitPlan, Callable[..., object]]:
+    """Return a plan for a planner to fill in, and the launch that merges its partial results."""
+    shape = launch.shape
+    out = launch.operands.out
+    partial_rows = (max_splits, shape.KV_HEADS, rows)
+    plan = SplitPlan(
+        cu_splits=out.new_empty(lengths.num_tiles + 1, dtype=torch.int32),
+        split_tiles=out.new_empty(max_splits, dtype=torch.int32),
+        partial_out=out.new_empty((*partial_rows, shape.VALUE_DIM), dtype=kind.partial_dtype),
+        partial_lse=out.new_empty(partial_rows, dtype=torch.float32),
+        ROWS=tl.constexpr(rows),
+    )
+    dims = padded_dim(shape.VALUE_DIM) if shape.VALUE_DIM <= 256 else 128  # what registers hold
     merge = partial(
-        merge_splits_kernel[(programs,)],
-        **tiles,
+        merge_splits_kernel[(max_splits * shape.KV_HEADS, ceil(shape.VALUE_DIM / dims))],
+        cu_seqlens_q=lengths.cu_seqlens_q,
+        num_seqs=lengths.num_seqs,
+        num_tiles=lengths.num_tiles,
         plan=plan,
         MERGE_SPLITS=kind.merge_splits,
         MERGE_ROWS=kind.merge_rows,
+        MERGE_DIMS=dims,
         S=shape,
         num_warps=kind.merge_warps,
         enable_fp_fusion=True,
     )
-    return SplitGrid(programs, num_tiles, plan, merge)
+    return plan, merge
 
 
 def _split_limits(
@@ -227,13 +240,13 @@ def store_split(out, lse, queries, kv_head, result, split, plan, S: tl.constexpr
     if plan is not None:
         row = partial_row(plan, split.number, kv_head, tl.arange(0, S.BLOCK_M), S)
         live = queries.live & ~is_whole
-        store_vectors(plan.partial_out + row * S.HEAD_DIM, result[0], live, S)
+        store_vectors(plan.partial_out + row * S.VALUE_DIM, result[0], live, S.VALUE_DIM)
         tl.store(plan.partial_lse + row, result[1], mask=live)
 
 
 @triton.jit(do_not_specialize=["cu_seqlens_q", "num_seqs", "num_tiles"])
 def merge_splits_kernel(
-    out,  # (tokens, heads, HEAD_DIM)
+    out,  # (tokens, heads, VALUE_DIM)
     lse,  # (tokens, heads), or None
     cu_seqlens_q,  # (num_seqs + 1,), or None for decode
     num_seqs,
@@ -241,27 +254,32 @@ def merge_splits_kernel(
     plan,
     MERGE_SPLITS: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
+    MERGE_DIMS: tl.constexpr,  # a second axis of the grid cuts a large head into parts of this size
     S: tl.constexpr,
 ):
     """Merge on the attention kernel's grid. The programs of a split tile share out its rows."""
     kv_head = tl.program_id(0) % S.KV_HEADS
     split = find_split(tl.program_id(0) // S.KV_HEADS, plan)
     if (split.num_splits > 1) & (split.split_idx < split.num_splits):
-        tile = _find_tile(split.tile, num_tiles, cu_seqlens_q, num_seqs, S)
+        tile = find_tile(split.tile, num_tiles, cu_seqlens_q, num_seqs, S)
         rows = live_rows(tile, S)
+        dim = tl.program_id(1) * MERGE_DIMS + tl.arange(0, MERGE_DIMS)[None, :]
         for first in range(split.split_idx * MERGE_ROWS, rows, split.num_splits * MERGE_ROWS):
             row = first + tl.arange(0, MERGE_ROWS)
             live = row < rows
-            result = _merge_rows(plan, split, kv_head, row, live, MERGE_SPLITS, S)
+            merged, merged_lse = _merge_rows(plan, split, kv_head, row, dim, live, MERGE_SPLITS, S)
             token, head = unpack_rows(tile.first_row + row, kv_head, S)
-            store_output(out, lse, tile.q_start + token, head, live, result, S)
+            stored = output_row(tile.q_start + token, head, S)
+            vectors = out + stored[:, None] * S.VALUE_DIM + dim
+            tl.store(vectors, merged, mask=live[:, None] & (dim < S.VALUE_DIM))
+            if lse is not None:
+                tl.store(lse + stored, merged_lse, mask=live & (tl.program_id(1) == 0))
 
 
 @triton.jit
-def _merge_rows(plan, split, kv_head, row, live, MERGE_SPLITS: tl.constexpr, S: tl.constexpr):
+def _merge_rows(plan, split, kv_head, row, dim, live, MERGE_SPLITS: tl.constexpr, S: tl.constexpr):
     """Run an online softmax again: a split's share of the result is the softmax of its LSE."""
-    dim = tl.arange(0, S.PADDED_DIM)[None, None, :]
-    acc = tl.full((row.shape[0], S.PADDED_DIM), 0.0, tl.float32)
+    acc = tl.full((row.shape[0], dim.shape[1]), 0.0, tl.float32)
     row_max = tl.full(row.shape, float("-inf"), tl.float32)
     row_sum = tl.full(row.shape, 0.0, tl.float32)
     for first in range(0, split.num_splits, MERGE_SPLITS):
@@ -270,8 +288,8 @@ def _merge_rows(plan, split, kv_head, row, live, MERGE_SPLITS: tl.constexpr, S: 
         stored = partial_row(plan, split.number - split.split_idx + index, kv_head, row[None, :], S)
         partial_lse = tl.load(plan.partial_lse + stored, mask=wanted, other=float("-inf"))
         partial_out = tl.load(
-            plan.partial_out + stored[:, :, None] * S.HEAD_DIM + dim,
-            mask=wanted[:, :, None] & (dim < S.HEAD_DIM),
+            plan.partial_out + stored[:, :, None] * S.VALUE_DIM + dim[None, :, :],
+            mask=wanted[:, :, None] & (dim[None, :, :] < S.VALUE_DIM),
             other=0.0,
         )
 
@@ -331,21 +349,18 @@ def plan_splits_kernel(
     # Each split's tile is searched for here, so that no attention program begins with that.
     for first in range(0, max_total, SPLITS_AT_ONCE):
         split = first + tl.arange(0, SPLITS_AT_ONCE)
-        tile = tl.zeros_like(split)
-        candidates = num_tiles  # a binary search, among those from `tile` on
-        while candidates > 1:
-            middle = tile + candidates // 2
-            tile = tl.where(tl.load(cu_splits + middle) <= split, middle, tile)
-            candidates -= candidates // 2
-        tl.store(split_tiles + split, tile, mask=split < max_total)
+        tl.store(split_tiles + split, search_tile(cu_splits, num_tiles, split), split < max_total)
 
 
 @triton.jit
-def _find_tile(number, num_tiles, cu_seqlens_q, num_seqs, S: tl.constexpr):
-    if cu_seqlens_q is None:
-        tile = find_decode_tile(number, S)
-    else:
-        tile = find_prefill_tile(number, num_tiles, cu_seqlens_q, num_seqs, S)
+def search_tile(cu_splits, num_tiles, split):
+    """Return the query tile of each split, by a binary search."""
+    tile = tl.zeros_like(split)
+    candidates = num_tiles  # those from `tile` on
+    while candidates > 1:
+        middle = tile + candidates // 2
+        tile = tl.where(tl.load(cu_splits + middle) <= split, middle, tile)
+        candidates -= candidates // 2
     return tile
 
 
@@ -353,7 +368,7 @@ def _find_tile(number, num_tiles, cu_seqlens_q, num_seqs, S: tl.constexpr):
 def _tile_sizes(number, lengths, scoring, S: tl.constexpr):
     """Return the live rows and the key tiles of each query tile, or zeros if it does not exist."""
     within = tl.minimum(number, lengths.num_tiles - 1)
-    tile = _find_tile(within, lengths.num_tiles, lengths.cu_seqlens_q, lengths.num_seqs, S)
+    tile = find_tile(within, lengths.num_tiles, lengths.cu_seqlens_q, lengths.num_seqs, S)
     start, end = tile_keys(tile, tl.load(lengths.kv_lens + tile.seq), scoring, S)
     exists = (number < lengths.num_tiles) & (live_rows(tile, S) > 0)
     rows = tl.where(exists, live_rows(tile, S), 0)

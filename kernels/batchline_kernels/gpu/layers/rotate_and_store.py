@@ -14,6 +14,7 @@ from batchline_kernels.gpu.attention.launch import (
     as_strided,
     load_tile,
     load_vectors,
+    padded,
     store_vectors,
 )
 from batchline_kernels.gpu.tiles import ROW_TILE_ELEMENTS, padded_dim
@@ -24,9 +25,9 @@ from batchline_kernels.validation import QUANTISED_LIMIT
 @triton.jit
 def _load_with_partners(starts, live, S: tl.constexpr):
     """Load vectors in float32, and the same vectors with their halves swapped."""
-    swapped = (tl.arange(0, S.PADDED_DIM) + S.HEAD_DIM // 2) % S.HEAD_DIM
-    vectors = load_vectors(starts, live, S)
-    partners = load_tile(starts[:, None] + swapped[None, :], live, S)
+    swapped = (tl.arange(0, padded(S.HEAD_DIM)) + S.HEAD_DIM // 2) % S.HEAD_DIM
+    vectors = load_vectors(starts, live, S.HEAD_DIM)
+    partners = load_tile(starts[:, None] + swapped[None, :], live, S.HEAD_DIM)
     return vectors.to(tl.float32), partners.to(tl.float32)
 
 
@@ -53,24 +54,24 @@ def rotate_and_store_kernel(
     live = token < num_tokens
     rotates = live & (head < FIRST_VALUE)
 
-    given, partners = _load_with_partners(qkv + row * S.HEAD_DIM, live, S)  # [BLOCK_M, PADDED_DIM]
+    given, partners = _load_with_partners(qkv + row * S.HEAD_DIM, live, S)  # [BLOCK_M, HEAD_DIM]
     vectors = given
     if norm_weight is not None:
         inverse = tl.rsqrt(tl.sum(given * given, axis=1) / S.HEAD_DIM + eps)[:, None]
         gains, partner_gains = _load_with_partners(norm_weight + head * S.HEAD_DIM, rotates, S)
         vectors = given * inverse * gains
         partners = partners * inverse * partner_gains
-    cosines = load_vectors(cos + token * S.HEAD_DIM, rotates, S).to(tl.float32)
-    sines = load_vectors(sin + token * S.HEAD_DIM, rotates, S).to(tl.float32)
+    cosines = load_vectors(cos + token * S.HEAD_DIM, rotates, S.HEAD_DIM).to(tl.float32)
+    sines = load_vectors(sin + token * S.HEAD_DIM, rotates, S.HEAD_DIM).to(tl.float32)
     rotated = vectors * cosines + partners * sines
     result = tl.where(rotates[:, None], rotated, given).to(out.dtype.element_ty)
-    store_vectors(out + (token * FIRST_VALUE + head) * S.HEAD_DIM, result, rotates, S)
+    store_vectors(out + (token * FIRST_VALUE + head) * S.HEAD_DIM, result, rotates, S.HEAD_DIM)
 
     slot = tl.load(slots + token, mask=live & (head >= FIRST_KEY), other=-1)
     key_slot = tl.where(rotates, slot, -1)
     value_slot = tl.where(rotates, -1, slot)
-    store_in_cache(result, k_cache, head=head - FIRST_KEY, slot=key_slot, LIMIT=LIMIT, S=S)
-    store_in_cache(result, v_cache, head=head - FIRST_VALUE, slot=value_slot, LIMIT=LIMIT, S=S)
+    store_in_cache(result, k_cache, head - FIRST_KEY, key_slot, S.HEAD_DIM, LIMIT, S)
+    store_in_cache(result, v_cache, head - FIRST_VALUE, value_slot, S.HEAD_DIM, LIMIT, S)
 
 
 class RotateAndStore:
@@ -92,7 +93,7 @@ class RotateAndStore:
         self._shape = Shape(
             BLOCK_M=tile_elements // padded_dim(dim),
             HEAD_DIM=dim,
-            PADDED_DIM=padded_dim(dim),
+            VALUE_DIM=dim,
             GROUP=heads // kv_heads,
             KV_HEADS=kv_heads,
             BLOCK_SIZE=block_size,
