@@ -23,11 +23,13 @@ from baselines.vllm_triton import where_installed
 from batchline_kernels.cascade import Cascade
 from batchline_kernels.gpu.attention import chunked_prefill
 from batchline_kernels.gpu.attention.launch import Launch
-from batchline_kernels.gpu.tiles import choose_tile, short_rows
+from batchline_kernels.gpu.tiles import choose_latent_tile, choose_tile, current_target, short_rows
 from batchline_kernels.options import (
     HEAD_SIZES,
     HOPPER_PREFILL,
     KERNELS,
+    LATENT,
+    UNBOUNDED,
     ChunkOptions,
     Features,
     Tile,
@@ -62,6 +64,7 @@ DECODE_LOOP_TARGETS = LOOP_TARGETS | {"fp16+fp8": 600, "bf16+fp8": 750}
 # These are held to every target. The rest must compile and fit.
 ARCHS_HELD_TO_SPEED = ("sm_80", "sm_90")
 VARIANTS_HELD_TO_SPEED = ("bf16", "fp16", "bf16+tree")
+DEEPSEEK_VARIANTS = ("bf16+16heads", "bf16+128heads", "bf16+v128")  # no loop may spill on sm_90
 # Each use of vLLM's kernel: its name here, our kernel for the same job, and whether it splits.
 VLLM_USES = (
     ("vllm_prefill", "chunked_prefill", False),
@@ -108,6 +111,11 @@ class Compiled(NamedTuple):
         build = self.build
         if build.variant in VARIANTS_HELD_TO_SPEED and report.loop.counts.spill:
             yield "spills in its loop"
+        if build.variant in DEEPSEEK_VARIANTS and build.arch == "sm_90":
+            if report.loop.counts.spill:
+                yield "spills in its loop"
+            if not report.loop.pipelined:
+                yield "has a loop that is not pipelined"
         if build.arch != "sm_90" or build.head_size != 128:
             return
         if build.variant in VARIANTS_HELD_TO_SPEED and not report.loop.pipelined:
@@ -178,6 +186,23 @@ def variants(arch: str, kernel: str, dim: int, subset: bool) -> dict[str, CaseOp
     return found
 
 
+def large_head_variants(arch: str, subset: bool) -> dict[str, tuple[str, CaseOptions]]:
+    """Return DeepSeek's attention, latent and expanded. A subset also has head size 512 here."""
+    found = {
+        "bf16+16heads": (LATENT, CaseOptions(heads=16, dim=576, value_dim=512)),
+        "bf16+128heads": (LATENT, CaseOptions(heads=128, dim=576, value_dim=512)),
+    }
+    if subset:
+        return found | {"bf16": ("paged_decode", CaseOptions(dim=512))}
+    latent = found["bf16+16heads"][1]
+    return found | {
+        "bf16+drafts": (LATENT, latent | CaseOptions(parents=make_parents("binary", Q_LENS))),
+        "bf16+int8": (LATENT, latent | CaseOptions(kv_dtype=torch.int8)),
+        "fp32": (LATENT, latent | CaseOptions(dtype=torch.float32)),
+        "bf16+v128": ("ragged_prefill", CaseOptions(kv_heads=HEADS, dim=192, value_dim=128)),
+    }
+
+
 def compile_attention(
     arch: str, kernel: str, dim: int, variant: str, launch: Callable[[], Tile]
 ) -> Iterator[Compiled]:
@@ -230,6 +255,10 @@ def compile_everything(arch: str, subset: bool) -> Iterator[Compiled]:
         for variant, options in variants(arch, kernel, dim, subset).items():
             launch = partial(launch_once, kernel, SHAPE | CaseOptions(dim=dim) | options)
             yield from compile_attention(arch, kernel, dim, variant, launch)
+    for variant, (kernel, options) in large_head_variants(arch, subset).items():
+        shape = SHAPE | options
+        launch = partial(launch_once, kernel, shape)
+        yield from compile_attention(arch, kernel, shape["dim"], variant, launch)
     for dim in head_sizes if arch == "sm_90" else ():
         for code in compile_hopper(SHAPE | CaseOptions(dim=dim), subset) if dim <= 128 else ():
             tile = describe(choose_tile(HOPPER_PREFILL, arch, dim, element_bytes=2))
@@ -263,13 +292,17 @@ def describe(tile: Tile) -> str:
 def launch_once(kernel: str, options: CaseOptions) -> Tile:
     """Launch on a context long enough to be split. Return the tile that the launcher chose."""
     is_mixed = kernel == "mixed_attention"
-    case = shape_only_case("chunked_prefill" if is_mixed else kernel, KV_LENS, Q_LENS, **options)
+    q_lens = None if kernel == LATENT and "parents" not in options else Q_LENS
+    case = shape_only_case("chunked_prefill" if is_mixed else kernel, KV_LENS, q_lens, **options)
     if is_mixed:
         replace(case, kernel=kernel).run(chunked_prefill)
     else:
         case.run(batchline_kernels)
     if kernel == "paged_decode":
         write_to_cache(case)
+    if kernel == LATENT:
+        rows = UNBOUNDED if q_lens else options["heads"]
+        return choose_latent_tile(current_target(case.q).arch, rows, case.q.element_size())
     features = resolve(case.options, frozenset(ChunkOptions.__annotations__), case.q.shape[-1])
     return Launch(kernel, case.q, case.k, case.v, features).tile
 

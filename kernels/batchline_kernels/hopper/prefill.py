@@ -251,7 +251,7 @@ def _bind(launch: Launch, programs: int, **arguments: object) -> Callable[..., o
     """Return the kernel's launch. A TMA descriptor holds an address, so each layer has its own."""
     shape = launch.shape
     run = launch.bind(hopper_prefill_kernel, programs, STAGES=launch.tile.stages, **arguments)
-    by_tma = _suits_tma(launch.operands.k, shape) and _suits_tma(launch.operands.v, shape)
+    by_tma = all(x and _suits_tma(x, shape) for x in (launch.operands.k, launch.operands.v))
 
     def attend(k: StridedTensor, v: StridedTensor, **rest: object) -> None:
         descriptors = (_describe(k.data, shape), _describe(v.data, shape)) if by_tma else None

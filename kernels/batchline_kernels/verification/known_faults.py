@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from batchline_kernels.options import KERNELS, LATENT
 from batchline_kernels.verification.problems import WRITE, Problem
@@ -74,7 +74,7 @@ def head_size_faults() -> Iterator[Fault]:
     """Yield the faults of large heads and of values unlike their keys, for our own kernels."""
     for dim, value_dim in ((192, 128), (512, 512), (32, 80), (144, 144)):
         name = f"head size {dim} with values of {value_dim}"
-        sizes = {"dim": dim, "value_dim": value_dim, "dtype": "bfloat16"}
+        sizes: dict[str, Any] = {"dim": dim, "value_dim": value_dim, "dtype": "bfloat16"}
         yield from _row(name, (*KERNELS, WRITE), [70, 5], [9, 5], **sizes)
     for kv_dtype in (None, "int8"):
         name = f"split values of another size, in a cache of {kv_dtype or 'floats'}"
@@ -93,7 +93,7 @@ def latent_faults() -> Iterator[Fault]:
     for scenario in ("low_score", "high_score"):
         yield from row(scenario.replace("_", " "), kv_lens=[1], scenario=scenario, heads=1)
     yield from row("a table narrower than a key tile", kv_lens=[16])
-    published = {"dim": 576, "value_dim": 512, "dtype": "bfloat16"}
+    published: dict[str, Any] = {"dim": 576, "value_dim": 512, "dtype": "bfloat16"}
     yield from row("a block past 2^31", kv_lens=[16], scenario="far_block", heads=16, **published)
     yield from row("a token at offset 2^31", kv_lens=[1, 1, 1], scenario="far_token", heads=3)
     for heads in (16, 128, 20):

@@ -43,6 +43,7 @@ from batchline_kernels.gpu.attention.trees import plan_trees
 with compiling_for(sys.argv[1]) as binaries:
     for kernel in ATTENTION_KERNELS:
         launch_once(kernel, dict(heads=HEADS, kv_heads=KV_HEADS, dim=64, dtype=torch.bfloat16))
+    launch_once(LATENT, dict(heads=16, dim=80, value_dim=64, dtype=torch.bfloat16))
     launch_cascade_once(dim=64)
     plan_trees(*torch.empty(2, 4, dtype=torch.int32, device="meta"))
     for make_case in FUSED_CASES.values():

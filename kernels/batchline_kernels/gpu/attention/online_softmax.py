@@ -306,10 +306,8 @@ def load_heads(q, token, head, live, S: tl.constexpr):
     """Load the rows' query vectors, as one tile or with their tail as a second."""
     MAIN_DIM: tl.constexpr = S.HEAD_DIM - S.TAIL_DIM
     starts = locate(q, block=None, token=token, head=head)
-    tiles = (load_vectors(starts, live, MAIN_DIM),)
-    if S.TAIL_DIM:
-        tiles = (tiles[0], load_vectors(starts + MAIN_DIM, live, S.TAIL_DIM))
-    return tiles
+    main = load_vectors(starts, live, MAIN_DIM)
+    return (main, load_vectors(starts + MAIN_DIM, live, S.TAIL_DIM)) if S.TAIL_DIM else (main,)
 
 
 @triton.jit
