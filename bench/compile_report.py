@@ -256,9 +256,8 @@ def compile_everything(arch: str, subset: bool) -> Iterator[Compiled]:
             launch = partial(launch_once, kernel, SHAPE | CaseOptions(dim=dim) | options)
             yield from compile_attention(arch, kernel, dim, variant, launch)
     for variant, (kernel, options) in large_head_variants(arch, subset).items():
-        shape = SHAPE | options
-        launch = partial(launch_once, kernel, shape)
-        yield from compile_attention(arch, kernel, shape["dim"], variant, launch)
+        launch = partial(launch_once, kernel, SHAPE | options)
+        yield from compile_attention(arch, kernel, options["dim"], variant, launch)
     for dim in head_sizes if arch == "sm_90" else ():
         for code in compile_hopper(SHAPE | CaseOptions(dim=dim), subset) if dim <= 128 else ():
             tile = describe(choose_tile(HOPPER_PREFILL, arch, dim, element_bytes=2))

@@ -331,9 +331,7 @@ def locate(x, block, token, head):
     return x.data + offset
 
 
-@triton.constexpr_function
-def padded(dim):
-    return padded_dim(dim)
+padded = triton.constexpr_function(padded_dim)
 
 
 @triton.jit
