@@ -22,7 +22,7 @@ import torch
 import batchline_kernels
 from baselines.vllm_triton import where_installed
 from batchline_kernels.gpu.tiles import choose_tile
-from batchline_kernels.options import KERNELS
+from batchline_kernels.options import KERNELS, LATENT
 from batchline_kernels.verification.cases import (
     Case,
     CaseOptions,
@@ -41,6 +41,7 @@ from batchline_kernels.verification.tracer import (
 from evidence.hopper_balance import hopper_balance
 from evidence.traffic import trace_through_first_head, trace_vllm
 from harness.findings import Finding, report
+from micro.problems import LATENT_HEADS, spot_check
 
 GROUP = 4
 KV_HEADS = 8
@@ -116,6 +117,19 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
         )
         if not quick:
             yield balance_finding(f"decode, split, {batch.name}", batch.key, trace)
+
+
+def latent_findings() -> Iterator[Finding]:
+    """Audit latent decode at 16 heads, which is DeepSeek-V3's share of each of 8 GPUs."""
+    _, *skewed = decode_batches(quick=False)
+    for batch in (DecodeBatch("decode_even", "64 x 8k", [8192] * 64), *skewed):
+        case = make_case(LATENT, batch.kv_lens, **LATENT_HEADS | CaseOptions(dtype=torch.float16))
+        with trace_launches(checks=False) as trace:
+            spot_check(case, case.run(batchline_kernels))
+        name, key = f"latent decode, {batch.name}", f"latent.{batch.key}"
+        moved = bytes_moved(trace) / case.minimum_bytes()
+        yield Finding(f"{name}: bytes moved / minimum", moved, most=1.1, key=f"{key}.bytes")
+        yield balance_finding(name, key, trace)
 
 
 def chunk_minimum(case: Case) -> int:
@@ -234,6 +248,7 @@ def count_compilations() -> int:
 def all_findings(quick: bool) -> Iterator[Finding]:
     yield from decode_findings(quick)
     if not quick:
+        yield from latent_findings()
         yield from chunk_findings()
     yield from draft_findings(quick)
     yield from prefill_findings(quick)

@@ -89,7 +89,7 @@ def sdpa_padded(case: Case) -> Baseline:
 
     def run() -> Tensor:
         keys = k.index_select(0, blocks).view(len(q), -1, kv_heads, dim)
-        values = v.index_select(0, blocks).view(len(q), -1, kv_heads, dim)
+        values = v.index_select(0, blocks).view(len(q), -1, kv_heads, v.shape[-1])
         return _sdpa(q, keys, values, mask)
 
     return Baseline(run, repack=unpadded)

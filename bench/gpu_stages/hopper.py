@@ -45,7 +45,7 @@ def hopper_rows(stage: Stage) -> Iterator[Microbenchmark]:
     timed = [
         problem._replace(options=problem.options | {"dtype": torch.bfloat16})
         for problem in by_importance(stage.size)
-        if problem.kernel != "paged_decode" and problem.rank <= Rank.HARD
+        if problem.kernel.endswith("prefill") and problem.rank <= Rank.HARD
     ]
     for each in timed[: 1 if stage.rehearse else None]:
         yield table.attention(each, peers=())._replace(implementations=[HOPPER])

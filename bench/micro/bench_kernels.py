@@ -11,7 +11,7 @@ from baselines.interface import Unavailable
 from baselines.registry import CPU_PEERS, GPU_PEERS
 from batchline.runtime.device import read_memory
 from batchline_kernels.kernel_file import Declined, KernelFile
-from batchline_kernels.options import KERNELS
+from batchline_kernels.options import KERNELS, LATENT
 from batchline_kernels.verification.problems import WRITE
 from harness.timing import Call, Stopwatch, measure_ceilings, stream_source
 from micro.fused import KernelCall
@@ -61,7 +61,7 @@ class Harness:
         stats = benchmark.stats
         assert stats is not None, "the benchmarks cannot run under --benchmark-disable"
         found = rates(call.flops, call.moved_bytes, stats["median"], self.ceilings)
-        if name == OURS and row.kernel in KERNELS:
+        if name == OURS and row.kernel in (*KERNELS, LATENT):
             read_gb_per_s = self._stream.nbytes / partner_seconds / 1e9
             found = found._replace(of_read_ceiling=found.gb_per_s / read_gb_per_s)
         batchline_ms = 1000 * partner_seconds if partner and name != OURS else None
@@ -97,7 +97,7 @@ class Harness:
             return None
         if name != OURS:
             return prepare(OURS).run
-        if row.kernel in KERNELS:
+        if row.kernel in (*KERNELS, LATENT):
             return self._stream.sum  # a plain read of memory
         return prepare(row.implementations[-1]).run
 

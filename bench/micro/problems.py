@@ -15,13 +15,14 @@ from batchline.runtime.batch import CascadeLayout
 from batchline.runtime.device import upload
 from batchline.scheduling.shared_prefixes import SharedPrefix
 from batchline_kernels.cascade import Cascade, PagedKernels, cascade_decode
-from batchline_kernels.options import KERNELS
+from batchline_kernels.options import KERNELS, LATENT
 from batchline_kernels.verification.cases import Case, CaseOptions, heavy_tailed_lengths, make_case
 from batchline_kernels.verification.tolerance import assert_matches
 
 Size = Literal["gpu", "cpu", "toy"]
 
 HEADS = CaseOptions(heads=32, kv_heads=8, dim=128)
+LATENT_HEADS = CaseOptions(heads=16, kv_heads=1, dim=576, value_dim=512)  # DeepSeek-V3 on 8 GPUs
 TOY_HEADS = CaseOptions(heads=4, kv_heads=1, dim=64)
 OTHER_GPU_DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 # Decode batches where a few long sequences hold much of the work.
@@ -62,7 +63,7 @@ class AttentionProblem(NamedTuple):
 
     def float32_bytes(self) -> int:
         """Return the size of the queries, keys and values in float32."""
-        is_decode = self.kernel == "paged_decode"
+        is_decode = self.kernel.endswith("decode") and self.q_lens is None
         queries = len(self.kv_lens) if is_decode else sum(self.q_lens or self.kv_lens)
         vectors = queries * self.options["heads"] + 2 * sum(self.kv_lens) * self.options["kv_heads"]
         return 4 * vectors * self.options["dim"]
@@ -83,9 +84,33 @@ def attention_problems(kernel: str, size: Size) -> list[AttentionProblem]:
     return [problem.sized(size) for problem in (first._replace(rank=Rank.FIRST), *others)]
 
 
+def large_head_problems(size: Size) -> list[AttentionProblem]:
+    """Return the attention of DeepSeek-V3, latent and expanded, and of Gemma 4's global layers."""
+    seqs, length, prompt = {"gpu": (64, 8192, 4096), "cpu": (16, 1024, 512), "toy": (2, 40, 8)}[
+        size
+    ]
+    batch = f"{seqs}x{length}"
+    latent = AttentionProblem(LATENT, batch, [length] * seqs, options=LATENT_HEADS, rank=Rank.HARD)
+    expanded = CaseOptions(heads=16, kv_heads=16, dim=192, value_dim=128)
+    wide = CaseOptions(heads=16, kv_heads=2, dim=512)
+    problems = [latent]
+    if size != "toy":
+        other = latent._replace(rank=Rank.OTHER_SHAPE)
+        problems += [
+            _variant(other, "heads128", **LATENT_HEADS | CaseOptions(heads=128)),
+            other._replace(name=f"{batch}-4-tokens", q_lens=[4] * seqs),
+            other._replace(name="heavy-tailed", kv_lens=heavy_tailed_lengths(seqs, length // 4)),
+            AttentionProblem("ragged_prefill", f"1x{prompt}-head192", [prompt], options=expanded),
+            AttentionProblem("ragged_prefill", f"1x{prompt}-head512", [prompt], options=wide),
+            AttentionProblem("paged_decode", f"{batch}-head512", [length] * seqs, options=wide),
+        ]
+    return [problem.sized(size) for problem in problems]
+
+
 def by_importance(size: Size) -> list[AttentionProblem]:
-    """Return the problems of all three kernels, in the order of their ranks."""
+    """Return the problems of all the attention kernels, in the order of their ranks."""
     listed = [problem for kernel in KERNELS for problem in attention_problems(kernel, size)]
+    listed += large_head_problems(size)
     return sorted(listed, key=lambda problem: problem.rank)
 
 

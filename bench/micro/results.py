@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baselines.registry import GPU_PEERS, PAGED_CPU_PEERS
+from batchline_kernels.options import LATENT
 from harness.findings import Finding
 from harness.timing import Ceilings
 from micro.problems import SKEWED_BATCHES
@@ -109,6 +110,9 @@ class Results:
             yield Finding(f"prefill {problem} over flash SDPA", speedup, least=1.25)
             speed = self._rate(prefill, "tflop_per_s")
             yield Finding(f"prefill {problem}, TFLOP/s", speed, least=450)
+
+        share = self._rate(decode._replace(kernel=LATENT), "of_copy_ceiling")
+        yield Finding("latent decode 64x8192, share of copy bandwidth", share, least=0.85)
 
         for tokens, least in ((4096, 550), (16384, 620)):
             speed = self._rate(Entry("chunked_prefill", f"{tokens}-over-0", HOPPER), "tflop_per_s")

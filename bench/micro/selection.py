@@ -28,7 +28,7 @@ from batchline_lab.cli import config_dir
 from batchline_lab.results.store import Store
 from batchline_lab.sweep.settings import Settings, parse_settings
 from harness.timing import is_hopper
-from micro.problems import HEADS, AttentionProblem, Size, attention_problems
+from micro.problems import HEADS, AttentionProblem, Size, attention_problems, large_head_problems
 from micro.results import YOURS
 from micro.table import WRITES, Microbenchmark, Table
 
@@ -87,6 +87,7 @@ def select(flags: Namespace, size: Size) -> Selection:
     peers = GPU_PEERS if size == "gpu" else CPU_PEERS
     rows = [table.attention(_reshaped(each, shape), peers) for shape in shapes for each in problems]
     if not own_shapes:  # the other kernels have shapes of their own
+        rows += [table.attention(each, peers) for each in large_head_problems(size) if file is None]
         rows += [table.cache_write(*write) for write in WRITES]
         rows += [*table.cascades(), *table.fused_kernels()]
     if file is not None:

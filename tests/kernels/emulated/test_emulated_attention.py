@@ -27,6 +27,15 @@ def test_a_split_decode_reads_its_keys_once_with_no_bank_conflict():
     assert [each.wavefronts for each in launches] == [each.ideal_wavefronts for each in launches]
 
 
+def test_a_latent_decode_reads_each_entry_once_as_key_and_value():
+    shape = {"heads": 16, "dim": 576, "value_dim": 512, "dtype": torch.bfloat16}
+    case = make_case("latent_decode", [500, 0, 70], **shape)
+    with counted_launches() as launches:
+        assert_matches(case, case.run(batchline_kernels))
+    (counts,) = (each for each in launches if each.kernel == "latent_decode_kernel")
+    assert 1 <= 32 * counts.sectors_loaded / case.minimum_bytes() < 1.1
+
+
 def test_ragged_prefill():
     _, (counts,) = verify("ragged_prefill", [530, 1, 40], [33, 1, 40])
     assert counts.wavefronts == counts.ideal_wavefronts

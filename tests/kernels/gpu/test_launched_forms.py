@@ -12,7 +12,7 @@ import torch
 
 from batchline_kernels.gpu.attention.launch import Prepared
 from batchline_kernels.verification.tolerance import assert_matches
-from micro.problems import HEADS, Sharers, shared_case
+from micro.problems import HEADS, Sharers, large_head_problems, shared_case
 from support.kernel_checks import DEVICE, case_for, run
 
 pytestmark = pytest.mark.slow  # in the interpreter
@@ -72,6 +72,16 @@ def test_blocks_of_16(launch, dtype):
 )
 def test_the_benchmarks_other_caches(launch, options):
     check(*LAUNCHES[launch], dtype=torch.bfloat16, **options)
+
+
+@pytest.mark.parametrize("problem", large_head_problems("cpu"), ids=lambda each: each.name)
+def test_large_heads(problem):
+    """The timed shapes, on a long and a short sequence."""
+    q_lens = problem.q_lens and problem.q_lens[:2]
+    kv_lens = [150, 3] if problem.kernel == "ragged_prefill" else [600, 5]
+    problem = problem._replace(kv_lens=kv_lens, q_lens=q_lens)
+    case = problem.build(device=DEVICE, dtype=torch.bfloat16)
+    assert_matches(case, run(case, "triton"))
 
 
 @every_dtype
