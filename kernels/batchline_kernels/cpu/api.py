@@ -1,4 +1,4 @@
-"""The four public functions. Each checks its arguments, and calls Numba or the reference."""
+"""The public functions. Each checks its arguments, and calls Numba or the reference."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,12 +10,25 @@ from torch import Tensor
 from batchline_kernels import reference
 from batchline_kernels.cpu.attention import Attention, attention_calls
 from batchline_kernels.cpu.attention_plan import Heads, Mask, list_chunks, make_plan
-from batchline_kernels.cpu.kernel import ABSENT_INDICES
+from batchline_kernels.cpu.kernel import ABSENT_INDICES, Call
 from batchline_kernels.cpu.machine import CONVERTS_FLOAT16
 from batchline_kernels.cpu.program import run
-from batchline_kernels.cpu.rowwise import WriteKv
-from batchline_kernels.options import ChunkOptions, DecodeOptions, Features, Options, Result
-from batchline_kernels.validation import check_paged, check_ragged, check_write
+from batchline_kernels.cpu.rowwise import WriteCache
+from batchline_kernels.options import (
+    ChunkOptions,
+    DecodeOptions,
+    Features,
+    LatentOptions,
+    Options,
+    Result,
+)
+from batchline_kernels.validation import (
+    check_latent,
+    check_latent_write,
+    check_paged,
+    check_ragged,
+    check_write,
+)
 
 HEAD_MULTIPLE = 16
 
@@ -79,6 +92,44 @@ def paged_decode(
     return _attend(*paged, offsets=range(len(q) + 1), features=features)
 
 
+def latent_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    value_dim: int,
+    **options: Unpack[LatentOptions],
+) -> Result:
+    latent = (q, kv_cache, block_table, kv_lens)
+    call = check_latent(*latent, value_dim, options)
+    # A value is read in whole vectors, and what that takes from the rest of its key is dropped.
+    v_cache = call.k_cache[..., : -(-value_dim // HEAD_MULTIPLE) * HEAD_MULTIPLE]
+    if _falls_back(q, call.k_cache, v_cache, call.features):
+        return reference.latent_decode(*latent, value_dim=value_dim, **options)
+    offsets = range(len(q) + 1) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
+    result = _attend(q, call.k_cache, v_cache, block_table, kv_lens, offsets, call.features)
+    if isinstance(result, Tensor):
+        return result[..., :value_dim].contiguous()
+    out, lse = result
+    return out[..., :value_dim].contiguous(), lse
+
+
+def write_latent(
+    latents: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    *,
+    kv_scale: Tensor | None = None,
+    check: bool = False,
+) -> None:
+    rows, cache, scales = check_latent_write(latents, kv_cache, slots, kv_scale, check)
+    if _falls_back(rows, cache, cache):
+        reference.write_latent(latents, kv_cache, slots, kv_scale=kv_scale)
+        return
+    run(_write_call(rows, cache, scales, slots))
+
+
 def write_kv(
     k: Tensor,
     v: Tensor,
@@ -94,23 +145,7 @@ def write_kv(
     if _falls_back(k, k_cache, v_cache):
         reference.write_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
         return
-    if slots.numpy().max(initial=-1) >= k_cache.shape[0] * k_cache.shape[1]:
-        raise ValueError("slots must be below the number of slots in the cache")
-    k = _with_dense_rows(k)
-    v = _with_dense_rows(v)
-    write = WriteKv(
-        k=k,
-        v=v,
-        k_stride=k.stride(0),
-        v_stride=v.stride(0),
-        slots=slots.contiguous(),
-        tokens=len(k),
-        k_cache=k_cache,
-        v_cache=v_cache,
-        k_scale=k_scale,
-        v_scale=v_scale,
-    )
-    run(write.call())
+    run(_write_call(k, k_cache, k_scale, slots), _write_call(v, v_cache, v_scale, slots))
 
 
 def covers_cache(cache: Tensor) -> bool:
@@ -133,14 +168,14 @@ def _attend(
         seqs, width = table.shape
         table_starts = [seq * width for seq in range(seqs)]
     tokens, query_heads, dim = q.shape
-    heads = Heads(queries=query_heads, kv=k_cache.shape[2], dim=dim)
+    heads = Heads(queries=query_heads, kv=k_cache.shape[2], dim=dim, value_dim=v_cache.shape[3])
     mask = Mask.of(window=features.window, lookahead=features.lookahead)
     parents = features.parents
     chunks = list_chunks(
         offsets, kv_lens.tolist(), table_starts, None if parents is None else parents.tolist()
     )
     queries = _with_dense_rows(q.float())
-    out = torch.empty(q.shape, dtype=torch.float32)
+    out = torch.empty(tokens, query_heads, heads.value_dim, dtype=torch.float32)
     lse = torch.empty(query_heads, tokens, dtype=torch.float32) if features.return_lse else None
     attention = Attention(
         out=out,
@@ -160,6 +195,13 @@ def _attend(
     run(*attention_calls(attention, make_plan(chunks, heads, mask), heads, mask))
     out = out.to(q.dtype)
     return out if lse is None else (out, lse)
+
+
+def _write_call(rows: Tensor, cache: Tensor, scales: Tensor | None, slots: Tensor) -> Call:
+    if slots.numpy().max(initial=-1) >= cache.shape[0] * cache.shape[1]:
+        raise ValueError("slots must be below the number of slots in the cache")
+    rows = _with_dense_rows(rows)
+    return WriteCache(rows, rows.stride(0), slots.contiguous(), len(rows), cache, scales).call()
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
@@ -183,11 +225,12 @@ def _unsupported(rows: Tensor, k: Tensor, v: Tensor, features: Features | None) 
         return "float64"
     if rows.dtype == torch.float16 and not CONVERTS_FLOAT16:
         return "float16 on a CPU without F16C"
-    if not (k.is_contiguous() and v.is_contiguous()):
+    is_latent = features is not None and v.stride() == k.stride()  # a value starts its key
+    if not (k.is_contiguous() and (v.is_contiguous() or is_latent)):
         return "a strided cache"
     if features is None:
         return None
-    if rows.shape[-1] % HEAD_MULTIPLE:
+    if k.shape[-1] % HEAD_MULTIPLE or v.shape[-1] % HEAD_MULTIPLE:
         return f"head sizes that are not a multiple of {HEAD_MULTIPLE}"
     if features.softcap is not None:
         return "softcap"

@@ -12,13 +12,13 @@ from batchline_kernels.cpu.merge import merge_splits
 
 
 class Attention(NamedTuple):
-    """One layer's tensors. All are contiguous, except for the stride between the tokens of q."""
+    """One layer's tensors. All are contiguous, except for `q_stride` and a latent cache's `v`."""
 
-    out: Operand  # float32, (tokens, heads, dim)
+    out: Operand  # float32, (tokens, heads, value_dim)
     q: Operand  # float32
     q_stride: int
     k: Tensor  # (blocks, block size, KV heads, dim)
-    v: Tensor
+    v: Tensor  # contiguous, or a view of the start of each key
     table: Operand  # int32 block ids
     parents: Operand  # int32, (tokens,). Read only for a chunk that is a tree
     scale: float
@@ -39,13 +39,15 @@ def attention_calls(attention: Attention, plan: Plan, heads: Heads, mask: Mask) 
         "sinks": attention.sinks,
         "kv_heads": heads.kv,
         "group": heads.queries // heads.kv,
-        "dim": heads.dim,
+        "value_dim": heads.value_dim,
         "scale": attention.scale,
         "scale_log2": attention.scale / math.log(2),  # from a dot product to a score in log2 units
         **plan._asdict(),
     }
     arguments = for_merge | attention._asdict() | mask._asdict()
     arguments["block_size"] = attention.k.shape[1]
+    arguments["dim"] = heads.dim
+    arguments["v_stride"] = heads.value_dim if attention.v.is_contiguous() else heads.dim
     calls = []
     if plan.prefill_tasks:
         attend_tiles = prefill.attend_tile(

@@ -51,7 +51,7 @@ class KvSplit(NamedTuple):
     tile: int
     start: int
     end: int
-    partial: int  # where its result, (KV heads, rows, dim + STATISTICS), starts in `partials`
+    partial: int  # where its result, (KV heads, rows, value_dim + STATISTICS), is in `partials`
     work_before: int  # rows * keys, summed over the earlier splits
     work_after: int
 
@@ -67,6 +67,7 @@ class Heads(NamedTuple):
     queries: int
     kv: int
     dim: int
+    value_dim: int
 
 
 class Mask(NamedTuple):
@@ -129,7 +130,7 @@ def make_plan(chunks: Sequence[Chunk], heads: Heads, mask: Mask) -> Plan:
         for first in range(0, chunk.q_len, DECODE_TOKENS):
             tokens = min(DECODE_TOKENS, chunk.q_len - first)
             rows = -(-tokens * group // ROW_BLOCK) * ROW_BLOCK
-            partial_size = heads.kv * rows * (heads.dim + STATISTICS)
+            partial_size = heads.kv * rows * (heads.value_dim + STATISTICS)
             first_split = len(splits)
             for start, end in pairwise(_split_bounds(chunk, first, tokens, mask)):
                 work_after = work + rows * (end - start)

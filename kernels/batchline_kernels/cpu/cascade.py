@@ -31,7 +31,7 @@ class _Members(NamedTuple):
     member_count: Variable
     tokens: Variable
     q: Variable  # (members, heads, dim)
-    out: Variable  # (members, heads, dim)
+    out: Variable  # (members, heads, value_dim)
     lse: Variable  # (heads, members)
     tail_lse: Variable  # (heads, tokens)
 
@@ -54,6 +54,7 @@ class RecordedCascade:
             "stream_out": tails.out,  # the tails' results, and then the merged ones
             "heads": self._heads.queries,
             "dim": self._heads.dim,
+            "value_dim": self._heads.value_dim,
             **members._asdict(),
         }
         prefixes = tails._replace(
@@ -74,9 +75,9 @@ class RecordedCascade:
 
     def values(self, prefixes: Prefixes, tokens: int) -> dict[Operand, Operand]:
         """Return the value of each of the cascade's variables for one step."""
-        heads, _, dim = self._heads
+        heads, _, dim, value_dim = self._heads
         count = len(prefixes.members)
-        shapes = ((count, heads, dim), (count, heads, dim), (heads, count), (heads, tokens))
+        shapes = ((count, heads, dim), (count, heads, value_dim), (heads, count), (heads, tokens))
         buffers = (torch.empty(shape, dtype=torch.float32) for shape in shapes)
         plan = make_plan(prefixes.chunks, self._heads, UNMASKED)
         values = (prefixes.members, count, tokens, *buffers, *plan)
@@ -99,8 +100,8 @@ def _merge_prefixes(a, task, tasks, scratch):
         for head in range(a.heads):
             lse_gap = a.lse[head * a.member_count + member] - a.tail_lse[head * a.tokens + token]
             prefix_weight = splat(float32(1 / (1 + math.exp(-lse_gap))), LANES)
-            prefix = a.out + (member * a.heads + head) * a.dim
-            out = a.stream_out + (token * a.heads + head) * a.dim
-            for d in range(0, a.dim, LANES):
+            prefix = a.out + (member * a.heads + head) * a.value_dim
+            out = a.stream_out + (token * a.heads + head) * a.value_dim
+            for d in range(0, a.value_dim, LANES):
                 tail = load(out + d, LANES)
                 store(out + d, tail + prefix_weight * (load(prefix + d, LANES) - tail))

@@ -48,8 +48,9 @@ SPAN = SPLIT_KEYS + BLOCK_N  # a KV split's keys, and the first tile of the next
 
 # The scratch holds these, in floats from its start.
 SLOTS = 0  # int64, (SPAN,)
-OFFSETS = 2 * SPAN  # int64, (SPAN,): each key's first element in the cache
-QUERIES = 4 * SPAN  # (KV heads, rows, dim), and then the scores, (KV heads, rows, SPAN)
+K_OFFSETS = 2 * SPAN  # int64, (SPAN,): each key's first element in the cache
+V_OFFSETS = 4 * SPAN  # the same for each value
+QUERIES = 6 * SPAN  # (KV heads, rows, dim), and then the scores, (KV heads, rows, SPAN)
 
 
 def scratch_floats(heads: Heads) -> int:
@@ -69,31 +70,33 @@ def attend_splits(a, task, tasks, scratch):
         first = split.start // BLOCK_N * BLOCK_N
         count = (split.end - first + BLOCK_N - 1) // BLOCK_N * BLOCK_N
         slots = view(scratch + SLOTS, "int64")
-        offsets = view(scratch + OFFSETS, "int64")
+        k_offsets = view(scratch + K_OFFSETS, "int64")
+        v_offsets = view(scratch + V_OFFSETS, "int64")
         queries = scratch + QUERIES
         scores = queries + a.kv_heads * tile.rows * a.dim
         partial = a.partials + split.partial
 
-        _locate(a, split, slots, offsets, count)
+        _locate(a, split, slots, k_offsets, v_offsets, count)
         next_split = a.splits[min(index + 1, a.split_count - 1)]
-        _locate(a, next_split, slots + count, offsets + count, BLOCK_N)
+        _locate(a, next_split, slots + count, k_offsets + count, v_offsets + count, BLOCK_N)
         for key in range(0, count, 4):  # so that the pages' addresses are looked up side by side
-            prefetch(a.k + offsets[key])
-            prefetch(a.v + offsets[key])
+            prefetch(a.k + k_offsets[key])
+            prefetch(a.v + v_offsets[key])
         _load_queries(a, tile, queries, partial)
-        _score(a, tile.rows, scores, queries, offsets, count)
+        _score(a, tile.rows, scores, queries, k_offsets, v_offsets, count)
         _mask_and_softmax(a, tile, split, scores, partial, slots, first, count)
-        _accumulate(a, tile.rows, partial, scores, offsets, count)
+        _accumulate(a, tile.rows, partial, scores, k_offsets, v_offsets, count)
 
 
 @inlined
-def _locate(a, split, slots, offsets, count):
-    """Find the cache slot, and the offset in elements, of a KV split's first `count` keys."""
+def _locate(a, split, slots, k_offsets, v_offsets, count):
+    """Find the cache slot, and the offsets in elements, of a KV split's first `count` keys."""
     blocks = a.table + a.chunks[a.decode_tiles[split.tile].chunk].blocks
     first = split.start // BLOCK_N * BLOCK_N
     fill_slots(slots, count, blocks, a.block_size, first, split.start, split.end)
     for key in range(count):
-        offsets[key] = slots[key] * a.kv_heads * a.dim
+        k_offsets[key] = slots[key] * a.kv_heads * a.dim
+        v_offsets[key] = slots[key] * a.kv_heads * a.v_stride
 
 
 @helper
@@ -107,23 +110,25 @@ def _load_queries(a, tile, queries, partial):
             at = kv_head * tile.rows + row
             for d in range(0, a.dim, LANES):
                 store(queries + (at * a.dim + d), load(source + d, LANES))
-                store(partial + (at * (a.dim + STATISTICS) + d), splat(0, LANES))
+            for d in range(0, a.value_dim, LANES):
+                store(partial + (at * (a.value_dim + STATISTICS) + d), splat(0, LANES))
 
 
 @helper
-def _score(a, rows, scores, queries, offsets, count):
+def _score(a, rows, scores, queries, k_offsets, v_offsets, count):
     """Compute scores[row, key] = queries[row] . k[key]."""
     for n in range(0, count, BLOCK_N):
-        is_last = n + BLOCK_N == count
-        next_cache = a.v if is_last else a.k
-        next_offsets = offsets if is_last else offsets + (n + BLOCK_N)
+        this_tile = (a.k, a.dim, k_offsets + n)
+        next_tile = (a.k, a.dim, k_offsets + (n + BLOCK_N))
+        if n + BLOCK_N == count:
+            next_tile = (a.v, a.v_stride, v_offsets)
         for kv_head in range(a.kv_heads):
             k = a.k + kv_head * a.dim
-            ahead, later = _prefetch_target(a, kv_head, a.k, offsets + n, next_cache, next_offsets)
+            ahead, later = _prefetch_target(a, kv_head, this_tile, next_tile)
             for row in range(kv_head * rows, (kv_head + 1) * rows, ROW_BLOCK):
                 q = queries + row * a.dim
                 for key in range(0, BLOCK_N, KEY_BLOCK):
-                    own = offsets + (n + key)
+                    own = k_offsets + (n + key)
                     acc = zeros(LANES, LANES)
                     for d in range(0, a.dim, LANES):
                         prefetch_listed(ahead + d, later + key, KEY_BLOCK)
@@ -132,12 +137,17 @@ def _score(a, rows, scores, queries, offsets, count):
 
 
 @inlined
-def _prefetch_target(a, kv_head, cache, offsets, next_cache, next_offsets):
-    """Return what to prefetch: a head in a cache, and the offsets of a tile's keys from there."""
+def _prefetch_target(a, kv_head, this_tile, next_tile):
+    """Return what to prefetch: a head in a cache, and the offsets of a tile's keys from there.
+
+    A tile is its cache, the stride between heads there, and its keys' offsets.
+    """
     head = kv_head + min(HEADS_AHEAD, a.kv_heads)
     if head < a.kv_heads:
-        return cache + head * a.dim, offsets
-    return next_cache + (head - a.kv_heads) * a.dim, next_offsets
+        cache, stride, offsets = this_tile
+        return cache + head * stride, offsets
+    cache, stride, offsets = next_tile
+    return cache + (head - a.kv_heads) * stride, offsets
 
 
 @helper
@@ -164,7 +174,8 @@ def _mask_and_softmax(a, tile, split, scores, partial, slots, first, count):
             for key in range(max(min(past_latest, split.end) - first, 0), count):
                 own[key] = -math.inf
 
-            _softmax(own, count, a.scale_log2, partial + (at * (a.dim + STATISTICS) + a.dim))
+            statistics = partial + (at * (a.value_dim + STATISTICS) + a.value_dim)
+            _softmax(own, count, a.scale_log2, statistics)
             if is_given(a.v_scale):
                 _scale(own, a.v_scale + kv_head, a.kv_heads, slots, count)
         for row in range(tile.tokens * a.group, tile.rows):  # subnormals there would be slow
@@ -211,22 +222,24 @@ def _softmax(scores, count, scale_log2, statistics):
 
 
 @helper
-def _accumulate(a, rows, partial, weights, offsets, count):
+def _accumulate(a, rows, partial, weights, k_offsets, v_offsets, count):
     """Add the sum over keys of weights[row, key] * v[key] to each row of the partial result."""
-    stride = a.dim + STATISTICS
-    in_whole_blocks = a.dim // VALUE_LANES * VALUE_LANES
+    stride = a.value_dim + STATISTICS
+    in_whole_blocks = a.value_dim // VALUE_LANES * VALUE_LANES
     for n in range(0, count, BLOCK_N):
-        next_cache = a.k if n + BLOCK_N == count else a.v
-        keys = offsets + n
+        keys = v_offsets + n
+        next_tile = (a.v, a.v_stride, keys + BLOCK_N)
+        if n + BLOCK_N == count:
+            next_tile = (a.k, a.dim, k_offsets + count)
         for kv_head in range(a.kv_heads):
-            v = a.v + kv_head * a.dim
-            ahead, later = _prefetch_target(a, kv_head, a.v, keys, next_cache, keys + BLOCK_N)
+            v = a.v + kv_head * a.v_stride
+            ahead, later = _prefetch_target(a, kv_head, (a.v, a.v_stride, keys), next_tile)
             for row in range(kv_head * rows, (kv_head + 1) * rows, ROW_BLOCK):
                 out = partial + row * stride
                 own = weights + (row * SPAN + n)
                 for d in range(0, in_whole_blocks, VALUE_LANES):
                     _add_tile(out + d, stride, own, v + d, keys, ahead + d, later, VALUE_LANES)
-                for d in range(in_whole_blocks, a.dim, LANES):
+                for d in range(in_whole_blocks, a.value_dim, LANES):
                     _add_tile(out + d, stride, own, v + d, keys, ahead + d, later, LANES)
 
 

@@ -6,6 +6,7 @@ Each run of kernel calls between such functions becomes one `Program`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
@@ -69,6 +70,7 @@ class GatedMlp(NamedTuple):
     gate_up: Function
     down: Function
     width: int
+    is_gelu: bool = False
 
 
 class Layer(NamedTuple):
@@ -203,19 +205,16 @@ class DecoderPass:
         )
         first_key = heads.queries * heads.dim
         first_value = first_key + heads.kv * heads.dim
-        write = rowwise.WriteKv(
-            k=Offset(qkv.buffer, first_key),
-            v=Offset(qkv.buffer, first_value),
-            k_stride=qkv.stride,
-            v_stride=qkv.stride,
+        self._steps.append(rotate.call())
+        write = partial(
+            rowwise.WriteCache,
+            stride=qkv.stride,
             slots=self._page_variables(attention).slots,
             tokens=self._tokens,
-            k_cache=attention.k,
-            v_cache=attention.v,
-            k_scale=attention.k_scale,
-            v_scale=attention.v_scale,
         )
-        self._steps += [rotate.call(), write.call()]
+        keys = write(Offset(qkv.buffer, first_key), cache=attention.k, scales=attention.k_scale)
+        values = write(Offset(qkv.buffer, first_value), cache=attention.v, scales=attention.v_scale)
+        self._steps += [keys.call(), values.call()]
 
     def _attend(self, attention: CachedAttention, heads: Heads, qkv: Rows) -> Rows:
         attended = self._mixed.rows(heads.queries * heads.dim)
@@ -257,6 +256,7 @@ class DecoderPass:
             stride=gate_up.stride,
             rows=self._tokens,
             width=mlp.width,
+            is_gelu=mlp.is_gelu,
         )
         self._steps.append(gate.call())
         return self._apply(mlp.down, gated, self._update, self._hidden)

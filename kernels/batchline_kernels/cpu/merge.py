@@ -21,7 +21,7 @@ def merge_splits(a, task, tasks, scratch):
         for token in range(tile.tokens):
             for head in range(a.kv_heads * a.group):
                 row = head // a.group * tile.rows + token * a.group + head % a.group
-                partials = a.partials + row * (a.dim + STATISTICS)
+                partials = a.partials + row * (a.value_dim + STATISTICS)
                 _merge_row(a, tile, partials, first_token + token, head)
 
 
@@ -30,21 +30,21 @@ def _merge_row(a, tile, partials, token, head):
     """Merge one row's partial results into the output. A row with no KV split gives zeros."""
     row_max = LOWEST
     for split in range(tile.first_split, tile.end_split):
-        row_max = maximum(row_max, partials[a.splits[split].partial + a.dim])
+        row_max = maximum(row_max, partials[a.splits[split].partial + a.value_dim])
 
-    out = a.out + (token * a.kv_heads * a.group + head) * a.dim
-    for d in range(0, a.dim, LANES):
+    out = a.out + (token * a.kv_heads * a.group + head) * a.value_dim
+    for d in range(0, a.value_dim, LANES):
         store(out + d, splat(0, LANES))
     row_sum = float32(0)
     for split in range(tile.first_split, tile.end_split):
         partial = partials + a.splits[split].partial
-        weight = exp2((partial[a.dim] - row_max) * a.scale_log2)
-        row_sum += weight * partial[a.dim + 1]
-        for d in range(0, a.dim, LANES):
+        weight = exp2((partial[a.value_dim] - row_max) * a.scale_log2)
+        row_sum += weight * partial[a.value_dim + 1]
+        for d in range(0, a.value_dim, LANES):
             store(out + d, load(out + d, LANES) + splat(weight, LANES) * load(partial + d, LANES))
 
     factor = finish_row(a, token, head, row_max, row_sum)
-    for d in range(0, a.dim, LANES):
+    for d in range(0, a.value_dim, LANES):
         store(out + d, load(out + d, LANES) * splat(factor, LANES))
 
 

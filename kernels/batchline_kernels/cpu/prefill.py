@@ -31,7 +31,8 @@ FIXED_FLOATS = SLOTS + 2 * BLOCK_N
 
 
 def scratch_floats(heads: Heads) -> int:
-    return FIXED_FLOATS + 2 * (heads.dim + SPARE) * BLOCK_M + 2 * BLOCK_N * heads.dim + SPARE
+    both = heads.dim + heads.value_dim
+    return FIXED_FLOATS + (both + 2 * SPARE) * BLOCK_M + BLOCK_N * both + SPARE
 
 
 @Kernel
@@ -41,13 +42,13 @@ def attend_tile(a, task, tasks, scratch):
     kv_head = task % a.kv_heads
     chunk = a.chunks[tile.chunk]
     rows = min(BLOCK_M, chunk.q_len * a.group - tile.first_row)
-    band_size = (a.dim + SPARE) * BAND
     slots = view(scratch + SLOTS, "int64")
     queries = scratch + FIXED_FLOATS  # (bands, dim + SPARE, BAND)
-    acc = queries + (a.dim + SPARE) * BLOCK_M  # laid out as queries
-    keys = acc + (a.dim + SPARE) * BLOCK_M  # (BLOCK_N, dim)
+    acc = queries + (a.dim + SPARE) * BLOCK_M  # (bands, value_dim + SPARE, BAND)
+    keys = acc + (a.value_dim + SPARE) * BLOCK_M  # (BLOCK_N, dim)
     values = keys + BLOCK_N * a.dim
-    for i in range(FIXED_FLOATS + 2 * (a.dim + SPARE) * BLOCK_M + 2 * BLOCK_N * a.dim + SPARE):
+    both = a.dim + a.value_dim
+    for i in range(FIXED_FLOATS + (both + 2 * SPARE) * BLOCK_M + BLOCK_N * both + SPARE):
         scratch[i] = 0
     _load_queries(a, tile, kv_head, rows, scratch, queries)
 
@@ -58,8 +59,8 @@ def attend_tile(a, task, tasks, scratch):
     for first in range(max(0, first_position + 1 - a.window), end, BLOCK_N):
         gathered = min(BLOCK_N, end - first)
         fill_slots(slots, gathered, a.table + chunk.blocks, a.block_size, first, first, end)
-        _gather(a, keys, a.k, a.k_scale, slots, gathered, kv_head)
-        _gather(a, values, a.v, a.v_scale, slots, gathered, kv_head)
+        _gather(a, keys, a.k, a.dim, a.dim, a.k_scale, slots, gathered, kv_head)
+        _gather(a, values, a.v, a.value_dim, a.v_stride, a.v_scale, slots, gathered, kv_head)
         masks_late = first + gathered - 1 > first_position + a.lookahead
         masks_early = first + a.window <= last_position
         for band in range((rows + BAND - 1) // BAND):
@@ -69,11 +70,12 @@ def attend_tile(a, task, tasks, scratch):
                 continue
             scores = scratch + SCORES
             state = scratch + band * BAND
-            _score(scores, keys, queries + band * band_size, count, a.dim)
+            _score(scores, keys, _column(queries, band * BAND, a.dim), count, a.dim)
             if masks_late or masks_early:
                 _mask(scores, count, state, first - first_position, a.window, a.lookahead)
             rescale = _softmax_step(scores, count, a.scale_log2, state)
-            _accumulate(acc + band * band_size, rescale, values, scores, count, a.dim)
+            band_acc = _column(acc, band * BAND, a.value_dim)
+            _accumulate(band_acc, rescale, values, scores, count, a.value_dim)
     _store_output(a, tile, kv_head, rows, scratch, acc)
 
 
@@ -98,9 +100,9 @@ def _store_output(a, tile, kv_head, rows, scratch, acc):
         token = a.chunks[tile.chunk].token + (tile.first_row + row) // a.group
         head = kv_head * a.group + (tile.first_row + row) % a.group
         factor = finish_row(a, token, head, scratch[ROW_MAX + row], scratch[ROW_SUM + row])
-        out = a.out + (token * a.kv_heads * a.group + head) * a.dim
-        column = _column(acc, row, a.dim)
-        for d in range(a.dim):
+        out = a.out + (token * a.kv_heads * a.group + head) * a.value_dim
+        column = _column(acc, row, a.value_dim)
+        for d in range(a.value_dim):
             out[d] = column[d * BAND] * factor
 
 
@@ -110,13 +112,13 @@ def _column(bands, row, dim):
 
 
 @helper
-def _gather(a, tile, cache, scales, slots, count, kv_head):
+def _gather(a, tile, cache, dim, stride, scales, slots, count, kv_head):
     """Copy one head's vectors at the first `count` slots into `tile`, dequantised."""
     for key in range(count):
         row = slots[key] * a.kv_heads + kv_head
         scale = splat(scales[row] if is_given(scales) else 1, LANES)
-        for d in range(0, a.dim, LANES):
-            store(tile + (key * a.dim + d), load(cache + (row * a.dim + d), LANES) * scale)
+        for d in range(0, dim, LANES):
+            store(tile + (key * dim + d), load(cache + (row * stride + d), LANES) * scale)
 
 
 @helper

@@ -1,4 +1,4 @@
-"""A layer's small operations, each one pass over rows: norm, rotation, SiLU and cache write."""
+"""A layer's small operations, each one pass over rows: norm, rotation, gate and cache write."""
 
 import math
 from typing import NamedTuple
@@ -58,39 +58,36 @@ class Rotate(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Computes out = silu(gate) * up."""
+    """Computes out = activation(gate) * up."""
 
     out: Operand  # (rows, width)
     gate_up: Operand  # each row has the gate, and then the other factor
     stride: int
     rows: int | Variable
     width: int
+    is_gelu: bool = False  # in its tanh form, in place of SiLU
 
     def call(self) -> Call:
-        return _silu_and_multiply(max_tasks=self.rows, **self._asdict())
+        return _gate(max_tasks=self.rows, **self._asdict())
 
 
-class WriteKv(NamedTuple):
-    """Stores each token's key and value at its slot, quantised if the cache has scales."""
+class WriteCache(NamedTuple):
+    """Stores each token's key, value or latent at its slot, quantised if the cache has scales."""
 
-    k: Operand  # (tokens, heads, dim), contiguous within a token
-    v: Operand
-    k_stride: int
-    v_stride: int
+    rows: Operand  # (tokens, heads, dim), contiguous within a token
+    stride: int
     slots: Operand
     tokens: int | Variable
-    k_cache: Tensor  # the kernels see it as (slots, heads, dim)
-    v_cache: Tensor
-    k_scale: Tensor | None
-    v_scale: Tensor | None
+    cache: Tensor  # the kernels see it as (slots, heads, dim)
+    scales: Tensor | None
 
     def call(self) -> Call:
-        write = _copy_kv if self.k_scale is None else _quantise_kv
+        write = _copy_rows if self.scales is None else _quantise_rows
         return write(
             max_tasks=self.tokens,
-            heads=self.k_cache.shape[2],
-            dim=self.k_cache.shape[3],
-            inverse_limit=1 / QUANTISED_LIMIT.get(self.k_cache.dtype, 1.0),
+            heads=self.cache.shape[2],
+            dim=self.cache.shape[3],
+            inverse_limit=1 / QUANTISED_LIMIT.get(self.cache.dtype, 1.0),
             **self._asdict(),
         )
 
@@ -141,54 +138,53 @@ def _rotate(a, task, tasks, scratch):
 
 
 @Kernel
-def _silu_and_multiply(a, task, tasks, scratch):
+def _gate(a, task, tasks, scratch):
     in_vectors = a.width // LANES * LANES
     for row in task_range(a.rows, task, tasks):
         out = a.out + row * a.width
         gate = a.gate_up + row * a.stride
         for i in range(0, in_vectors, LANES):
-            _gate_lanes(out + i, gate + i, gate + (a.width + i), LANES)
+            _gate_lanes(out + i, gate + i, gate + (a.width + i), a.is_gelu, LANES)
         for i in range(in_vectors, a.width):
-            _gate_lanes(out + i, gate + i, gate + (a.width + i), 1)
+            _gate_lanes(out + i, gate + i, gate + (a.width + i), a.is_gelu, 1)
 
 
 @inlined
-def _gate_lanes(out, gates, ups, lanes):
+def _gate_lanes(out, gates, ups, is_gelu, lanes):
+    """Compute gate * sigmoid(logit) * up, which covers GELU as 1 + tanh(x) = 2 sigmoid(2x)."""
     zero = splat(0, lanes)
     one = splat(1, lanes)
     gate = load(gates, lanes)
-    size = maximum(gate, zero - gate)
-    decay = exp2(size * splat(-1 / math.log(2), lanes))  # exp(-|gate|) cannot overflow
-    silu = gate * where_less(gate, zero, decay, one) / (one + decay)
-    store(out, silu * load(ups, lanes))
+    logit = gate
+    if is_gelu:
+        cubic = gate + splat(0.044715, lanes) * gate * gate * gate
+        logit = splat(2 * math.sqrt(2 / math.pi), lanes) * cubic
+    size = maximum(logit, zero - logit)
+    decay = exp2(size * splat(-1 / math.log(2), lanes))  # exp(-|logit|) cannot overflow
+    activated = gate * where_less(gate, zero, decay, one) / (one + decay)
+    store(out, activated * load(ups, lanes))
 
 
 @Kernel
-def _copy_kv(a, task, tasks, scratch):
+def _copy_rows(a, task, tasks, scratch):
     width = a.heads * a.dim
     for token in task_range(a.tokens, task, tasks):
         slot = a.slots[token]
         if slot >= 0:  # a negative slot is skipped
-            _copy_row(a.k_cache + slot * width, a.k + token * a.k_stride, width)
-            _copy_row(a.v_cache + slot * width, a.v + token * a.v_stride, width)
-
-
-@helper
-def _copy_row(target, source, width):
-    for i in range(width):
-        target[i] = source[i]
+            target = a.cache + slot * width
+            source = a.rows + token * a.stride
+            for i in range(width):
+                target[i] = source[i]
 
 
 @Kernel
-def _quantise_kv(a, task, tasks, scratch):
+def _quantise_rows(a, task, tasks, scratch):
     for token in task_range(a.tokens, task, tasks):
         slot = a.slots[token]
         for head in range(a.heads if slot >= 0 else 0):
             row = slot * a.heads + head
-            k = a.k + (token * a.k_stride + head * a.dim)
-            v = a.v + (token * a.v_stride + head * a.dim)
-            a.k_scale[row] = _quantise_row(a.k_cache + row * a.dim, k, a.dim, a.inverse_limit)
-            a.v_scale[row] = _quantise_row(a.v_cache + row * a.dim, v, a.dim, a.inverse_limit)
+            source = a.rows + (token * a.stride + head * a.dim)
+            a.scales[row] = _quantise_row(a.cache + row * a.dim, source, a.dim, a.inverse_limit)
 
 
 @helper

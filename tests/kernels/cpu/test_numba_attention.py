@@ -2,9 +2,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from batchline_kernels.options import KERNELS, LATENT
 from batchline_kernels.verification.cases import SHAPES, Pages, make_case, make_parents
-from support.kernel_checks import every_kernel, run, verify
+from batchline_kernels.verification.problems import (
+    any_latent_problem,
+    any_problem,
+    with_any_value_size,
+)
+from batchline_kernels.verification.scenarios import check_problem
+from support.kernel_checks import Backend, every_kernel, run, verify
 
 SINKS = torch.tensor([0.0, 3.0, -2.0, -torch.inf])
 
@@ -52,3 +61,29 @@ def test_a_short_chunk_gives_the_bits_of_its_tokens_decoded_in_turn(window):
     pages = Pages(chunk.pages.block_table.expand(16, -1), kv_lens)
     decodes = replace(chunk, kernel="paged_decode", pages=pages)
     assert torch.equal(run(chunk, "cpu"), run(decodes, "cpu"))
+
+
+def without_gaps(problem):
+    gaps = ("softcap", "alibi_slopes", "strided")
+    return {name: value for name, value in problem.settings.items() if name not in gaps}
+
+
+@settings(max_examples=30)
+@given(st.randoms(), st.sampled_from((*KERNELS, "write_kv")))
+def test_random_head_sizes(draw, kernel):
+    problem = with_any_value_size(draw, any_problem(draw, kernel))
+    sizes = {name: problem.settings[name] // 16 * 16 for name in ("dim", "value_dim")}
+    check_problem(Backend("cpu"), problem.with_settings(without_gaps(problem) | sizes))
+
+
+@settings(max_examples=30)
+@given(st.randoms())
+def test_random_latent_decodes(draw):
+    problem = any_latent_problem(draw)
+    check_problem(Backend("cpu"), problem.with_settings(without_gaps(problem)))
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8], ids=str)
+def test_a_long_chunk_over_latents(kv_dtype):
+    sizes = {"heads": 5, "dim": 576, "value_dim": 512}
+    verify(make_case(LATENT, [200, 40], [70, 1], kv_dtype=kv_dtype, **sizes), "cpu")

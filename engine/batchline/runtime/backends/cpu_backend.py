@@ -78,10 +78,17 @@ class CpuOperations(Operations):
         run(rotate.call())
         return wide[:, :heads].to(qkv.dtype)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: str = "silu") -> Tensor:
         rows, both = gate_up.shape
         out = torch.empty(rows, both // 2, dtype=torch.float32)
-        gate = rowwise.Gate(out, _dense(gate_up), stride=both, rows=rows, width=both // 2)
+        gate = rowwise.Gate(
+            out=out,
+            gate_up=_dense(gate_up),
+            stride=both,
+            rows=rows,
+            width=both // 2,
+            is_gelu=activation != "silu",
+        )
         run(gate.call())
         return out.to(gate_up.dtype)
 

@@ -108,7 +108,7 @@ class CpuForward:
             mlp = GatedMlp(layer.mlp.gate_up, layer.mlp.down, layer.mlp.width)
         return Layer(
             attention_norm=layer.attention.norm,
-            heads=Heads(queries=spec.heads, kv=spec.kv_heads, dim=spec.head_dim),
+            heads=Heads(spec.heads, spec.kv_heads, dim=spec.head_dim, value_dim=spec.head_dim),
             qkv=layer.attention.qkv,
             attention=attention,
             output=layer.attention.output,
