@@ -43,9 +43,11 @@ ROPE_FIELDS = {
     "default": (),
     "dynamic": (),
     "linear": ("factor",),
+    "proportional": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT),
     "yarn": ("factor", "beta_fast", "beta_slow", ORIGINAL_CONTEXT),
 }
+OUTER_FIELDS = ("tie_word_embeddings", "quantization_config", "auto_map")
 YARN_AMPLITUDES = ("attention_factor", "mscale", "mscale_all_dim")
 
 
@@ -55,6 +57,21 @@ class ConfigJson:
 
     def with_defaults(self, **defaults: object) -> "ConfigJson":
         return ConfigJson({**defaults, **self.fields})
+
+    def with_fields(self, **fields: object) -> "ConfigJson":
+        return ConfigJson({**self.fields, **fields})
+
+    def section(self, name: str) -> dict[str, Any]:
+        """Return a field that is an object, or an empty one if it is absent or null."""
+        value = self.fields.get(name)
+        if not isinstance(value, dict | None):
+            raise SettingError(f"{name} must be an object; got {value!r}")
+        return value or {}
+
+    def text_model(self) -> "ConfigJson":
+        """Return the text model's part of a multimodal config, with what the top level decides."""
+        outer = {name: self.fields[name] for name in OUTER_FIELDS if name in self.fields}
+        return ConfigJson({**self.section("text_config"), "tie_word_embeddings": True, **outer})
 
     def number(self, name: str) -> float:
         require_number(name, self.fields.get(name), 0, above=True)
@@ -67,6 +84,12 @@ class ConfigJson:
         require_integer(name, value)
         return int(self.fields[name])
 
+    def count(self, name: str) -> int:
+        """Read a size that may be zero, which null also means."""
+        value: int = self.fields.get(name) or 0
+        require_integer(name, value, 0)
+        return value
+
     def flag(self, name: str) -> bool:
         return bool(self.fields.get(name))
 
@@ -76,7 +99,9 @@ class ConfigJson:
                 raise SettingError(f"{name}={self.fields[name]!r} is not supported")
         if self.fields.get("num_hidden_layers") is not None:
             require_integer("num_hidden_layers", self.fields["num_hidden_layers"], 1, MAX_LAYERS)
-        rope_fields({"max_position_embeddings": 1, **self.fields})  # a default may yet fill it
+        # Gemma's parsers read those that differ by layer type, and the others refuse them.
+        if self.section("rope_parameters").keys().isdisjoint({FULL, SLIDING}):
+            rope_fields({"max_position_embeddings": 1, **self.fields})  # a default may yet fill it
         self._quantisation()
 
     def sliding_window(self, default: int | None) -> int | None:
@@ -112,6 +137,13 @@ class ConfigJson:
             raise SettingError(f"layer_types has {len(kinds)} entries for {count} layers")
         return [window if kind == SLIDING else None for kind in kinds]
 
+    def patterned_windows(self, period: int) -> list[int | None]:
+        """Return each layer's window. Without `layer_types`, each `period`th layer has none."""
+        numbers = range(1, self.size("num_hidden_layers") + 1)
+        pattern = [SLIDING if number % period else FULL for number in numbers]
+        typed = self.with_fields(layer_types=self.fields.get("layer_types") or pattern)
+        return typed.windows(self.sliding_window(default=None))
+
     def attention(
         self,
         default_kv_heads: int | None = None,
@@ -136,49 +168,53 @@ class ConfigJson:
             rotary=read_rotary(self.fields),
         )
 
-    def mlp(self, width: str = "intermediate_size") -> DenseMlpSpec:
-        """Read a gated MLP, whose width is in the field of that name."""
-        activation = self.fields.get("hidden_act", "silu")
-        require_choice("hidden_act", activation, ACTIVATIONS)
+    def mlp(self, width: str = "intermediate_size", gate: str = "hidden_act") -> DenseMlpSpec:
+        """Read a gated MLP, whose width and activation are in the fields of these names."""
+        activation = self.fields.get(gate, "silu")
+        require_choice(gate, activation, ACTIVATIONS)
         return DenseMlpSpec(
             intermediate=self.size(width),
             activation="silu" if activation == "swish" else activation,
         )
 
-    def experts(self, expert: DenseMlpSpec) -> ExpertMlpSpec:
-        """Read experts with plain routing, for a family to add to."""
-        name = "num_experts" if "num_experts" in self.fields else "num_local_experts"
-        experts = self.size(name)
+    def experts(
+        self, expert: DenseMlpSpec, count: str = "num_experts", active: str = "num_experts_per_tok"
+    ) -> ExpertMlpSpec:
+        """Read experts with plain routing, from the fields of these names."""
+        if count not in self.fields and "num_local_experts" in self.fields:
+            count = "num_local_experts"
+        experts = self.size(count)
         if self.fields.get("num_local_experts", experts) != experts:
-            raise SettingError("num_experts and num_local_experts differ")
-        active = self.size("num_experts_per_tok")
-        require_integer(name, experts, 1, MAX_EXPERTS)
-        require_integer("num_experts_per_tok", active, 1, experts)
-        return ExpertMlpSpec(expert=expert, experts=experts, active=active)
+            raise SettingError(f"{count} and num_local_experts differ")
+        require_integer(count, experts, 1, MAX_EXPERTS)
+        require_integer(active, self.fields.get(active), 1, experts)
+        return ExpertMlpSpec(expert=expert, experts=experts, active=self.size(active))
 
     def model_of(self, layer: LayerSpec, windows: Sequence[int | None]) -> ModelSpec:
         """Return a model with a copy of `layer` for each of `windows`."""
-        norm_eps = self.fields.get("rms_norm_eps", 1e-6)
-        require_number("rms_norm_eps", norm_eps, 0)
         layer_with = {
             window: replace(layer, attention=replace(layer.attention, window=window))
             for window in set(windows)
         }
+        return self.model([layer_with[window] for window in windows])
+
+    def model(self, layers: Sequence[LayerSpec]) -> ModelSpec:
+        norm_eps = self.fields.get("rms_norm_eps", 1e-6)
+        require_number("rms_norm_eps", norm_eps, 0)
         return ModelSpec(
-            layers=tuple(layer_with[window] for window in windows),
+            layers=tuple(layers),
             hidden=self.size("hidden_size"),
             vocab=self.size("vocab_size"),
-            context=self._context(),
+            context=self._context(layers[-1].attention.rotary),
             norm_eps=norm_eps,
             tied_head=self.flag("tie_word_embeddings"),
             quantisation=self._quantisation(),
             scale_block=self._scale_block(),
         )
 
-    def _context(self) -> int:
+    def _context(self, rotary: RotarySpec) -> int:
         """Return the context. Qwen's recipe for YaRN adds a factor, and leaves the stated one."""
         stated = self.size("max_position_embeddings")
-        rotary = read_rotary(self.fields)
         stretched = int(rotary.factor * rotary.original_context) if rotary.kind == "yarn" else 0
         return max(stated, stretched)
 
@@ -238,7 +274,11 @@ def rope_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
                 require_number(f"{name}.{field}", rope[field], 0)
     for field in ("rope_theta", *ROPE_FIELDS[rope["rope_type"]]):
         require_number(f"{name}.{field}", rope.get(field), 0, above=True)
-    if (share := rope.get("partial_rotary_factor", 1.0)) != 1.0:
+    share = rope.setdefault("partial_rotary_factor", 1.0)
+    if rope["rope_type"] == "proportional":
+        require_number(f"{name}.partial_rotary_factor", share, 0, 1)
+        require_number(f"{name}.factor", rope.setdefault("factor", 1.0), 0, above=True)
+    elif share != 1.0:
         raise SettingError(f"{name}.partial_rotary_factor={share} is not supported")
     return rope
 
@@ -250,6 +290,8 @@ def read_rotary(fields: Mapping[str, Any]) -> RotarySpec:
     if kind in ("default", "dynamic"):
         return RotarySpec(theta=rope["rope_theta"])
     stretched = RotarySpec(kind=kind, theta=rope["rope_theta"], factor=rope["factor"])
+    if kind == "proportional":
+        return replace(stretched, kind="linear", turning=rope["partial_rotary_factor"])
     if kind == "llama3":
         return replace(
             stretched,
@@ -272,7 +314,10 @@ def read_rotary(fields: Mapping[str, Any]) -> RotarySpec:
 def _yarn_amplitude(rope: Mapping[str, Any]) -> float:
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
-    gain = 0.1 * math.log(max(1.0, rope["factor"]))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return float((1 + gain * rope["mscale"]) / (1 + gain * rope["mscale_all_dim"]))
-    return 1 + gain
+        return yarn_gain(rope, rope["mscale"]) / yarn_gain(rope, rope["mscale_all_dim"])
+    return yarn_gain(rope, 1.0)
+
+
+def yarn_gain(rope: Mapping[str, Any], mscale: float) -> float:
+    return 1 + 0.1 * math.log(max(1.0, rope.get("factor", 1.0))) * mscale

@@ -40,7 +40,8 @@ def load_spec(model: str, prefer_built_in: bool = False) -> ModelSpec:
     config = ConfigJson(model_files.read_json("config.json", required=True))
     with _naming_the_file(model):
         family = family_of(config)
-    if not family.runtime_lacks:
+        family.check(config)
+    if not family.runtime_lacks and _transformers_knows(family.model_type):
         from transformers import AutoConfig  # it fills in the fields that the file leaves out
 
         with model_files.clean_copy("config.json") as folder, model_files.blaming("config.json"):
@@ -48,6 +49,12 @@ def load_spec(model: str, prefer_built_in: bool = False) -> ModelSpec:
             config = ConfigJson(completed.to_dict())
     with _naming_the_file(model):
         return replace(family.spec_of(config), source=Source(model, model_files.commit()))
+
+
+def _transformers_knows(model_type: str) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    return model_type in CONFIG_MAPPING
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """The KV pool, for the runtime and the simulator alike: its size, and how layers share it."""
 
+import math
 from bisect import bisect_right
 from typing import NamedTuple
 
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
-from batchline.spec.layers import ExpertMlpSpec, LayerSpec
+from batchline.spec.layers import MAX_EXPANDED_KEYS, ExpertMlpSpec, LatentAttentionSpec, LayerSpec
 from batchline.spec.model import ModelSpec
 
 GIB = 2**30
@@ -34,6 +35,7 @@ class ElementBytes(NamedTuple):
 class StepSize(NamedTuple):
     tokens: int
     sampling_rows: int
+    context: int = 0  # the most cached keys that one of its chunks has
 
 
 def weight_bytes(spec: ModelSpec, sizes: ElementBytes) -> int:
@@ -51,17 +53,21 @@ def largest_step(config: EngineConfig, context: int, num_blocks: int) -> StepSiz
         if config.max_lookahead
         else requests
     )
-    return StepSize(tokens=tokens, sampling_rows=rows)
+    cached = min(context, num_blocks * config.block_size)
+    return StepSize(tokens=tokens, sampling_rows=rows, context=cached)
 
 
 def activation_bytes(spec: ModelSpec, sizes: ElementBytes, step: StepSize) -> int:
     """Return a bound on a step's peak, from the widest layer's intermediates and the sampler's."""
     width = max(_widest_intermediate(layer, spec.hidden) for layer in set(spec.layers))
     elements = 4 * spec.hidden + 3 * width  # of a token
+    keys = min(step.context, MAX_EXPANDED_KEYS)
+    expanded = keys * max(map(_expanded_elements, set(spec.layers)))
     logits = step.sampling_rows * spec.vocab * spec.ranks  # every rank gathers them all
     if sizes.on_cpu:  # its allocator hands the layers' memory on to the sampler
-        return max(4 * step.tokens * (elements + width + STAGING_PADDING), logits * sizes.logit)
-    return step.tokens * elements * sizes.activations + logits * sizes.logit
+        in_layers = step.tokens * (elements + width + STAGING_PADDING) + expanded
+        return max(4 * in_layers, logits * sizes.logit)
+    return (step.tokens * elements + expanded) * sizes.activations + logits * sizes.logit
 
 
 def size_pool(
@@ -75,7 +81,10 @@ def size_pool(
     context = spec.usable_context(config.max_model_len)
     models = [spec, draft] if draft else [spec]  # a draft model has a cache of as many blocks
     weights = sum(weight_bytes(model, sizes) for model in models)
-    block_bytes = config.block_size * sum(model.kv_bytes_per_token(sizes.cache) for model in models)
+    block_bytes = config.block_size * sum(
+        cache_layout(model, config.frees_blocks).bytes_per_token(model, sizes.cache)
+        for model in models
+    )
 
     def activations(blocks: int) -> int:
         return activation_bytes(spec, sizes, largest_step(config, context, blocks))
@@ -104,21 +113,38 @@ def size_pool(
 
 
 def _widest_intermediate(layer: LayerSpec, hidden: int) -> int:
-    qkv, _ = layer.attention.matrices(hidden)
-    copies = layer.mlp.active if isinstance(layer.mlp, ExpertMlpSpec) else 0  # of each token
-    return max(qkv.outputs, copies * hidden, layer.mlp.width_per_token)
+    attention = layer.attention
+    mlp = layer.mlp
+    widths = [attention.matrices(hidden)[0].outputs, mlp.width_per_token]
+    if isinstance(attention, LatentAttentionSpec):
+        widths += [attention.heads * attention.entry_dim, _expanded_elements(layer)]
+    if isinstance(mlp, ExpertMlpSpec):
+        widths += [mlp.active * hidden, mlp.shared.intermediate if mlp.shared else 0]
+    return max(widths)
+
+
+def _expanded_elements(layer: LayerSpec) -> int:
+    """Return what latent attention holds to expand one key: its entry, the product and the key."""
+    attention = layer.attention
+    if not isinstance(attention, LatentAttentionSpec):
+        return 0
+    entry = 3 * attention.entry_dim  # as gathered, and in float32 if it is quantised
+    return entry + attention.expansion.outputs + attention.heads * attention.head_dim
 
 
 class LayerPlace(NamedTuple):
     group: int
     tensor: int
+    # Layers with small caches divide each block of a tensor. Block b is then their b * parts.
+    part: int = 0
+    parts: int = 1
 
 
 class CacheLayout(NamedTuple):
     """How layers share the pool, so that a windowed one can give back blocks and another not.
 
-    The layers are dealt into groups of one size. A request has a block table for each group, and
-    all tables draw on one pool: the nth layer of every group keeps its keys in the same tensor.
+    The layers are dealt into groups. A request has a block table for each group, and all tables
+    draw on one pool: the nth layer of every group keeps its keys in the same tensor.
     """
 
     windows: tuple[int | None, ...]  # of each group: the keys that it keeps, or None for all
@@ -128,22 +154,56 @@ class CacheLayout(NamedTuple):
     def layers_that_free(self) -> int:
         return sum(self.windows[place.group] is not None for place in self.places)
 
+    def bytes_per_token(self, spec: ModelSpec, element_bytes: int) -> int:
+        """Return the pool's bytes for a token of every layer, with what the groups leave empty."""
+        caches = {
+            (place.tensor, place.parts, layer.attention.cache)
+            for layer, place in zip(spec.layers, self.places, strict=True)
+        }
+        elements = {tensor: parts * cache.elements_per_token for tensor, parts, cache in caches}
+        scales = sum(parts * cache.scale_bytes(element_bytes) for _, parts, cache in caches)
+        return len(self.windows) * (sum(elements.values()) * element_bytes + scales)
+
 
 def cache_layout(spec: ModelSpec, free_behind_window: bool) -> CacheLayout:
-    """Return the layout with the fewest groups that lets the most layers free their blocks."""
+    """Return the layout that takes the least memory. `spec` is one rank's share.
+
+    Groups of unlike sizes pad the pool, which costs a short request, while a long one pays only for
+    the groups that keep every block. The two count equally, and a tie goes to the fewest groups.
+    """
     windows = [layer.attention.window if free_behind_window else None for layer in spec.layers]
-    can_share = len({layer.attention.cache for layer in spec.layers}) == 1
-    counts = range(1, MAX_LAYER_GROUPS + 1) if can_share else [1]
-    layouts = [_deal(windows, count) for count in counts if len(windows) % count == 0]
-    return max(layouts, key=lambda layout: layout.layers_that_free)
+    whole = CacheLayout(
+        windows=(None if None in windows else max(filter(None, windows)),),
+        places=tuple(LayerPlace(0, layer) for layer in range(len(windows))),
+    )
+    caches = [layer.attention.cache for layer in spec.layers]
+    largest = max(caches, key=lambda cache: cache.elements_per_token)
+    if not all(cache.times_in(largest) for cache in caches):
+        return whole
+    parts = [cache.times_in(largest) for cache in caches]
+    layouts = [whole, *(_deal(windows, parts, count) for count in range(2, MAX_LAYER_GROUPS + 1))]
+
+    def cost(layout: CacheLayout) -> int:
+        groups = len(layout.windows)
+        return layout.bytes_per_token(spec, 2) // groups * (groups + layout.windows.count(None))
+
+    return min(layouts, key=cost)
 
 
-def _deal(windows: list[int | None], groups: int) -> CacheLayout:
+def _deal(windows: list[int | None], parts: list[int], groups: int) -> CacheLayout:
     """Deal the layers into groups, widest window first, so a group keeps what its first needs."""
-    size = len(windows) // groups
-    order = sorted(range(len(windows)), key=lambda layer: -(windows[layer] or float("inf")))
-    place_of = {layer: LayerPlace(*divmod(rank, size)) for rank, layer in enumerate(order)}
+    kinds = list(zip(windows, parts, strict=True))
+    bundles = []  # each has the layers that fill a block of one tensor
+    for window, count in sorted(dict.fromkeys(kinds), key=lambda kind: -(kind[0] or math.inf)):
+        layers = [layer for layer, kind in enumerate(kinds) if kind == (window, count)]
+        bundles += [layers[first : first + count] for first in range(0, len(layers), count)]
+    size = math.ceil(len(bundles) / groups)
+    place_of = {
+        layer: LayerPlace(rank // size, rank % size, part, parts[layer])
+        for rank, bundle in enumerate(bundles)
+        for part, layer in enumerate(bundle)
+    }
     return CacheLayout(
-        windows=tuple(windows[layer] for layer in order[::size]),
+        windows=tuple(windows[bundle[0]] for bundle in bundles[::size]),
         places=tuple(place_of[layer] for layer in range(len(windows))),
     )

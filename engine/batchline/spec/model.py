@@ -23,6 +23,9 @@ class ModelSpec:
     context: int
     norm_eps: float
     tied_head: bool
+    norm_offset: float = 0.0  # added to the stored weight of every norm
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None
     quantisation: Literal["fp8", "mxfp4"] | None = None  # of the checkpoint
     scale_block: tuple[int, int] | None = None  # rows and columns that share an FP8 scale
     ranks: int = 1  # above 1, this spec is one rank's share
@@ -81,7 +84,11 @@ def share_of_kv_heads(count: int, rank: int, ranks: int) -> Share:
 def shard(spec: ModelSpec, ranks: int) -> ModelSpec:
     """Return one rank's spec, with the heads, the MLP widths and the vocabulary divided."""
     layers = tuple(
-        LayerSpec(_shard_attention(layer.attention, ranks), _shard_mlp(layer.mlp, ranks))
+        replace(
+            layer,
+            attention=_shard_attention(layer.attention, ranks),
+            mlp=_shard_mlp(layer.mlp, ranks),
+        )
         for layer in spec.layers
     )
     return replace(spec, layers=layers, vocab=share_of(spec.vocab, 0, ranks).size, ranks=ranks)
@@ -91,11 +98,13 @@ def require_even_shards(spec: ModelSpec, ranks: int) -> None:
     """Refuse uneven shares, which the runtime cannot run and the simulator can only price."""
     shard(spec, ranks)
     for layer in spec.layers:
-        mlp = layer.mlp.expert if isinstance(layer.mlp, ExpertMlpSpec) else layer.mlp
-        if mlp.intermediate % ranks:
-            raise SettingError(
-                f"tensor_parallel={ranks} does not divide the MLP's width of {mlp.intermediate}"
-            )
+        mlp = layer.mlp
+        for dense in (mlp.expert, mlp.shared) if isinstance(mlp, ExpertMlpSpec) else (mlp,):
+            if dense and dense.intermediate % ranks:
+                raise SettingError(
+                    f"tensor_parallel={ranks} does not divide the MLP's width of "
+                    f"{dense.intermediate}"
+                )
 
 
 def _shard_attention(attention: AttentionSpec, ranks: int) -> AttentionSpec:
@@ -111,6 +120,9 @@ def _shard_attention(attention: AttentionSpec, ranks: int) -> AttentionSpec:
 
 
 def _shard_mlp(mlp: DenseMlpSpec | ExpertMlpSpec, ranks: int) -> DenseMlpSpec | ExpertMlpSpec:
-    dense = mlp.expert if isinstance(mlp, ExpertMlpSpec) else mlp
-    share = replace(dense, intermediate=share_of(dense.intermediate, 0, ranks).size)
-    return replace(mlp, expert=share) if isinstance(mlp, ExpertMlpSpec) else share
+    def share(dense: DenseMlpSpec) -> DenseMlpSpec:
+        return replace(dense, intermediate=share_of(dense.intermediate, 0, ranks).size)
+
+    if isinstance(mlp, DenseMlpSpec):
+        return share(mlp)
+    return replace(mlp, expert=share(mlp.expert), shared=mlp.shared and share(mlp.shared))

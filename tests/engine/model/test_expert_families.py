@@ -91,7 +91,7 @@ def test_yarn_stretches_the_context(tmp_path):
 
 def test_a_family_that_is_only_priced_is_refused_with_what_is_missing(public_data):
     for random_weights in (False, True):
-        with pytest.raises(SettingError, match="lacks sigmoid routing"):
+        with pytest.raises(SettingError, match="lacks a partial rotary"):
             LLM(public_data / "configs/MiniMax-M2.5.json", random_weights=random_weights)
 
 

@@ -24,7 +24,7 @@ def with_windows(windows):
         ([8] * 4, (8,)),
         ([8, None] * 12, (None, 8)),
         ([None] * 21 + [8] * 7, (None, None, None, 8)),
-        ([None] * 5 + [8] * 17, (None, 8)),  # six windowed layers ride with the full ones
+        ([None] * 5 + [8] * 17, (None, 8, 8, 8)),  # one rides with the full ones; two are padding
         ([None] * 35 + [8], (None,)),
     ],
 )

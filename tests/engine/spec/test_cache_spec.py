@@ -9,6 +9,7 @@ from batchline.runtime.kv_cache import KvCache
 from batchline.spec.layers import CacheSpec
 from batchline.spec.loading import load_spec
 from batchline.spec.memory import cache_layout
+from batchline.spec.model import shard
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
@@ -28,10 +29,23 @@ def test_bytes_a_token_worked_out_by_hand():
     assert CacheSpec(heads=1, widths=(576,)).bytes_per_token(2) == 1152
 
 
-def test_layers_whose_caches_differ_share_no_tensor():
+@pytest.mark.parametrize(
+    ("ranks", "groups", "freeing", "padding"), [(1, 7, 24, 1.019), (4, 6, 25, 1), (8, 3, 23, 1.029)]
+)
+def test_gemma_4s_windowed_layers_free_their_blocks(ranks, groups, freeing, padding):
+    spec = shard(load_spec("google/gemma-4-26B-A4B", prefer_built_in=True), ranks)
+    layout = cache_layout(spec, free_behind_window=True)
+    assert len(set(layout.places)) == len(spec.layers)
+    assert (len(layout.windows), layout.layers_that_free) == (groups, freeing)
+    ratio = layout.bytes_per_token(spec, 2) / spec.kv_bytes_per_token(2)
+    assert ratio == pytest.approx(padding, abs=1e-3)
+
+
+def test_caches_that_do_not_divide_each_other_share_no_tensor():
     alike = load_spec("openai/gpt-oss-20b", prefer_built_in=True)
     first, *rest = alike.layers
-    narrow = replace(first, attention=replace(first.attention, kv_heads=4))
+    narrow = replace(first, attention=replace(first.attention, kv_heads=3))
     for spec, tensors in [(alike, 12), (replace(alike, layers=(narrow, *rest)), 24)]:
         layout = cache_layout(spec, free_behind_window=True)
         assert len({place.tensor for place in layout.places}) == tensors
+        assert layout.bytes_per_token(spec, 1) == spec.kv_bytes_per_token(1)

@@ -26,6 +26,8 @@ def mixtral():
         ("mistralai/Mistral-7B-v0.1", 7.24),
         ("Qwen/Qwen3-30B-A3B", 30.53),
         ("openai/gpt-oss-20b", 20.91),
+        ("deepseek-ai/DeepSeek-V3", 671.03),
+        ("google/gemma-4-26B-A4B", 25.247),  # 25.233, and the five K projections that serve as V
     ],
 )
 def test_built_in_models_have_the_published_parameter_counts(model, published):
@@ -38,7 +40,14 @@ def test_the_built_in_default_model_is_the_hubs():
 
 
 @pytest.mark.parametrize(
-    "model", ["mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-30B-A3B", "openai/gpt-oss-20b"]
+    "model",
+    [
+        "mistralai/Mixtral-8x7B-v0.1",
+        "Qwen/Qwen3-30B-A3B",
+        "openai/gpt-oss-20b",
+        "deepseek-ai/DeepSeek-V3",
+        "google/gemma-4-26B-A4B",
+    ],
 )
 def test_built_in_expert_models_are_the_published_ones(model, public_data):
     published = str(public_data / f"configs/{model.split('/')[1]}.json")
@@ -47,7 +56,8 @@ def test_built_in_expert_models_are_the_published_ones(model, public_data):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("Qwen3-235B-A22B-FP8", 235.1), ("MiniMax-M2.5", 228.7)]
+    ("name", "size"),
+    [("Qwen3-235B-A22B-FP8", 235.1), ("MiniMax-M2.5", 228.7), ("Kimi-K2-Instruct", 1026.4)],
 )
 def test_block_scaled_checkpoints_parse(name, size, public_data):
     spec = load_spec(str(public_data / f"configs/{name}.json"), prefer_built_in=True)
@@ -58,9 +68,9 @@ def test_block_scaled_checkpoints_parse(name, size, public_data):
 @pytest.mark.parametrize(
     ("family", "missing"),
     [
-        ("deepseek_v3", "latent attention.*shared experts"),
-        ("gemma2", "soft-capped logits.*attention scale"),
-        ("qwen2_moe", "shared experts"),
+        ("deepseek_v32", "sparse attention"),
+        ("gemma2", "soft-capped attention"),
+        ("qwen2_moe", "a gate on the shared expert"),
         ("gpt2", "learned positions.*LayerNorm"),
     ],
 )

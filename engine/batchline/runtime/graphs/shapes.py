@@ -122,10 +122,7 @@ def max_graph_tokens(spec: ModelSpec, element_bytes: int, max_seq_len: int) -> i
 
 
 def _active_parameters(layer: LayerSpec, hidden: int) -> int:
-    mlp = layer.mlp
-    if isinstance(mlp, ExpertMlpSpec):
-        return layer.attention.parameters(hidden) + mlp.active * mlp.expert.parameters(hidden)
-    return layer.attention.parameters(hidden) + mlp.parameters(hidden)
+    return layer.attention.parameters(hidden) + layer.mlp.active_parameters(hidden)
 
 
 def _up_to(buckets: tuple[int, ...], limit: int) -> list[int]:
