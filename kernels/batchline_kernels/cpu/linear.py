@@ -10,6 +10,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +21,17 @@ from batchline_kernels.cpu import machine
 from batchline_kernels.cpu.kernel import UNLIMITED, Call, Variable
 from batchline_kernels.cpu.machine import LINE_BYTES
 from batchline_kernels.cpu.matmul import (
+    BAND_ROWS,
     BLOCK_K,
     BLOCK_N,
     PARTS,
     ROW_STRIDE,
+    multiply_groups,
     multiply_panels,
     stage_rows,
 )
-from batchline_kernels.cpu.program import Program
+from batchline_kernels.cpu.program import Program, run
+from batchline_kernels.layer_reference import Groups
 
 NARROW = (torch.bfloat16, torch.float16) if machine.CONVERTS_FLOAT16 else (torch.bfloat16,)
 
@@ -83,19 +87,62 @@ def make_linear(weight: Tensor, bias: Tensor | None, arena: Arena) -> Callable[[
 
     Each takes (rows, inputs) of any float type, and returns that type.
     """
-    if not machine.IS_X86:
-        return TorchLinear(weight, bias)
-    if machine.HAS_AMX and weight.dtype == torch.bfloat16:
+    if is_ours_fastest(weight.dtype):
+        return PackedLinear(weight, bias, arena)
+    if machine.IS_X86:
         return OneDnnLinear(torch.ops.mkldnn._reorder_linear_weight(weight, None), bias)
-    return PackedLinear(weight, bias, arena)
+    return TorchLinear(weight, bias)
 
 
-class PackedLinear:
-    """Our own matmul, over a packed copy of an (outputs, inputs) matrix.
+def is_ours_fastest(dtype: torch.dtype) -> bool:
+    """Return False where PyTorch's matmul may have matrix units for weights of this type."""
+    return machine.IS_X86 and not (machine.HAS_AMX and dtype == torch.bfloat16)
+
+
+class PackedMatrices:
+    """A packed copy of (groups, outputs, inputs) matrices and their biases, for our own matmul.
 
     Inputs are padded with zeros to whole K blocks, and outputs to whole panels. With
     `dot_instruction`, a bfloat16 matrix rounds its inputs to bfloat16 too.
     """
+
+    def __init__(
+        self, weights: Tensor, biases: Tensor | None, arena: Arena, dot_instruction: bool
+    ) -> None:
+        self.groups, self.outputs, self.inputs = weights.shape
+        in_pairs = dot_instruction and weights.dtype == torch.bfloat16
+        if in_pairs:
+            padded = _padded(weights, columns=self.inputs + self.inputs % 2)
+            self.weights = _pack(padded.contiguous().view(torch.int32), arena)
+        else:
+            self.weights = _pack(_narrowest(weights), arena)
+        _, k_blocks, panels, steps, _ = self.weights.shape
+        self.padded_outputs = panels * BLOCK_N
+        self.staged_floats = k_blocks * ROW_STRIDE  # for each row
+        bias = torch.zeros(self.groups, self.padded_outputs, dtype=torch.float32)
+        if biases is not None:
+            bias[:, : self.outputs] = biases
+        self._for_staging: dict[str, Any] = {
+            "inputs": self.inputs,
+            "k_blocks": k_blocks,
+            "block_inputs": 2 * steps if in_pairs else steps,
+            "to_bfloat16": in_pairs,
+        }
+        self._for_multiplying: dict[str, Any] = {
+            "weights": self.weights,
+            "bias": bias,
+            "k_blocks": k_blocks,
+            "panels": panels,
+            "steps": steps,
+        }
+
+    def _check_inputs(self, x: Tensor) -> None:
+        if x.shape[1] != self.inputs:
+            raise ValueError(f"x has {x.shape[1]} columns, but the matrix takes {self.inputs}")
+
+
+class PackedLinear(PackedMatrices):
+    """Our own matmul for one (outputs, inputs) matrix."""
 
     def __init__(
         self,
@@ -104,18 +151,7 @@ class PackedLinear:
         arena: Arena,
         dot_instruction: bool = machine.HAS_BFLOAT16_DOT,
     ) -> None:
-        self.outputs, self.inputs = weight.shape
-        if dot_instruction and weight.dtype == torch.bfloat16:
-            in_pairs = _padded(weight, columns=self.inputs + self.inputs % 2)
-            self.weights = _pack(in_pairs.contiguous().view(torch.int32), arena)
-        else:
-            self.weights = _pack(_narrowest(weight), arena)
-        k_blocks, panels, _, _ = self.weights.shape
-        self.padded_outputs = panels * BLOCK_N
-        self.staged_floats = k_blocks * ROW_STRIDE  # for each row
-        self._bias = torch.zeros(self.padded_outputs, dtype=torch.float32)
-        if bias is not None:
-            self._bias[: self.outputs] = bias
+        super().__init__(weight[None], bias, arena, dot_instruction)
         self._out = Variable(torch.float32)
         self._x = Variable(torch.float32)
         self._staged = Variable(torch.float32)
@@ -123,9 +159,8 @@ class PackedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Return x @ weight.T + bias, in x's type."""
-        rows, inputs = x.shape
-        if inputs != self.inputs:
-            raise ValueError(f"x has {inputs} columns, but the matrix takes {self.inputs}")
+        self._check_inputs(x)
+        rows = len(x)
         out = torch.empty(rows, self.padded_outputs, dtype=torch.float32)
         self._program(
             {
@@ -147,18 +182,8 @@ class PackedLinear:
         self, out: Variable, x: Variable, x_stride: int, staged: Variable, rows: Variable
     ) -> list[Call]:
         """Return the kernel calls that stage x, and write its padded outputs to `out`."""
-        k_blocks, panels, steps, _ = self.weights.shape
-        in_pairs = self.weights.dtype == torch.int32
         stage = stage_rows(
-            max_tasks=rows,
-            staged=staged,
-            x=x,
-            x_stride=x_stride,
-            rows=rows,
-            inputs=self.inputs,
-            k_blocks=k_blocks,
-            block_inputs=2 * steps if in_pairs else steps,
-            to_bfloat16=in_pairs,
+            max_tasks=rows, staged=staged, x=x, x_stride=x_stride, rows=rows, **self._for_staging
         )
         multiply = multiply_panels(
             max_tasks=UNLIMITED,
@@ -166,41 +191,70 @@ class PackedLinear:
             out=out,
             staged=staged,
             rows=rows,
-            weights=self.weights,
-            bias=self._bias,
-            k_blocks=k_blocks,
-            panels=panels,
-            steps=steps,
+            **self._for_multiplying,
         )
         return [stage, multiply]
 
 
-def _pack(matrix: Tensor, arena: Arena) -> Tensor:
-    """Copy a matrix into the arena, laid out as (K blocks, panels, steps, BLOCK_N)."""
-    outputs, words = matrix.shape
+class PackedGroups(PackedMatrices):
+    """Our own matmul for a layer's experts, or its heads: one call for all of their matrices."""
+
+    def __init__(
+        self,
+        weights: Tensor,
+        biases: Tensor | None,
+        arena: Arena,
+        dot_instruction: bool = machine.HAS_BFLOAT16_DOT,
+    ) -> None:
+        super().__init__(weights, biases, arena, dot_instruction)
+
+    def __call__(self, x: Tensor, groups: Groups) -> Tensor:
+        """Return `layer_reference.grouped_matmul`, in x's type."""
+        self._check_inputs(x)
+        out = torch.empty(len(groups.pairs), self.outputs, dtype=torch.float32)
+        multiply = multiply_groups(
+            max_tasks=UNLIMITED,
+            tasks_per_thread=PARTS,
+            scratch_floats=BAND_ROWS * (self.staged_floats + self.padded_outputs),
+            out=out,
+            x=x.float().contiguous(),
+            pairs=groups.pairs.contiguous(),
+            offsets=groups.offsets.contiguous(),
+            pairs_per_row=len(groups.pairs) // max(len(x), 1),
+            groups=self.groups,
+            outputs=self.outputs,
+            **self._for_staging | self._for_multiplying,
+        )
+        run(multiply)
+        return out.to(x.dtype)
+
+
+def _pack(matrices: Tensor, arena: Arena) -> Tensor:
+    """Copy matrices into the arena, laid out as (groups, K blocks, panels, steps, BLOCK_N)."""
+    groups, outputs, words = matrices.shape
     k_blocks = -(-words // BLOCK_K)
     steps = -(-words // k_blocks)
     panels = -(-outputs // BLOCK_N)
-    matrix = _padded(matrix, columns=k_blocks * steps, rows=panels * BLOCK_N)
-    interleaved = 2 if matrix.dtype == torch.bfloat16 else 1
-    source = matrix.reshape(panels, interleaved, BLOCK_N // interleaved, k_blocks, steps)
-    source = source.permute(3, 0, 4, 2, 1)
-    return arena.take(source.shape, source.dtype).copy_(source).flatten(3)
+    matrices = _padded(matrices, columns=k_blocks * steps, rows=panels * BLOCK_N)
+    interleaved = 2 if matrices.dtype == torch.bfloat16 else 1
+    source = matrices.reshape(groups, panels, interleaved, BLOCK_N // interleaved, k_blocks, steps)
+    source = source.permute(0, 4, 1, 5, 3, 2)
+    return arena.take(source.shape, source.dtype).copy_(source).flatten(4)
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    """Return the matrix in a 16-bit type that rounds none of it, or else in float32."""
+    """Return the weights in a 16-bit type that rounds none of them, or else in float32."""
     if weight.dtype in NARROW:
         return weight
     for dtype in NARROW:
-        narrow = torch.empty_like(weight, dtype=dtype)
+        narrow = torch.empty(weight.shape, dtype=dtype, device=weight.device)
         # In parts, so that a mismatch is found early and no second wide copy is made.
-        parts = zip(weight.split(1024), narrow.split(1024), strict=True)
+        parts = zip(weight.flatten(0, 1).split(1024), narrow.flatten(0, 1).split(1024), strict=True)
         if all(torch.equal(wide, own.copy_(wide).to(wide.dtype)) for wide, own in parts):
             return narrow
     return weight.float()
 
 
 def _padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
-    padding = (0, columns - matrix.shape[1], 0, max(0, rows - len(matrix)))
+    padding = (0, columns - matrix.shape[-1], 0, max(0, rows - matrix.shape[-2]))
     return F.pad(matrix, padding) if any(padding) else matrix

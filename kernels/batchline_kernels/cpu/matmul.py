@@ -24,7 +24,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from batchline_kernels.cpu.elements import FLOAT, INT, WORD, element_bytes, emit_call, integers
-from batchline_kernels.cpu.kernel import Kernel, inlined, task_range
+from batchline_kernels.cpu.kernel import Kernel, helper, inlined, task_range
 from batchline_kernels.cpu.machine import HAS_AVX512, HAS_BFLOAT16_DOT, LANES, LINE_BYTES
 from batchline_kernels.cpu.pointers import view
 from batchline_kernels.cpu.simd import (
@@ -46,60 +46,122 @@ BAND_ROWS = 10 * BLOCK_M  # one K block of these rows stays in the L2 cache
 CUTS = (0, 12, 14, 15, 16)
 PARTS = len(CUTS) - 1
 FEW_ROWS = 8
+READ_COST = 4  # reading a panel from memory takes about as long as multiplying this many rows
 
 
 @Kernel
 def stage_rows(a, task, tasks, scratch):
     """Copy x into `staged`, which is (K blocks, rows, ROW_STRIDE) words, padded with zeros."""
     for row in task_range(a.rows, task, tasks):
-        for k_block in range(a.k_blocks):
-            first = k_block * a.block_inputs
-            count = min(a.block_inputs, a.inputs - first)
-            source = a.x + (row * a.x_stride + first)
-            wide = a.staged + (k_block * a.rows + row) * ROW_STRIDE
-            if a.to_bfloat16:
-                narrow = view(wide, "bfloat16")
-                for i in range(count):
-                    narrow[i] = source[i]
-                for i in range(count, a.block_inputs):
-                    narrow[i] = 0
-            else:
-                for i in range(count):
-                    wide[i] = source[i]
-                for i in range(count, a.block_inputs):
-                    wide[i] = 0
+        _stage_row(a, a.staged + row * ROW_STRIDE, a.rows, a.x + row * a.x_stride)
+
+
+@helper
+def _stage_row(a, staged, staged_rows, x):
+    for k_block in range(a.k_blocks):
+        first = k_block * a.block_inputs
+        count = min(a.block_inputs, a.inputs - first)
+        source = x + first
+        wide = staged + k_block * staged_rows * ROW_STRIDE
+        if a.to_bfloat16:
+            narrow = view(wide, "bfloat16")
+            for i in range(count):
+                narrow[i] = source[i]
+            for i in range(count, a.block_inputs):
+                narrow[i] = 0
+        else:
+            for i in range(count):
+                wide[i] = source[i]
+            for i in range(count, a.block_inputs):
+                wide[i] = 0
 
 
 @Kernel
 def multiply_panels(a, task, tasks, scratch):
     """Compute out = staged @ weights + bias, where out is float32 (rows, panels * BLOCK_N)."""
-    outputs = a.panels * BLOCK_N
     bands = (a.rows + BAND_ROWS - 1) // BAND_ROWS
     own = _own_share(bands * a.panels, a.rows, task, tasks)  # of the (band, panel) pairs
     for band in range(bands):
-        first_panel = max(own.start - band * a.panels, 0)
-        past_panel = min(own.stop - band * a.panels, a.panels)
+        panels = range(
+            max(own.start - band * a.panels, 0), min(own.stop - band * a.panels, a.panels)
+        )
         rows = task_range(a.rows, band, bands)
-        tiles = (rows.stop - rows.start + BLOCK_M - 1) // BLOCK_M
-        for k_block in range(a.k_blocks):
-            for panel in range(first_panel, past_panel):
-                weights = a.weights + (k_block * a.panels + panel) * a.steps * BLOCK_N
-                for tile in range(tiles):
-                    within = task_range(rows.stop - rows.start, tile, tiles)
-                    row = rows.start + within.start
-                    out = a.out + (row * outputs + panel * BLOCK_N)
-                    multiply_tile(
-                        out,
-                        outputs,
-                        out if k_block else a.bias + panel * BLOCK_N,
-                        outputs if k_block else 0,
-                        a.staged + (k_block * a.rows + row) * ROW_STRIDE,
-                        within.stop - within.start,
-                        weights,
-                        a.steps,
-                        tile,
-                        tiles,
-                    )
+        out = a.out + rows.start * a.panels * BLOCK_N
+        staged = a.staged + rows.start * ROW_STRIDE
+        _multiply_band(a, out, staged, a.rows, rows.stop - rows.start, 0, panels)
+
+
+@Kernel
+def multiply_groups(a, task, tasks, scratch):
+    """Compute `layer_reference.grouped_matmul`, and read no matrix whose group is empty.
+
+    The panels of all groups are laid end to end, each as long as its cost, and a task has an equal
+    stretch of them. It gathers a band of a group's rows, multiplies it and scatters the products.
+    """
+    all_cost = 0
+    for group in range(a.groups):
+        all_cost += _panel_cost(a, group) * a.panels
+    own = task_range(all_cost, task, tasks)
+    past = 0
+    for group in range(a.groups):
+        cost = _panel_cost(a, group)
+        first = past
+        past += cost * a.panels
+        if cost == 0 or past <= own.start or first >= own.stop:
+            continue
+        panels = range(max(own.start - first, 0) // cost, (min(own.stop, past) - first) // cost)
+        count = a.offsets[group + 1] - a.offsets[group]
+        bands = (count + BAND_ROWS - 1) // BAND_ROWS
+        for band in range(bands):
+            rows = task_range(count, band, bands)
+            pairs = a.pairs + (a.offsets[group] + rows.start)
+            _multiply_pairs(a, pairs, rows.stop - rows.start, group, panels, scratch)
+
+
+@inlined
+def _panel_cost(a, group):
+    rows = a.offsets[group + 1] - a.offsets[group]
+    return rows + READ_COST if rows else 0
+
+
+@inlined
+def _multiply_pairs(a, pairs, rows, group, panels, scratch):
+    products = scratch + a.k_blocks * rows * ROW_STRIDE  # after the staged rows
+    for row in range(rows):
+        x = a.x + pairs[row] // a.pairs_per_row * a.inputs
+        _stage_row(a, scratch + row * ROW_STRIDE, rows, x)
+    _multiply_band(a, products, scratch, rows, rows, group, panels)
+    first = panels.start * BLOCK_N
+    for row in range(rows):
+        out = a.out + (pairs[row] * a.outputs + first)
+        own = products + (row * a.panels * BLOCK_N + first)
+        for i in range(min(panels.stop * BLOCK_N, a.outputs) - first):
+            out[i] = own[i]
+
+
+@inlined
+def _multiply_band(a, out, staged, staged_rows, rows, group, panels):
+    """Multiply up to BAND_ROWS of the staged rows by a range of one matrix's panels."""
+    outputs = a.panels * BLOCK_N
+    tiles = (rows + BLOCK_M - 1) // BLOCK_M
+    for k_block in range(a.k_blocks):
+        first_panel = (group * a.k_blocks + k_block) * a.panels
+        for panel in panels:
+            for tile in range(tiles):
+                within = task_range(rows, tile, tiles)
+                own = out + (within.start * outputs + panel * BLOCK_N)
+                multiply_tile(
+                    own,
+                    outputs,
+                    own if k_block else a.bias + (group * outputs + panel * BLOCK_N),
+                    outputs if k_block else 0,
+                    staged + (k_block * staged_rows + within.start) * ROW_STRIDE,
+                    within.stop - within.start,
+                    a.weights + (first_panel + panel) * a.steps * BLOCK_N,
+                    a.steps,
+                    tile,
+                    tiles,
+                )
 
 
 @inlined

@@ -6,11 +6,13 @@ from batchline_kernels.cpu.linear import (
     NARROW,
     Arena,
     OneDnnLinear,
+    PackedGroups,
     PackedLinear,
     TorchLinear,
     make_linear,
 )
 from batchline_kernels.cpu.matmul import BAND_ROWS, BLOCK_M
+from batchline_kernels.layer_reference import each_expert_in_turn, group_by_expert
 
 SHAPES = [(0, 8, 8), (1, 64, 5), (6, 257, 64), (7, 3, 769), (2 * BAND_ROWS + 1, 130, 2001)]
 
@@ -63,6 +65,28 @@ def test_16_bit_weights_take_half_the_bytes_and_change_no_bit(dtype):
     )
     assert 2 * narrow.weights.nbytes == wide.weights.nbytes
     assert torch.equal(narrow(x)[:, :1024], wide(x)[:, :1024])
+
+
+@pytest.mark.parametrize("dot_instruction", [False, True])
+@pytest.mark.parametrize("row_for_each_pair", [False, True])
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), SHAPES[1:])
+def test_groups_give_the_bits_of_each_expert_in_turn(
+    tokens, outputs, inputs, row_for_each_pair, dot_instruction
+):
+    scores = randn(tokens, 9) + torch.tensor([-9, 9, 0, 0, -9, 0, 0, 0, -9])  # never, and always
+    groups = group_by_expert(scores.topk(3).indices, experts=9)
+    x = randn(3 * tokens if row_for_each_pair else tokens, inputs)
+    weights = randn(9, outputs, inputs).bfloat16()
+    biases = randn(9, outputs)
+    arena = Arena()
+    each = [PackedLinear(*own, arena, dot_instruction) for own in zip(weights, biases, strict=True)]
+    together = PackedGroups(weights, biases, arena, dot_instruction)
+    assert torch.equal(together(x, groups), each_expert_in_turn(each, outputs, x, groups))
+
+
+def test_groups_of_no_rows():
+    groups = group_by_expert(torch.zeros(0, 2, dtype=torch.int64), experts=3)
+    assert PackedGroups(randn(3, 5, 8), None, Arena())(randn(0, 8), groups).shape == (0, 5)
 
 
 def test_the_wrong_width_is_refused():

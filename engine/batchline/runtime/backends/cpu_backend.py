@@ -7,13 +7,13 @@ from torch import Tensor
 
 from batchline.config import EngineConfig
 from batchline.model.decoder import Decoder
-from batchline.model.operations import Linear, Operations
+from batchline.model.operations import GroupedLinear, Linear, Operations
 from batchline.runtime.backends.base import Backend, Forward, PagedLayer, Supports
 from batchline.runtime.backends.cpu_forward import CpuForward
 from batchline_kernels import cpu
 from batchline_kernels.cpu import rowwise
 from batchline_kernels.cpu.kernel import ABSENT
-from batchline_kernels.cpu.linear import Arena, make_linear
+from batchline_kernels.cpu.linear import Arena, PackedGroups, is_ours_fastest, make_linear
 from batchline_kernels.cpu.program import run
 from batchline_kernels.layer_reference import Rotation
 
@@ -39,6 +39,11 @@ class CpuOperations(Operations):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return make_linear(weight, bias, self._arena)
+
+    def grouped_linear(self, weights: Tensor, biases: Tensor | None) -> GroupedLinear:
+        if is_ours_fastest(weights.dtype):
+            return PackedGroups(weights, biases, self._arena)
+        return super().grouped_linear(weights, biases)
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
