@@ -22,13 +22,16 @@ class Rotation(NamedTuple):
     sin: Tensor  # the same, with its first half negated
     norm_weight: Tensor | None = None  # (heads + KV heads, head size)
     eps: float = 0.0
+    norm_values: bool = False  # they are normed too, in place and with no weight
 
 
 def add_and_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     """Add `update` to `residual` in place, and return the sum's RMS norm."""
     if update is not None:
         residual += update
-    return F.rms_norm(residual, [residual.shape[-1]], weight, eps)
+    if weight.dtype == residual.dtype:
+        return F.rms_norm(residual, [residual.shape[-1]], weight, eps)
+    return add_and_norm(residual.to(weight.dtype), None, weight, eps).to(residual.dtype)
 
 
 def silu_and_multiply(gate_up: Tensor) -> Tensor:
@@ -36,10 +39,20 @@ def silu_and_multiply(gate_up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
+def gelu_and_multiply(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.gelu(gate, approximate="tanh").mul_(up)
+
+
+def norm_values(v: Tensor, rotation: Rotation) -> None:
+    if rotation.norm_values:
+        v.copy_(F.rms_norm(v, [v.shape[-1]], eps=rotation.eps))
+
+
 def norm_heads(qk: Tensor, rotation: Rotation) -> Tensor:
     if rotation.norm_weight is None:
         return qk
-    return F.rms_norm(qk, [qk.shape[-1]], eps=rotation.eps) * rotation.norm_weight
+    return F.rms_norm(qk, [qk.shape[-1]], eps=rotation.eps).mul_(rotation.norm_weight)
 
 
 def rotate(qk: Tensor, rotation: Rotation) -> Tensor:
@@ -60,6 +73,7 @@ def rotate_and_store(
     """Cache K and V of a (tokens, heads + 2 * KV heads, head size), and return rotated Q and K."""
     kv_heads = k_cache.shape[2]
     qk = rotate(qkv[:, :-kv_heads], rotation)
+    norm_values(qkv[:, -kv_heads:], rotation)
     write_kv(
         k=qk[:, -kv_heads:],
         v=qkv[:, -kv_heads:],

@@ -14,7 +14,7 @@ CHAT_TEMPLATE = (
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
 # Triton's interpreter runs a program for each KV head, so these sizes halve its time.
 ONE_KV_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
-EXPERT_FAMILIES = {
+FAMILY_FIELDS = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
     "gpt_oss": {
@@ -23,6 +23,34 @@ EXPERT_FAMILIES = {
         "sliding_window": 6,
         "swiglu_limit": 1.5,
         "rope_parameters": YARN | {"truncate": False},
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": None,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 48,  # so a chunk expands from 25 tokens
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 16,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24},
+    "gemma4_text": {
+        "sliding_window": 6,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "final_logit_softcapping": 5.0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
     },
 }
 
@@ -39,7 +67,7 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", fused=False, **ove
         "head_dim": 16,
     }
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
-    sizes |= copy.deepcopy(EXPERT_FAMILIES.get(family, {}))
+    sizes |= copy.deepcopy(FAMILY_FIELDS.get(family, {}))
     config = transformers.AutoConfig.for_model(
         family, **sizes | {"eos_token_id": 256, "bos_token_id": None} | overrides
     )
@@ -47,7 +75,12 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", fused=False, **ove
     model = transformers.AutoModelForCausalLM.from_config(config)
     # The defaults leave norms at 1 and biases at 0.
     for name, parameter in model.named_parameters():
-        parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name)
+        parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name or "scale" in name)
+    if family.startswith("gemma"):  # or a scaled, tied embedding would only repeat each token
+        model.get_input_embeddings().weight.data /= 4
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += torch.randn_like(buffer) * 0.2
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
 
     # One token per byte, so most characters outside ASCII are split over tokens.

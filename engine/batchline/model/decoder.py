@@ -1,17 +1,19 @@
 """The forward pass over one flat stream of tokens. It knows nothing of requests or blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchline.model.experts import ExpertMlp
-from batchline.model.layers import Attend, DenseMlp, Rotary, SelfAttention
+from batchline.model.experts import ExpertMlp, NormedBranches
+from batchline.model.latent import LatentAttention
+from batchline.model.layers import DenseMlp, Rotary, SelfAttention
 from batchline.model.loader import Loader
-from batchline.spec.layers import DenseMlpSpec, LayerSpec
+from batchline.spec.layers import DenseMlpSpec, LatentAttentionSpec, LayerSpec
 from batchline.spec.model import ModelSpec
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -19,9 +21,12 @@ HEAD = "lm_head.weight"
 
 
 class DecoderLayer(NamedTuple):
-    attention: SelfAttention
-    mlp: DenseMlp | ExpertMlp
+    attention: SelfAttention | LatentAttention
+    mlp: DenseMlp | ExpertMlp | NormedBranches
     rotary: Rotary
+    attention_post_norm: Tensor | None = None
+    mlp_post_norm: Tensor | None = None
+    scalar: float = 1.0  # of the residual, once it has the layer's results
 
 
 class Decoder:
@@ -30,13 +35,13 @@ class Decoder:
         self._operations = loader.operations
         self.ranks = loader.ranks
         # Layers that rotate alike share one Rotary, so a step computes its angles once.
-        kinds = {(layer.attention.rotary, layer.attention.head_dim) for layer in spec.layers}
+        kinds = {(layer.attention.rotary, layer.attention.rotary_dim) for layer in spec.layers}
         self._rotaries = {kind: Rotary(*kind, loader.device) for kind in kinds}
         self.layers = [
             self._load_layer(layer, loader, f"model.layers.{index}")
             for index, layer in enumerate(spec.layers)
         ]
-        self.final_norm = loader.tensor("model.norm.weight", spec.hidden)
+        self.final_norm = loader.norm("model.norm", spec)
         self.vocabulary = Vocabulary(spec, loader)
         self.head = self.vocabulary.logits
         loader.weights.check_all_taken()
@@ -45,7 +50,7 @@ class Decoder:
         self,
         tokens: Tensor,
         positions: Tensor,
-        attends: Sequence[Attend],
+        attends: Sequence[Callable[..., Tensor]],
         wanted_rows: Tensor,
     ) -> Tensor:
         """Return the final hidden states of `wanted_rows`. `attends` has a function a layer."""
@@ -57,17 +62,50 @@ class Decoder:
         for layer, attend in zip(self.layers, attends, strict=True):
             normed = add_and_norm(x, update, layer.attention.norm)
             update = self.ranks.all_reduce(layer.attention(normed, angles[layer.rotary], attend))
-            normed = add_and_norm(x, update, layer.mlp.norm)
-            update = self.ranks.all_reduce(layer.mlp(normed))
+            if layer.attention_post_norm is not None:
+                update = add_and_norm(update, None, layer.attention_post_norm)
+            update = layer.mlp(add_and_norm(x, update, layer.mlp.norm))
+            if not layer.mlp.is_summed:
+                update = self.ranks.all_reduce(update)
+            if layer.mlp_post_norm is not None:
+                update = add_and_norm(update, None, layer.mlp_post_norm)
+            if layer.scalar != 1:
+                x *= layer.scalar
+                update *= layer.scalar
         assert update is not None
         return add_and_norm(x[wanted_rows], update[wanted_rows], self.final_norm)
 
     def _load_layer(self, layer: LayerSpec, loader: Loader, name: str) -> DecoderLayer:
-        attention = SelfAttention(layer.attention, self.spec, loader, name)
-        rotary = self._rotaries[layer.attention.rotary, layer.attention.head_dim]
+        model = self.spec
+        attention: SelfAttention | LatentAttention
+        if isinstance(layer.attention, LatentAttentionSpec):
+            attention = LatentAttention(layer.attention, model, loader, name)
+        else:
+            attention = SelfAttention(layer.attention, model, loader, name)
+
+        # One name means the norm before the MLP or, in a layer with four, that after attention.
+        norm = loader.norm(f"{name}.post_attention_layernorm", model)
+        attention_post_norm = mlp_post_norm = None
+        if layer.post_norms:
+            attention_post_norm = norm
+            norm = loader.norm(f"{name}.pre_feedforward_layernorm", model)
+            mlp_post_norm = loader.norm(f"{name}.post_feedforward_layernorm", model)
+
+        mlp: DenseMlp | ExpertMlp | NormedBranches
         if isinstance(layer.mlp, DenseMlpSpec):
-            return DecoderLayer(attention, DenseMlp(layer.mlp, self.spec, loader, name), rotary)
-        return DecoderLayer(attention, ExpertMlp(layer.mlp, self.spec, loader, name), rotary)
+            mlp = DenseMlp(layer.mlp, model, loader, f"{name}.mlp", norm)
+        elif layer.mlp.normed_branches:
+            mlp = NormedBranches(layer.mlp, model, loader, name, norm)
+        else:
+            mlp = ExpertMlp(layer.mlp, model, loader, f"{name}.mlp", norm)
+        return DecoderLayer(
+            attention=attention,
+            mlp=mlp,
+            rotary=self._rotaries[layer.attention.rotary, layer.attention.rotary_dim],
+            attention_post_norm=attention_post_norm,
+            mlp_post_norm=mlp_post_norm,
+            scalar=loader.tensor(f"{name}.layer_scalar", 1).item() if layer.output_scalar else 1.0,
+        )
 
 
 class Vocabulary:
@@ -75,6 +113,9 @@ class Vocabulary:
         self._ranks = loader.ranks
         self._share = loader.share(spec.vocab)
         self._stored = spec.stored_vocab or spec.vocab
+        self._softcap = spec.logit_softcap
+        # Rounded to the model's dtype, as it was in training.
+        self._scale = torch.tensor(spec.embedding_scale, dtype=loader.dtype).item()
 
         def rows(name: str) -> Tensor:
             matrix = loader.tensor(name, self._share._replace(whole=self._stored), spec.hidden)
@@ -88,6 +129,10 @@ class Vocabulary:
         self._head = loader.operations.linear(rows(HEAD) if has_head else self._embedding, None)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        x = self._look_up(tokens)
+        return x if self._scale == 1 else x.mul_(self._scale)
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if self._ranks.count == 1:
             return F.embedding(tokens, self._embedding)
         rows = tokens - self._share.start
@@ -97,9 +142,11 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the whole vocabulary's logits on every rank, so all sample the same tokens."""
+        logits = self._head(hidden)
+        if self._softcap:
+            logits.div_(self._softcap).tanh_().mul_(self._softcap)
         if self._ranks.count == 1:
-            logits = self._head(hidden)
             if self._stored < self._share.whole:  # a draft never proposes a token that it lacks
                 logits[:, self._stored :] = -math.inf
             return logits
-        return self._ranks.all_gather(self._head(hidden))[:, : self._share.whole].contiguous()
+        return self._ranks.all_gather(logits)[:, : self._share.whole].contiguous()

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchline.model.loader import Loader
+from batchline.model.loader import Loader, Projection
 from batchline.spec.layers import AttentionSpec, DenseMlpSpec, RotarySpec
-from batchline.spec.model import ModelSpec, share_of_kv_heads
+from batchline.spec.model import ModelSpec, Share, share_of_kv_heads
 from batchline_kernels.layer_reference import Rotation
 
 # From the fused projection, (tokens, Q, K and V heads, head size), to the attended values. It
@@ -41,6 +41,7 @@ class Rotary:
         elif spec.kind == "yarn":
             kept = _kept_by_yarn(spec, head_dim)
             frequency = kept * frequency + (1 - kept) * frequency / spec.factor
+        frequency[int(spec.turning * head_dim // 2) :] = 0
         self._frequency: Tensor = frequency.to(device)
         self._amplitude = spec.amplitude
 
@@ -82,16 +83,20 @@ class SelfAttention:
         self.spec = replace(spec, heads=heads.size, kv_heads=kv_heads.size)  # this rank's
         self._eps = model.norm_eps
         prefix = f"{layer}.self_attn"
-        self.norm = loader.tensor(f"{layer}.input_layernorm.weight", model.hidden)
-        self.qkv = loader.linear(
-            {
-                f"{prefix}.q_proj": heads.times(spec.head_dim),
-                f"{prefix}.k_proj": kv_heads.times(spec.head_dim),
-                f"{prefix}.v_proj": kv_heads.times(spec.head_dim),
-            },
-            inputs=model.hidden,
-            bias=spec.qkv_bias,
-        )
+        self.norm = loader.norm(f"{layer}.input_layernorm", model)
+
+        def project(name: str, share: Share) -> Projection:
+            outputs = share.times(spec.head_dim)
+            return loader.projection(f"{prefix}.{name}", outputs, model.hidden, spec.qkv_bias)
+
+        q = project("q_proj", heads)
+        k = project("k_proj", kv_heads)
+        v = k if spec.keys_as_values else project("v_proj", kv_heads)
+        # The queries' last weights take in the layer's own scale, so that no kernel needs it.
+        gain = spec.scale * spec.head_dim**0.5 if spec.scale else None
+        if gain and not spec.qk_norm:
+            q = q.map(lambda rows: rows * gain)
+        self.qkv = loader.fuse(q, k, v)
         self.output = loader.partial_linear(
             f"{prefix}.o_proj",
             outputs=model.hidden,
@@ -100,8 +105,10 @@ class SelfAttention:
         )
         self.qk_norm: Tensor | None = None  # (heads + KV heads, head size)
         if spec.qk_norm:
-            q_norm = loader.tensor(f"{prefix}.q_norm.weight", spec.head_dim)
-            k_norm = loader.tensor(f"{prefix}.k_norm.weight", spec.head_dim)
+            q_norm = loader.norm(f"{prefix}.q_norm", model, spec.head_dim)
+            k_norm = loader.norm(f"{prefix}.k_norm", model, spec.head_dim)
+            if gain:
+                q_norm = q_norm.float() * gain
             self.qk_norm = torch.cat(
                 [q_norm.expand(heads.size, -1), k_norm.expand(kv_heads.size, -1)]
             )
@@ -112,24 +119,33 @@ class SelfAttention:
 
     def between_projections(self, qkv: Tensor, angles: Angles, attend: Attend) -> Tensor:
         heads = qkv.view(len(qkv), -1, self.spec.head_dim)
-        rotation = Rotation(angles.cos, angles.sin, norm_weight=self.qk_norm, eps=self._eps)
+        rotation = Rotation(
+            angles.cos,
+            angles.sin,
+            norm_weight=self.qk_norm,
+            eps=self._eps,
+            norm_values=self.spec.v_norm,
+        )
         return attend(heads, rotation).flatten(1)
 
 
 class DenseMlp:
-    def __init__(self, spec: DenseMlpSpec, model: ModelSpec, loader: Loader, layer: str) -> None:
+    is_summed = False  # whether its result has been all-reduced already
+
+    def __init__(
+        self, spec: DenseMlpSpec, model: ModelSpec, loader: Loader, block: str, norm: Tensor
+    ) -> None:
+        self.norm = norm
         self.activation = spec.activation
         self._gate = loader.gate(spec.activation)
-        self.norm = loader.tensor(f"{layer}.post_attention_layernorm.weight", model.hidden)
         width = loader.share(spec.intermediate)
         self.width = width.size
-        self.gate_up = loader.linear(
-            {f"{layer}.mlp.gate_proj": width, f"{layer}.mlp.up_proj": width},
-            inputs=model.hidden,
-            bias=spec.bias,
+        self.gate_up = loader.fuse(
+            loader.projection(f"{block}.gate_proj", width, model.hidden, spec.bias),
+            loader.projection(f"{block}.up_proj", width, model.hidden, spec.bias),
         )
         self.down = loader.partial_linear(
-            f"{layer}.mlp.down_proj",
+            f"{block}.down_proj",
             outputs=model.hidden,
             inputs=width,
             bias=spec.bias,

@@ -28,6 +28,10 @@ class Operations:
         ]
         return partial(each_expert_in_turn, linears, weights.shape[1])
 
+    def per_head_linear(self, weights: Tensor) -> Linear:
+        """Return the product of (tokens, heads, inputs) with these (heads, outputs, inputs)."""
+        return lambda x: (x.transpose(0, 1) @ weights.mT).transpose(0, 1)
+
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
@@ -38,8 +42,11 @@ class Operations:
         """Return the first `heads` heads with the rotary embedding. It may overwrite them."""
         return layer_reference.rotate(qkv[:, :heads], rotation)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        return layer_reference.silu_and_multiply(gate_up)
+    def gate(self, gate_up: Tensor, activation: str = "silu") -> Tensor:
+        """Return activation(gate) * up. Any other name than silu means GELU in its tanh form."""
+        if activation == "silu":
+            return layer_reference.silu_and_multiply(gate_up)
+        return layer_reference.gelu_and_multiply(gate_up)
 
 
 class Ranks:

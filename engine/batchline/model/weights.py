@@ -17,13 +17,14 @@ from batchline.spec.model import Share
 Dimension = int | Share  # all of it, or a part
 # From the other names that transformers reads a tensor under to the one that we ask for.
 RENAMINGS = (
+    (r"^(model\.)?language_model\.", ""),
     (r"^model\.(?=model\.|lm_head\.)", ""),
     (r"^(?=layers\.|embed_tokens\.|norm\.)", "model."),
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
     (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
     (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
-    (r"\.(scale|qscale_weight|weight_scale)$", ".weight_scale_inv"),
+    (r"(?<!\.router)\.(scale|qscale_weight|weight_scale)$", ".weight_scale_inv"),
 )
 # We compute the first two ourselves. The rest scale activations and a cache that are kept in FP8.
 NOT_NEEDED = (
@@ -35,7 +36,12 @@ NOT_NEEDED = (
     ".v_scale",
     ".kv_scale",
 )
+# What a multimodal checkpoint holds beside its text model.
+NOT_TEXT = re.compile(
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
 PART_OF_DECODER = re.compile(r"model\.layers\.\d+\.|model\.\w+\.|lm_head\.")
+GAINS = re.compile(r"(norm(_\d)?\.weight|scale|scalar)$")  # random weights leave these at one
 WEIGHT_FILES = (  # the first that exists is read
     "model.safetensors",
     "model.safetensors.index.json",
@@ -142,9 +148,13 @@ class Checkpoint:
         Any other, such as a value head or a layer past the last, is ignored as in transformers.
         """
         parts_run = set(map(_part_of, self._taken)) | {"lm_head."}
+        # DeepSeek's layer for multi-token prediction follows the last, and is known by this matrix.
+        predicting = {_part_of(name) for name in self._places if name.endswith(".eh_proj.weight")}
         ignored = []
         for name, (_, stored_name) in self._places.items():
-            if name in self._taken or name.endswith(NOT_NEEDED):
+            if name in self._taken or name.endswith(NOT_NEEDED) or NOT_TEXT.match(name):
+                continue
+            if _part_of(name) in predicting - parts_run or 0 in self.shape_of(name):
                 continue
             if _part_of(name) in parts_run:
                 raise self.error(
@@ -178,7 +188,7 @@ class RandomWeights:
     def take(self, name: str, *shape: Dimension) -> Tensor:
         """Draw the whole tensor, so that any number of ranks has one model, and return a part."""
         tensor = torch.ones(whole_shape(shape), dtype=self._dtype, device=self._device)
-        if not name.endswith("norm.weight"):
+        if not GAINS.search(name):
             limit = tensor.shape[-1] ** -0.5  # keeps activations in range at any width
             tensor.uniform_(-limit, limit, generator=self._generator)
         part = tensor[indices(shape)]

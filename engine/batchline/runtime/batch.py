@@ -14,6 +14,7 @@ from batchline.runtime.device import upload
 from batchline.runtime.stream import Routing, Stream, make_stream
 from batchline.scheduling.plan import UNKNOWN, Span
 from batchline.scheduling.shared_prefixes import CascadeRule, SharedPrefix, shared_prefixes
+from batchline.spec.memory import Table
 from batchline_kernels.cascade import Cascade
 
 
@@ -29,6 +30,10 @@ class Group(NamedTuple):
     host_kv_lens: Sequence[int] | None = None
     # For chunks that hold drafts: each row's parent within its own chunk, or -1.
     parents: Tensor | None = None
+
+    @property
+    def has_context(self) -> bool:
+        return sum(self.host_kv_lens or ()) > sum(self.host_q_lens or ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +51,7 @@ class Batch:
     # Another way to run the decodes, for the layers that have this window.
     cascade: Cascade | None = None
     cascade_window: int | None = None
-    # The same step for the other groups of layers of a `CacheLayout`, with their slots and tables.
+    # The same step for each later one of a `CacheLayout`'s tables, with its slots and blocks.
     later_layer_groups: "tuple[Batch, ...]" = ()
     # What the first layer of each kind prepared, for the others.
     prepared: dict[Hashable, Any] = field(default_factory=dict, init=False)
@@ -69,9 +74,10 @@ class BatchBuilder:
         device: torch.device,
         routing: Routing,
         cascade: CascadeRule | None = None,
-        layer_groups: int = 1,
+        tables: Sequence[Table] = (Table(group=0),),
     ) -> None:
-        self._layer_groups = layer_groups
+        self._layer_tables = tables
+        self._layer_groups = tables[-1].group + 1
         self._block_size = block_size
         self._device = device
         self._routing = routing
@@ -91,8 +97,8 @@ class BatchBuilder:
             "changed_indices": update.indices,
             "changed_blocks": update.blocks,
         }
-        for layer_group in range(self._layer_groups):
-            arrays[f"slots.{layer_group}"] = self._slots(stream, update.rows, layer_group)
+        for table in self._layer_tables:
+            arrays[f"slots.{table.group}.{table.parts}"] = self._slots(stream, update.rows, table)
         (unknown,) = (stream.tokens == UNKNOWN).nonzero()
         if len(unknown):
             arrays["unknown"] = unknown
@@ -111,22 +117,23 @@ class BatchBuilder:
         self._tables.apply(sent["changed_indices"], sent["changed_blocks"])
         if last is not None and len(unknown):
             sent["tokens"][sent["unknown"]] = last.tokens[sent["sources"]].int()
-        later = [self._batch(stream, sent, layout, each) for each in range(1, self._layer_groups)]
-        return self._batch(stream, sent, layout, layer_group=0, later=tuple(later))
+        first, *others = self._layer_tables
+        later = [self._batch(stream, sent, layout, table) for table in others]
+        return self._batch(stream, sent, layout, first, later=tuple(later))
 
     def _batch(
         self,
         stream: Stream,
         sent: Mapping[str, Tensor],
         layout: "CascadeLayout | None",
-        layer_group: int,
+        table: Table,
         later: tuple[Batch, ...] = (),
     ) -> Batch:
-        groups = {name: self._group(name, stream, sent, layer_group) for name in stream.groups}
+        groups = {name: self._group(name, stream, sent, table) for name in stream.groups}
         return Batch(
             tokens=sent["tokens"],
             positions=sent["positions"],
-            slots=sent[f"slots.{layer_group}"],
+            slots=sent[f"slots.{table.group}.{table.parts}"],
             sample_rows=sent["sample_rows"],
             cascade=layout.on_device(sent, groups["decodes"].block_table) if layout else None,
             cascade_window=self.cascade.window if self.cascade else None,
@@ -134,24 +141,23 @@ class BatchBuilder:
             **groups,
         )
 
-    def _slots(self, stream: Stream, table_rows: Integers, layer_group: int) -> Integers:
+    def _slots(self, stream: Stream, table_rows: Integers, table: Table) -> Integers:
         entries = stream.cache_positions // self._block_size
-        table = self._tables.on_host
-        columns = entries * self._layer_groups + layer_group
-        blocks = table.take(table_rows[stream.spans] * table.shape[1] + columns)
+        on_host = self._tables.on_host
+        columns = entries * self._layer_groups + table.group
+        blocks = on_host.take(table_rows[stream.spans] * on_host.shape[1] + columns) * table.parts
         slots: Integers = (blocks - entries) * self._block_size + stream.cache_positions
         return slots
 
-    def _group(
-        self, name: str, stream: Stream, sent: Mapping[str, Tensor], layer_group: int
-    ) -> Group:
+    def _group(self, name: str, stream: Stream, sent: Mapping[str, Tensor], table: Table) -> Group:
         members = stream.groups[name]
         kv_lens = stream.kv_lens[members]
         width = -(-int(kv_lens.max()) // self._block_size)
-        columns = slice(layer_group, width * self._layer_groups, self._layer_groups)
+        columns = slice(table.group, width * self._layer_groups, self._layer_groups)
+        blocks = self._tables.gather(sent[f"{name}.table_rows"], columns)
         return Group(
             rows=slice(int(stream.offsets[members.start]), int(stream.offsets[members.stop])),
-            block_table=self._tables.gather(sent[f"{name}.table_rows"], columns),
+            block_table=blocks if table.parts == 1 else blocks.mul_(table.parts),
             kv_lens=sent[f"{name}.kv_lens"],
             cu_seqlens_q=sent[f"{name}.offsets"],
             host_q_lens=stream.q_lens[members],

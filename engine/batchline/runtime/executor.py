@@ -104,12 +104,13 @@ class ModelExecutor:
             self.draft_spec = replace(draft, vocab=self.spec.vocab, stored_vocab=draft.vocab)
         self._ranks = ranks or Ranks()
         self._share = shard(self.spec, self._ranks.count)
-        self.backend.check_model(self._share)
+        for share in filter(None, (self._share, self.draft_spec)):
+            self.backend.check_model(share)
         self.max_model_len = self.spec.usable_context(config.max_model_len)
         memory = read_memory(self.backend.device, self._ranks.count)
         fitting = count_blocks(self._share, config, self.backend.dtype, memory, self.draft_spec)
         self.num_blocks = self._ranks.all_reduce_min(fitting)
-        self.layout = cache_layout(self.spec, config.frees_blocks)
+        self.layout = cache_layout(self._share, config.frees_blocks)
         self._layer_groups = len(self.layout.windows)
         loader = Loader(
             weights=self._open_weights(),
@@ -120,12 +121,14 @@ class ModelExecutor:
         )
         decoder = Decoder(self.spec, loader)
         self.model = PagedModel(decoder, self.backend, self.layout, self.num_blocks)
+        latent = self._share.latent_attention
+        self._min_expanding_tokens = latent.min_expanding_tokens if latent else None
         self.batches = BatchBuilder(
             block_size=config.block_size,
             device=self.backend.device,
-            routing=self.backend.routing,
+            routing=self.backend.routing._replace(min_expanding_tokens=self._min_expanding_tokens),
             cascade=self._cascade_rule() if config.cascade else None,
-            layer_groups=self._layer_groups,
+            tables=self.layout.tables,
         )
         self._last_samples: LastSamples | None = None
         self._max_seq_len = min(self.max_model_len, self.num_blocks * config.block_size)
@@ -155,7 +158,7 @@ class ModelExecutor:
             shapes=shapes,
             one_launch=self.backend.routing.one_launch,
             device=self.backend.device,
-            layer_groups=self._layer_groups,
+            layer_groups=len(self.layout.tables),
             trees=self.config.drafts_trees,
         )
         self.graphs = GraphRunner(self.model.forward, shapes, static, capture, self._ranks)
@@ -193,6 +196,7 @@ class ModelExecutor:
             vocab=self.spec.vocab,
             layer_groups=self._layer_groups,
             trees=self.config.drafts_trees,
+            min_expanding_tokens=self._min_expanding_tokens,
         )
         graphs = self.graphs
         rule = self.batches.cascade

@@ -1,7 +1,8 @@
 """One layer's paged KV cache: the tensors that its `CacheSpec` describes, and their writes."""
 
+from collections.abc import Hashable
 from types import ModuleType
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,9 +10,9 @@ from torch import Tensor
 from batchline.config import EngineConfig
 from batchline.model.operations import Operations
 from batchline.spec.layers import CacheSpec
-from batchline.spec.memory import ElementBytes, Memory, size_pool
+from batchline.spec.memory import ElementBytes, LayerPlace, Memory, size_pool
 from batchline.spec.model import ModelSpec
-from batchline_kernels.layer_reference import Rotation
+from batchline_kernels.layer_reference import Rotation, norm_values
 
 QUANTISED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 BYTES_PER_LOGIT = 52  # the logit, and top-p's sort of the whole vocabulary with int64 indices
@@ -24,17 +25,6 @@ class KvCache(NamedTuple):
     v: Tensor
     k_scale: Tensor | None = None  # (blocks, block size, KV heads), if quantised
     v_scale: Tensor | None = None
-
-    @classmethod
-    def allocate(
-        cls, spec: CacheSpec, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
-    ) -> Self:
-        """Return an uninitialised cache. No kernel reads a slot before it is written."""
-        shapes = spec.shapes(blocks, block_size)
-        tensors = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
-        if dtype in QUANTISED_DTYPES.values():
-            tensors += [each.new_empty(each.shape[:-1], dtype=torch.float32) for each in tensors]
-        return cls(*tensors)
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:
@@ -52,10 +42,59 @@ class KvCache(NamedTuple):
     def write(self, kernels: ModuleType, k: Tensor, v: Tensor, slots: Tensor) -> None:
         kernels.write_kv(k, v, self.k, self.v, slots, **self.scales)
 
+
+class LatentCache(NamedTuple):
+    """A cache of latent attention's entries."""
+
+    kv: Tensor  # (blocks, block size, entry size)
+    scale: Tensor | None = None  # (blocks, block size), if quantised
+
+    def write(self, kernels: ModuleType, entries: Tensor, slots: Tensor) -> None:
+        kernels.write_latent(entries, self.kv, slots, kv_scale=self.scale)
+
+    def read(self, slots: Tensor, dtype: torch.dtype) -> Tensor:
+        entries = self.kv.flatten(0, 1)[slots]
+        if self.scale is None:
+            return entries
+        return entries.float().mul_(self.scale.flatten()[slots, None]).to(dtype)
+
+
+class CachePool:
+    """The tensors of every layer's cache. No kernel reads a slot before it is written."""
+
+    def __init__(
+        self, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._blocks = blocks
+        self._block_size = block_size
+        self._dtype = dtype
+        self._device = device
+        self._tensors: dict[Hashable, Tensor] = {}  # each is (blocks, the elements of a block)
+
+    def tensors_of(self, spec: CacheSpec, place: LayerPlace) -> list[Tensor]:
+        """Return a layer's tensor for each width, and then their scales if they are quantised."""
+        shapes = spec.shapes(self._blocks * place.parts, self._block_size)
+        tensors = [
+            self._shared((place.tensor, index), shape, self._dtype)
+            for index, shape in enumerate(shapes)
+        ]
+        if self._dtype in QUANTISED_DTYPES.values():
+            tensors += [
+                self._shared((place.tensor, index, spec), shape[:-1], torch.float32)
+                for index, shape in enumerate(shapes)
+            ]
+        blocks = (self._blocks - 1) * place.parts + 1
+        return [tensor.narrow(0, place.part, blocks) for tensor in tensors]
+
     def zero_first_blocks(self, count: int) -> None:
-        for tensor in self:
-            if tensor is not None:
-                tensor[:count].zero_()
+        for tensor in self._tensors.values():
+            tensor[:count].zero_()
+
+    def _shared(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if key not in self._tensors:
+            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+            self._tensors[key] = tensor.view(self._blocks, -1)
+        return self._tensors[key].view(shape)
 
 
 class CacheWriter(Protocol):
@@ -74,6 +113,7 @@ class TwoPassWriter(NamedTuple):
     def __call__(self, qkv: Tensor, rotation: Rotation, slots: Tensor) -> Tensor:
         qk = self.operations.rotate(qkv, self.heads + self.cache.k.shape[2], rotation)
         _, k, v = self.cache.split(qk, qkv, self.heads)
+        norm_values(v, rotation)
         self.cache.write(self.kernels, k, v, slots)
         return qk
 

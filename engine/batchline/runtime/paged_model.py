@@ -5,11 +5,13 @@ from functools import partial
 from torch import Tensor
 
 from batchline.model.decoder import Decoder
+from batchline.model.latent import LatentAttention
 from batchline.model.layers import SelfAttention
 from batchline.runtime.backends.base import Backend, PagedLayer
 from batchline.runtime.batch import Batch
-from batchline.runtime.kv_cache import QUANTISED_DTYPES, KvCache
-from batchline.spec.memory import CacheLayout
+from batchline.runtime.kv_cache import QUANTISED_DTYPES, CachePool, KvCache, LatentCache
+from batchline.runtime.paged_latent import PagedLatentLayer
+from batchline.spec.memory import CacheLayout, Table
 from batchline_kernels.options import Options
 
 
@@ -18,26 +20,32 @@ class PagedModel:
         self, decoder: Decoder, backend: Backend, layout: CacheLayout, num_blocks: int
     ) -> None:
         self.decoder = decoder
-        self.layers: list[PagedLayer] = []
-        self._caches: dict[int, KvCache] = {}  # layers of different groups share one
+        self._pool = CachePool(
+            blocks=num_blocks * len(layout.windows),
+            block_size=backend.config.block_size,
+            dtype=QUANTISED_DTYPES.get(backend.config.kv_dtype, backend.dtype),
+            device=backend.device,
+        )
+        self.layers: list[PagedLayer | PagedLatentLayer] = []
         for layer, place in zip(decoder.layers, layout.places, strict=True):
-            spec = layer.attention.spec
-            if place.tensor not in self._caches:
-                self._caches[place.tensor] = KvCache.allocate(
-                    spec=spec.cache,
-                    blocks=num_blocks * len(layout.windows),
-                    block_size=backend.config.block_size,
-                    dtype=QUANTISED_DTYPES.get(backend.config.kv_dtype, backend.dtype),
-                    device=backend.device,
-                )
-            cache = self._caches[place.tensor]
-            options = _kernel_options(layer.attention)
-            self.layers.append(PagedLayer(backend, cache, spec.heads, options, place.group))
-        self.fused = backend.fuse(decoder, self.layers)
+            attention = layer.attention
+            tensors = self._pool.tensors_of(attention.spec.cache, place)
+            if isinstance(attention, LatentAttention):
+                latents = LatentCache(*(tensor.squeeze(2) for tensor in tensors))
+                self.layers.append(PagedLatentLayer(backend, latents, attention))
+                continue
+            paged = PagedLayer(
+                backend=backend,
+                cache=KvCache(*tensors),
+                heads=attention.spec.heads,
+                options=_kernel_options(attention),
+                layer_group=layout.tables.index(Table(place.group, place.parts)),
+            )
+            self.layers.append(paged)
+        self.fused = backend.fuse(decoder, self.layers) if _is_plain(decoder) else None
 
     def zero_first_blocks(self, count: int) -> None:
-        for cache in self._caches.values():
-            cache.zero_first_blocks(count)
+        self._pool.zero_first_blocks(count)
 
     def forward(self, batch: Batch) -> Tensor:
         """Return the final hidden state of each row that samples."""
@@ -49,6 +57,13 @@ class PagedModel:
             attends=[partial(layer.forward, batch) for layer in self.layers],
             wanted_rows=batch.sample_rows,
         )
+
+
+def _is_plain(decoder: Decoder) -> bool:
+    return all(
+        isinstance(layer.attention, SelfAttention) and layer.mlp_post_norm is None
+        for layer in decoder.layers
+    )
 
 
 def _kernel_options(layer: SelfAttention) -> Options:

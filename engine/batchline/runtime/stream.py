@@ -19,6 +19,9 @@ class Routing(NamedTuple):
     prompts_read_cache: bool = False  # a quantised one, so that chunking changes no result
     prompts_join_chunks: bool = False  # if the step has both, which saves a launch a layer
     one_launch: bool = False  # if the step has decodes and anything else
+    # For latent attention, whose `prompts` are the spans that expand their keys: any span of this
+    # many tokens, whatever it has cached, and a shorter whole prompt in a step with no chunks.
+    min_expanding_tokens: int | None = None
 
 
 class Stream(NamedTuple):
@@ -115,7 +118,11 @@ def _kinds(spans: Sequence[Span], routing: Routing) -> list[int]:
     decode, prompt, chunk = range(len(KINDS))
     kinds = [decode if len(span.tokens) == 1 else chunk if span.start else prompt for span in spans]
     if routing.prompts_read_cache or (routing.prompts_join_chunks and chunk in kinds):
-        return [chunk if kind == prompt else kind for kind in kinds]
+        kinds = [chunk if kind == prompt else kind for kind in kinds]
+    if routing.min_expanding_tokens is not None:
+        for index, span in enumerate(spans):
+            if len(span.tokens) >= max(2, routing.min_expanding_tokens) and not span.drafts:
+                kinds[index] = prompt
     return kinds
 
 

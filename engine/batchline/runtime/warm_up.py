@@ -31,10 +31,13 @@ class WarmUp(NamedTuple):
     vocab: int
     layer_groups: int
     trees: bool
+    min_expanding_tokens: int | None = None  # of latent attention
 
     def kernel_plans(self) -> Iterator[Plan]:
         long_context = min(self.max_seq_len, max(LONG_CONTEXT, 2 * self.block_size))
-        wanted = (1, 3 if self.trees else 2, FULL_TILE_TOKENS)  # a fork takes three tokens
+        wanted = [1, 3 if self.trees else 2, FULL_TILE_TOKENS]  # a fork takes three tokens
+        if (expanding := self.min_expanding_tokens) and expanding < long_context:
+            wanted.append(expanding)
         lengths = {min(each, self.max_step_tokens, self.max_seq_len) for each in wanted}
         for length, context in product(sorted(lengths), (0, 1, long_context)):
             size = SpanSize(cached=min(context, long_context - length), tokens=length)

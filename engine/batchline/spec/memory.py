@@ -140,6 +140,13 @@ class LayerPlace(NamedTuple):
     parts: int = 1
 
 
+class Table(NamedTuple):
+    """A block table as the kernels see it: a group's, with each block's number times `parts`."""
+
+    group: int
+    parts: int = 1
+
+
 class CacheLayout(NamedTuple):
     """How layers share the pool, so that a windowed one can give back blocks and another not.
 
@@ -153,6 +160,10 @@ class CacheLayout(NamedTuple):
     @property
     def layers_that_free(self) -> int:
         return sum(self.windows[place.group] is not None for place in self.places)
+
+    @property
+    def tables(self) -> list[Table]:
+        return sorted({Table(place.group, place.parts) for place in self.places})
 
     def bytes_per_token(self, spec: ModelSpec, element_bytes: int) -> int:
         """Return the pool's bytes for a token of every layer, with what the groups leave empty."""

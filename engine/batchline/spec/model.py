@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from batchline.checks import SettingError
-from batchline.spec.layers import AttentionSpec, DenseMlpSpec, ExpertMlpSpec, LayerSpec
+from batchline.spec.layers import (
+    AttentionSpec,
+    DenseMlpSpec,
+    ExpertMlpSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+)
 
 
 class Source(NamedTuple):
@@ -44,6 +50,12 @@ class ModelSpec:
     @property
     def embedding_parameters(self) -> int:
         return self.vocab * self.hidden * (1 if self.tied_head else 2)
+
+    @property
+    def latent_attention(self) -> LatentAttentionSpec | None:
+        """Return the layers' attention if it is latent. No model has both kinds."""
+        attention = self.layers[0].attention
+        return attention if isinstance(attention, LatentAttentionSpec) else None
 
     def kv_bytes_per_token(self, element_bytes: int) -> int:
         return sum(layer.attention.cache.bytes_per_token(element_bytes) for layer in self.layers)

@@ -40,8 +40,11 @@ DEFAULT_TOP_K = 50  # transformers' own, where the file names none
 def read_eos_ids(files: ModelFiles, tokenizer_eos_id: int | None) -> frozenset[int]:
     """Return every end token that any file names, as a fine-tune often updates only one file."""
     ids: set[int] = set()
-    for name in ("config.json", FILE):
-        value = files.read_json(name).get("eos_token_id")
+    config = files.read_json("config.json")
+    text_config = config.get("text_config") or {}  # of a multimodal checkpoint
+    stated = [("config.json", config), ("config.json", text_config), (FILE, files.read_json(FILE))]
+    for name, fields in stated:
+        value = fields.get("eos_token_id") if isinstance(fields, dict) else None
         listed = value if isinstance(value, list) else [value]
         if not all(token is None or isinstance(token, int) for token in listed):
             raise files.error(f"{name}: eos_token_id must be token ids; got {value!r}")

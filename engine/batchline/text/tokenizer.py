@@ -98,7 +98,12 @@ class Tokenizer(TextEncoder):
 
 
 def _load_pretrained(files: ModelFiles) -> Any:
-    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import (
+        CONFIG_MAPPING,
+        AutoTokenizer,
+        PretrainedConfig,
+        PreTrainedTokenizerFast,
+    )
 
     files.require("tokenizer.json")
     for name in SETTINGS_FILES:
@@ -112,5 +117,7 @@ def _load_pretrained(files: ModelFiles) -> Any:
             return PreTrainedTokenizerFast.from_pretrained(folder)
         # The family and the name decide the class: transformers corrects some checkpoints by them.
         model_type = files.read_json("config.json", required=True)["model_type"]
-        config = AutoConfig.for_model(model_type, name_or_path=files.model)
+        is_known = model_type in CONFIG_MAPPING  # Kimi-K2's is not
+        kind = CONFIG_MAPPING[model_type] if is_known else PretrainedConfig
+        config = kind(name_or_path=files.model)
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)

@@ -110,7 +110,7 @@ def test_an_expert_layer_never_waits_for_the_device(tmp_path):
     weights = RandomWeights(0, torch.bfloat16, meta)
     operations = TritonOperations(2048)
     loader = Loader(weights=weights, operations=operations, device=meta, dtype=torch.bfloat16)
-    layer = ExpertMlp(spec.layers[0].mlp, spec, loader, "layer")
+    layer = ExpertMlp(spec.layers[0].mlp, spec, loader, "layer", norm=None)
     x = torch.empty(50, spec.hidden, dtype=torch.bfloat16, device=meta)
     with patch.object(grouped_matmul, "grouped_matmul_kernel") as kernel:
         assert layer(x).shape == x.shape

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batchline.runtime.kv_cache import KvCache
+from batchline.runtime.kv_cache import CachePool, KvCache
 from batchline.spec.layers import CacheSpec
 from batchline.spec.loading import load_spec
-from batchline.spec.memory import cache_layout
+from batchline.spec.memory import LayerPlace, cache_layout
 from batchline.spec.model import shard
 
 
@@ -16,7 +16,8 @@ from batchline.spec.model import shard
 @pytest.mark.parametrize("widths", [(128, 128), (192, 128)], ids=str)
 def test_the_allocated_tensors_take_the_bytes_that_the_spec_counts(widths, dtype):
     spec = CacheSpec(heads=3, widths=widths)
-    cache = KvCache.allocate(spec, blocks=5, block_size=4, dtype=dtype, device=torch.device("cpu"))
+    pool = CachePool(blocks=5, block_size=4, dtype=dtype, device=torch.device("cpu"))
+    cache = KvCache(*pool.tensors_of(spec, LayerPlace(group=0, tensor=0)))
     assert cache.shapes == ((5, 4, 3, widths[0]), (5, 4, 3, widths[1]))
     allocated = sum(tensor.nbytes for tensor in cache if tensor is not None)
     assert allocated == 20 * spec.bytes_per_token(dtype.itemsize)

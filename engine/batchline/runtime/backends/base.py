@@ -1,6 +1,6 @@
 """A backend's interface: what it supports, what it prepares once a step, and each layer's call.
 
-The defaults call the four public kernel functions, so a subclass needs only a name and `kernels`.
+The defaults call the public kernel functions, so a subclass needs only a name and `kernels`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,15 +15,17 @@ from batchline.config import EngineConfig
 from batchline.model.decoder import Decoder
 from batchline.model.operations import Operations
 from batchline.runtime.batch import Batch, Group
-from batchline.runtime.kv_cache import CacheWriter, KvCache, TwoPassWriter
+from batchline.runtime.kv_cache import CacheWriter, KvCache, LatentCache, TwoPassWriter
 from batchline.runtime.stream import Routing
+from batchline.spec.layers import LatentAttentionSpec
 from batchline.spec.model import ModelSpec
 from batchline_kernels.cascade import cascade_decode
 from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.layer_reference import Rotation
-from batchline_kernels.options import Options, PagedOptions
+from batchline_kernels.options import LatentOptions, Options, PagedOptions
 
 Forward = Callable[[Batch], Tensor]
+LatentCall = Callable[[Tensor, Tensor, LatentCache], None]  # takes `out`, `q` and a layer's cache
 
 
 class Supports(NamedTuple):
@@ -33,6 +35,7 @@ class Supports(NamedTuple):
     gpu: bool = True
     trees: bool = True  # it takes a group's `parents`
     cascade: bool = True
+    latent: bool = True  # multi-head latent attention
     mixed_kernel: bool = False
     decode_graphs: bool = True  # a CUDA graph can hold its decodes
     all_graphs: bool = False  # and its prefills and cascades, as they need no lengths on the host
@@ -42,7 +45,7 @@ class Backend:
     """Runs a model's attention, cache writes and other operations on one device."""
 
     name: str
-    kernels: ModuleType  # with the four public functions, as `batchline_kernels.reference` has them
+    kernels: ModuleType  # with the public functions, as `batchline_kernels.reference` has them
     supports = Supports()
     uses_triton = False
 
@@ -70,6 +73,13 @@ class Backend:
 
     def check_model(self, spec: ModelSpec) -> None:
         """Refuse, before the weights load, a rank's share of a model that the kernels decline."""
+        if spec.latent_attention and not self.supports.latent:
+            raise SettingError(
+                f"backend={self.name} lacks latent attention, which the model needs; "
+                "use backend=triton, cpu or reference"
+            )
+        if spec.latent_attention and self.config.cascade:
+            raise SettingError("cascade does not work with latent attention, which the model has")
 
     def prepare(self, layer: "PagedLayer", batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Any:
         """Return what `attend` needs for every layer like this one. It runs once a step."""
@@ -96,12 +106,35 @@ class Backend:
             parts.append(kernels.chunked_prefill(*chunks, parents=group.parents, **options))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def prepare_latent(
+        self, spec: LatentAttentionSpec, cache: LatentCache, group: Group, q: Tensor, packed: bool
+    ) -> LatentCall:
+        """Return the call that puts a group's absorbed attention in its rows. It runs once a step.
+
+        Unless the group is `packed`, each of its sequences has one token.
+        """
+
+        def call(out: Tensor, q: Tensor, cache: LatentCache) -> None:
+            out[group.rows] = self.kernels.latent_decode(
+                q=q[group.rows],
+                kv_cache=cache.kv,
+                block_table=group.block_table,
+                kv_lens=group.kv_lens,
+                value_dim=spec.kv_rank,
+                **latent_options(spec, cache, group, packed),
+            )
+
+        return call
+
     def writer(self, cache: KvCache, heads: int) -> CacheWriter:
         """Return the cache writer of a layer that has this many query heads."""
         return TwoPassWriter(self.operations, self.kernels, cache, heads)
 
-    def fuse(self, decoder: Decoder, layers: "Sequence[PagedLayer]") -> Forward | None:
-        """Return a faster equivalent of running the decoder layer by layer, if there is one."""
+    def fuse(self, decoder: Decoder, layers: Sequence[Any]) -> Forward | None:
+        """Return a faster equivalent of running the decoder layer by layer, if there is one.
+
+        Each of `layers` is a `PagedLayer` or a `PagedLatentLayer`.
+        """
         return None
 
     def max_width_split_batch(self, spec: ModelSpec) -> int:
@@ -128,6 +161,17 @@ class Backend:
         where = f"the {emulated_arch()} emulator" if emulated_arch() else "Triton's interpreter"
         note = f", in {where}: times are not kernel speeds" if self.gpu_stand_in else ""
         return f"backend={self.name} on {self.device_name}, {dtype}{note}"
+
+
+def latent_options(
+    spec: LatentAttentionSpec, cache: LatentCache, group: Group, packed: bool
+) -> LatentOptions:
+    return LatentOptions(
+        scale=spec.scale or spec.head_dim**-0.5,
+        kv_scale=cache.scale,
+        cu_seqlens_q=group.cu_seqlens_q if packed else None,
+        parents=group.parents,
+    )
 
 
 class PagedLayer:

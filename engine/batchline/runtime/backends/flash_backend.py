@@ -17,11 +17,12 @@ from batchline.runtime.batch import Batch, Group
 from batchline.spec.model import ModelSpec
 
 BLOCK_MULTIPLE = 256
+MAX_HEAD_SIZE = 256
 
 
 class FlashBackend(TritonBackend):
     name = "flash"
-    supports = Supports(options=frozenset({"window"}), trees=False, cascade=False)
+    supports = Supports(options=frozenset({"window"}), trees=False, cascade=False, latent=False)
 
     @cached_property
     def flash(self) -> Any:
@@ -41,6 +42,12 @@ class FlashBackend(TritonBackend):
                 "backend=flash needs flash-attn: pip install --no-build-isolation flash-attn"
             )
         _ = self.flash  # a broken build fails here, before the weights load
+
+    def check_model(self, spec: ModelSpec) -> None:
+        super().check_model(spec)
+        size = max(layer.attention.head_dim for layer in spec.layers)
+        if size > MAX_HEAD_SIZE:
+            raise SettingError(f"backend=flash needs head sizes up to {MAX_HEAD_SIZE}, not {size}")
 
     def max_width_split_batch(self, spec: ModelSpec) -> int:
         """Return the most decodes that flash-attn 2.8 still splits.

@@ -39,6 +39,9 @@ class HopperBackend(TritonBackend):
             raise SettingError("backend=hopper needs a block_size that is a power of two")
 
     def check_model(self, spec: ModelSpec) -> None:
+        super().check_model(spec)
+        if self.config.backend == self.name and spec.latent_attention:
+            raise SettingError("backend=hopper lacks latent attention; use backend=triton")
         sizes = {layer.attention.head_dim for layer in spec.layers}
         if self.config.backend == self.name and sizes.isdisjoint(prefill.HEAD_SIZES):
             raise SettingError(f"backend=hopper needs a head size of 64 or 128, not {min(sizes)}")

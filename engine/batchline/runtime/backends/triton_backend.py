@@ -11,11 +11,19 @@ import batchline_kernels
 from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline.model.operations import GroupedLinear, Operations
-from batchline.runtime.backends.base import Backend, PagedLayer, Supports
-from batchline.runtime.batch import Batch
-from batchline.runtime.kv_cache import CacheWriter, KvCache
+from batchline.runtime.backends.base import (
+    Backend,
+    LatentCall,
+    PagedLayer,
+    Supports,
+    latent_options,
+)
+from batchline.runtime.batch import Batch, Group
+from batchline.runtime.kv_cache import CacheWriter, KvCache, LatentCache
+from batchline.spec.layers import LatentAttentionSpec
 from batchline_kernels.gpu.attention.cascade import prepare_cascade
 from batchline_kernels.gpu.attention.chunked_prefill import prepare_chunked_prefill
+from batchline_kernels.gpu.attention.latent_decode import prepare_latent_decode
 from batchline_kernels.gpu.attention.paged_decode import prepare_paged_decode
 from batchline_kernels.gpu.attention.ragged_prefill import prepare_ragged_prefill
 from batchline_kernels.gpu.emulation import emulated_arch
@@ -101,6 +109,20 @@ class TritonBackend(Backend):
             call(out, q, *(layer.cache if reads_cache else (k, v)), sinks=sinks)
         return out
 
+    def prepare_latent(
+        self, spec: LatentAttentionSpec, cache: LatentCache, group: Group, q: Tensor, packed: bool
+    ) -> LatentCall:
+        prepared = prepare_latent_decode(
+            q=q[group.rows],
+            kv_cache=cache.kv,
+            block_table=group.block_table,
+            kv_lens=group.kv_lens,
+            value_dim=spec.kv_rank,
+            options=latent_options(spec, cache, group, packed),
+            first_row=group.rows.start,
+        )
+        return lambda out, q, cache: prepared(out, q, cache.kv, k_scale=cache.scale)
+
 
 class TritonOperations(Operations):
     """The decoder's operations as fused kernels. Dense matrix products stay with PyTorch."""
@@ -116,8 +138,8 @@ class TritonOperations(Operations):
     ) -> Tensor:
         return add_and_norm(residual, update, weight, eps, self._tile_elements)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        return silu_and_multiply(gate_up, self._tile_elements)
+    def gate(self, gate_up: Tensor, activation: str = "silu") -> Tensor:
+        return silu_and_multiply(gate_up, self._tile_elements, gelu=activation != "silu")
 
 
 BACKEND = TritonBackend

@@ -21,7 +21,7 @@ TRIAL_PARENTS = (-1, 0, 0)  # a trial call has this many tokens, which fork if d
 class FileBackend(Backend):
     """Runs the functions that the file defines, and leaves all else to the default backend."""
 
-    supports = Supports(cascade=False)
+    supports = Supports(cascade=False, latent=False)
 
     def __init__(self, default: Backend) -> None:
         config = default.config
@@ -59,6 +59,7 @@ class FileBackend(Backend):
 
     def check_model(self, spec: ModelSpec) -> None:
         """Make one small call of each function for each kind of layer."""
+        super().check_model(spec)
         for attention in dict.fromkeys(layer.attention for layer in spec.layers):
             for name in self._in_use:
                 self._try(name, attention)

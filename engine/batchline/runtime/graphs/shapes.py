@@ -87,7 +87,9 @@ class GraphShapes:
         if not prefills:
             return GraphShape(size, next(each for each in self._widths(size) if each >= width))
         is_crowded = not batch.mixed and prefills[0].kv_lens.shape[0] > self.max_prefills
-        if len(prefills) > 1 or is_crowded:
+        # A graph would absorb a long chunk's latent attention, at several times the arithmetic.
+        expands_context = batch.prompts and batch.prompts.has_context
+        if len(prefills) > 1 or is_crowded or expands_context:
             return None
         return GraphShape(size, self.table_width, prefills=True)
 

@@ -1,4 +1,4 @@
-"""From the fused projection to attention's inputs: Q and K norm, rotary, and the cache write.
+"""From the fused projection to attention's inputs: the heads' norms, rotary, and the cache write.
 
 Grid: one flat axis of tiles.
 Tile: BLOCK_M (token, head) pairs by the head size. A token has query, key and value heads.
@@ -23,11 +23,11 @@ from batchline_kernels.validation import QUANTISED_LIMIT
 
 
 @triton.jit
-def _load_with_partners(starts, live, S: tl.constexpr):
+def _load_with_partners(starts, live, rotates, S: tl.constexpr):
     """Load vectors in float32, and the same vectors with their halves swapped."""
     swapped = (tl.arange(0, padded(S.HEAD_DIM)) + S.HEAD_DIM // 2) % S.HEAD_DIM
     vectors = load_vectors(starts, live, S.HEAD_DIM)
-    partners = load_tile(starts[:, None] + swapped[None, :], live, S.HEAD_DIM)
+    partners = load_tile(starts[:, None] + swapped[None, :], rotates, S.HEAD_DIM)
     return vectors.to(tl.float32), partners.to(tl.float32)
 
 
@@ -43,6 +43,7 @@ def rotate_and_store_kernel(
     v_cache,  # as k_cache
     slots,  # (num_tokens,)
     num_tokens,
+    NORM_VALUES: tl.constexpr,  # in place, since a prompt's attention reads them from `qkv`
     LIMIT: tl.constexpr,  # the largest magnitude that a quantised cache holds
     S: tl.constexpr,
 ):
@@ -54,13 +55,18 @@ def rotate_and_store_kernel(
     live = token < num_tokens
     rotates = live & (head < FIRST_VALUE)
 
-    given, partners = _load_with_partners(qkv + row * S.HEAD_DIM, live, S)  # [BLOCK_M, HEAD_DIM]
+    starts = qkv + row * S.HEAD_DIM
+    given, partners = _load_with_partners(starts, live, rotates, S)  # [BLOCK_M, HEAD_DIM]
     vectors = given
     if norm_weight is not None:
         inverse = tl.rsqrt(tl.sum(given * given, axis=1) / S.HEAD_DIM + eps)[:, None]
-        gains, partner_gains = _load_with_partners(norm_weight + head * S.HEAD_DIM, rotates, S)
+        weights = norm_weight + head * S.HEAD_DIM
+        gains, partner_gains = _load_with_partners(weights, rotates, rotates, S)
         vectors = given * inverse * gains
         partners = partners * inverse * partner_gains
+        if NORM_VALUES:
+            given *= inverse
+            store_vectors(starts, given, live & ~rotates, S.HEAD_DIM)
     cosines = load_vectors(cos + token * S.HEAD_DIM, rotates, S.HEAD_DIM).to(tl.float32)
     sines = load_vectors(sin + token * S.HEAD_DIM, rotates, S.HEAD_DIM).to(tl.float32)
     rotated = vectors * cosines + partners * sines
@@ -114,6 +120,7 @@ class RotateAndStore:
             v_cache=self._v_cache,
             slots=slots,
             num_tokens=tokens,
+            NORM_VALUES=rotation.norm_values,
             LIMIT=self._limit,
             S=shape,
             enable_fp_fusion=True,
