@@ -57,7 +57,9 @@ def check_one(options: argparse.Namespace, runners: list[Runner], workers: Worke
         outcomes = [worker.compile(problem, arch) for arch in options.arch]
     else:
         outcomes = [runner.attempt(problem) for runner in runners]
-    for verdict, reason in outcomes:
+    for verdict, reason, error in outcomes:
+        if error is not None:
+            reason = f"approximate, with a relative error of {error:.3g}, which is not judged"
         print(f"{problem.kernel}: {verdict} on {problem.to_json()}\n{reason}".strip())
     return all(outcome.verdict == "right" for outcome in outcomes)
 

@@ -1,6 +1,7 @@
 """The stages of check_kernel.py, and what each prints."""
 
 import shlex
+import statistics
 import sys
 import textwrap
 import time
@@ -102,7 +103,13 @@ class FileCheck(NamedTuple):
             _print_indented(survey.not_covered)
             return None
         counts = ", ".join(f"{count} {stage}" for stage, count in survey.right.items())
-        print(f"{kernel}: right on {survey.right.total()} cases {runner.place} ({counts})")
+        verdict = "approximate, and finite" if survey.errors else "right"
+        print(f"{kernel}: {verdict} on {survey.right.total()} cases {runner.place} ({counts})")
+        if errors := survey.errors:
+            print(
+                f"  relative error on random inputs, not judged: "
+                f"median {statistics.median(errors):.3g}, worst {max(errors):.3g}"
+            )
         _print_indented(_not_covered(survey))
         return survey
 
@@ -137,7 +144,7 @@ class FileCheck(NamedTuple):
         main = Problem(survey.kernel, [1100, 70], q_lens, settings)
         dtype = {"dtype": settings.get("dtype", "float32")}
         for problem in (main, *(main.with_settings({**dtype, **each}) for each in AWKWARD_SHAPES)):
-            verdict, reason = attempt(problem)
+            verdict, reason, _ = attempt(problem)
             if verdict == "wrong":
                 wrong = Wrong(f"compiling for {arch}", problem, reason)
                 self._explain(wrong, attempt, ["--compile", "--arch", arch])
@@ -157,7 +164,7 @@ class FileCheck(NamedTuple):
         def fails(problem: Problem) -> bool:
             if time.monotonic() > deadline:
                 return False
-            verdict, reasons[problem.to_json()] = attempt(problem)
+            verdict, reasons[problem.to_json()], _ = attempt(problem)
             return verdict == "wrong"
 
         smallest = shrink(wrong.problem, fails).to_json()

@@ -16,7 +16,7 @@ from batchline_kernels.verification.problems import WRITE
 from harness.timing import Call, Stopwatch, measure_ceilings, stream_source
 from micro.fused import KernelCall
 from micro.problems import usual_dtype
-from micro.results import OURS, PLAIN, Entry, Measurement, rates
+from micro.results import OURS, PLAIN, YOURS, Entry, Measurement, rates
 from micro.selection import refuse_the_interpreter
 from micro.table import Microbenchmark, Prepare, Table
 
@@ -25,15 +25,33 @@ COPIES_OF_A_CASE = 3  # as drawn, as cached, and as gathered for a check or a pe
 
 
 def test_kernel(
-    benchmark: BenchmarkFixture, harness: "Harness", problem: Microbenchmark, contestant: str
+    benchmark: BenchmarkFixture,
+    harness: "Harness",
+    problem: Microbenchmark,
+    contestant: str,
+    capsys: pytest.CaptureFixture[str],
 ) -> None:
     harness.measure(benchmark, problem, contestant)
+    if approximation := benchmark.extra_info.get("approximation"):
+        with capsys.disabled():
+            print(f"\n{problem.kernel} {problem.problem}, approximate: {approximation}")
 
 
 def benchmark_id(entry: Entry) -> str:
     """Return the name that `-k` searches, which starts with the name of the kernel's file."""
     stem = "cache_write" if entry.kernel == WRITE else entry.kernel
     return f"{stem}-{entry.problem}-{entry.contestant}"
+
+
+def _unjudged_error(call: KernelCall) -> str:
+    out = call.run()
+    if isinstance(out, torch.Tensor) and not out.isfinite().all():
+        raise AssertionError("an approximate output must still be finite")
+    try:
+        call.check()
+    except AssertionError as error:
+        return str(error) or "it differs from the reference"
+    return "it is within the tolerance rule"
 
 
 class Harness:
@@ -53,7 +71,7 @@ class Harness:
         if needed > (total := read_memory(self._device).total):  # as a simulated H100's batch may
             pytest.skip(f"{row.problem} needs about {needed / 1e9:.0f} GB, of {total / 1e9:.0f}")
         prepare = self._inputs(row.build)
-        call = self._checked(prepare, name)
+        call, approximation = self._checked(prepare, name)
 
         benchmark.group = f"{row.kernel} {row.problem}"
         partner = self._partner(row, prepare, name)
@@ -69,6 +87,7 @@ class Harness:
 
         saved = {
             "setting": call.setting,
+            "approximation": approximation,
             **row.entry(name)._asdict(),
             **found._asdict(),
             "min_ms": 1000 * stats["min"],
@@ -77,11 +96,18 @@ class Harness:
         }
         benchmark.extra_info.update({key: each for key, each in saved.items() if each is not None})
 
-    def _checked(self, prepare: Prepare, name: str) -> KernelCall:
-        """Prepare and check an implementation. Skip a peer or a file that cannot run the case."""
+    def _checked(self, prepare: Prepare, name: str) -> tuple[KernelCall, str | None]:
+        """Prepare and check an implementation. Skip a peer or a file that cannot run the case.
+
+        Also return how far off it is, if it is an approximate file's.
+        """
+        approximation = None
         try:
             call = prepare(name)
-            call.check()
+            if name == YOURS and self._file is not None and self._file.approximate:
+                approximation = _unjudged_error(call)
+            else:
+                call.check()
         except Declined as declined:
             pytest.skip(f"not covered: {declined}")
         except (Unavailable, RuntimeError) as error:
@@ -89,7 +115,7 @@ class Harness:
                 raise
             pytest.skip(f"{name}: {error}")
         refuse_the_interpreter(self._file)  # a file may launch Triton on some shapes alone
-        return call
+        return call, approximation
 
     def _partner(self, row: Microbenchmark, prepare: Prepare, name: str) -> Call | None:
         """Return the call that runs before each round. For all but our kernels, it is ours."""

@@ -1,4 +1,4 @@
-"""Loads a user's Python file that defines any of the four kernel functions."""
+"""Loads a user's Python file that defines any of the four kernel functions, or a score_mod."""
 
 import inspect
 import sys
@@ -21,6 +21,7 @@ ARGUMENTS = {
     "paged_decode": ("q", "k_cache", "v_cache", "block_table", "kv_lens"),
     "write_kv": ("k", "v", "k_cache", "v_cache", "slots"),
 }
+SCORE_ARGUMENTS = ("score", "head", "q_position", "k_position")
 DEFAULTS = {"causal": True, "return_lse": False, "check": False, "batch_invariant": False}
 # The engine offers this with every decode, so only a function that names it gets it.
 HINT = "host_kv_lens"
@@ -62,8 +63,24 @@ class KernelFile:
         self.functions = {
             name: _Function(self.path, name, defined[name]) for name in ARGUMENTS if name in defined
         }
-        if not self.functions:
-            raise KernelFileError(f"{self.path} defines none of {', '.join(ARGUMENTS)}")
+        self.score_mod = _score_function(self.path, "score_mod", defined)
+        self.score_mod_is_triton = _is_triton(self.score_mod)
+        # What the reference takes: a Triton score_mod's PyTorch twin, or else score_mod itself.
+        self.score_mod_reference = _score_function(self.path, "score_mod_reference", defined)
+        if self.score_mod_reference is None:
+            self.score_mod_reference = None if self.score_mod_is_triton else self.score_mod
+        elif _is_triton(self.score_mod_reference) or not self.score_mod_is_triton:
+            raise KernelFileError(
+                f"{self.path}: score_mod_reference must be a PyTorch function, "
+                "beside a score_mod that is a triton.jit function"
+            )
+        if not self.functions and self.score_mod is None:
+            raise KernelFileError(f"{self.path} defines none of {', '.join(ARGUMENTS)}, score_mod")
+        self.approximate: bool = defined.get("APPROXIMATE", False)
+        if not isinstance(self.approximate, bool):
+            raise KernelFileError(
+                f"{self.path}: APPROXIMATE must be True or False, got {self.approximate!r}"
+            )
         for name in self.functions:
             setattr(self, name, partial(self._call, name))
 
@@ -133,6 +150,24 @@ class _Function:
         except NotImplementedError as error:
             raise Declined(self._name, str(error) or "it raises NotImplementedError") from error
         return result
+
+
+def _is_triton(function: object) -> bool:
+    return type(function).__module__.startswith("triton.")
+
+
+def _score_function(path: Path, name: str, defined: Mapping[str, Any]) -> Any:
+    """Return the file's function of that name, or None if it has none."""
+    function = defined.get(name)
+    if function is None:
+        return None
+    try:
+        inspect.signature(function.fn if _is_triton(function) else function).bind(*SCORE_ARGUMENTS)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise KernelFileError(
+            f"{path}: {name} must be a function of ({', '.join(SCORE_ARGUMENTS)}): {error}"
+        ) from None
+    return function
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -12,7 +12,7 @@ import torch
 from batchline.checks import SettingError
 from batchline_lab.measure.records import MAX_BATCHES
 from micro.selection import model_shapes, read_point, typed_batches
-from support.kernel_files import EXAMPLE, PLAIN, save
+from support.kernel_files import APPROXIMATE, EXAMPLE, PLAIN, save
 from support.sweeps import SIMULATED, sweep
 
 ROOT = Path(__file__).parents[2]
@@ -95,4 +95,7 @@ def test_a_file_is_timed_beside_ours_unless_it_is_wrong_or_interpreted(point, tm
     wrong = bench(tmp_path, f"--backend={save(tmp_path, PLAIN, '< 0', '< 1')}", "--batch=9")
     assert wrong.returncode == 1
     assert "off by" in wrong.stdout
+    rough = bench(tmp_path, f"--backend={save(tmp_path, PLAIN, *APPROXIMATE)}", *flags)
+    assert rough.returncode == 0, rough.stdout
+    assert "approximate: output is off by" in rough.stdout
     assert "never timed" in bench(tmp_path, f"--backend={EXAMPLE}").stderr

@@ -85,6 +85,26 @@ def paged_decode(*arguments, **options):
     return batchline_kernels.paged_decode(*arguments, **options)
 """
 
+SCORE_MOD = """
+import triton
+
+
+@triton.jit
+def score_mod(score, head, q_position, k_position):
+    return score - 0.01 * (head + 1) * (q_position - k_position)
+
+
+def score_mod_reference(score, head, q_position, k_position):
+    return score - (head + 1) * (q_position - k_position) / 100
+"""
+
+# Edits that make PLAIN approximate: it attends to the last 8 keys, and stores rounded values.
+APPROXIMATE = (
+    *("import torch", "import torch\n\nAPPROXIMATE = True"),
+    *("(window or 2**30)", "8"),
+    *("k[kept], v[kept]", "k[kept].round(), v[kept].round()"),
+)
+
 
 def save(folder, source, *edits, name="mine.py"):
     """Write a kernel file, after `edits`, which are pairs of a text and its replacement."""

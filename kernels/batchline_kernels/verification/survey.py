@@ -52,6 +52,7 @@ SHOWN_WITH_VALUES = ("dtype", "kv_dtype", "dim", "block_size")
 class Outcome(NamedTuple):
     verdict: Literal["right", "wrong", "declined"]
     reason: str = ""
+    error: float | None = None  # of an approximate file, relative to the exact result
 
 
 Attempt = Callable[[Problem], Outcome]
@@ -64,9 +65,14 @@ class FileSubject:
         self.file = file
         self.device = device
         self.backend = file.over(reference)
+        self.approximate = file.approximate
+        self._errors: list[float] = []
 
     def attempt(self, problem: Problem) -> Outcome:
-        case = problem.build(self.device)
+        return self._attempt(problem, problem.build(self.device))
+
+    def _attempt(self, problem: Problem, case: Case) -> Outcome:
+        self._errors = []
         try:
             check_problem(self, problem, case)
         except Declined as declined:
@@ -75,11 +81,11 @@ class FileSubject:
             return Outcome("declined", str(error))
         except (Exception, SystemExit) as error:
             return Outcome("wrong", describe_error(error, self.file.path))
-        return Outcome("right")
+        is_typical = problem.scenario == "reference"  # the others plant extreme values
+        return Outcome("right", error=max(self._errors, default=None) if is_typical else None)
 
     def run(self, case: Case) -> Tensor:
-        with self._watched():
-            return _expect_tensor(case.call(self.backend))
+        return self._to_judge(case, self._output(case))
 
     def verify(self, case: Case) -> Tensor:
         before = [argument.clone() for argument in case.arguments]
@@ -88,18 +94,50 @@ class FileSubject:
             with self._watched():
                 out, lse = map(_expect_tensor, case.run_with_lse(self.backend))
         else:
-            out = self.run(case)
+            out = self._output(case)
         if not all(map(same_bits, case.arguments, before)):
             raise AssertionError("it changed one of its inputs")
-        assert_matches(case, out, lse)
-        return out
+        if not self.approximate:
+            assert_matches(case, out, lse)
+        elif lse is not None and (lse.isnan() | lse.isposinf()).any():
+            raise AssertionError("its LSE is not finite, or was not all written")
+        return self._to_judge(case, out)
 
     def verify_variant(self, case: Case, variant: Case) -> None:
-        assert_matches(case, self.run(variant))
+        if self.approximate:
+            self._to_judge(case, self._output(variant))
+        else:
+            assert_matches(case, self._output(variant))
 
     def write(self, cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
         with self._watched():
             cache.write(self.backend, k, v, slots)
+        if self.approximate:  # the reference's values replace its own, and stray writes remain
+            stored = _stored(cache, slots)
+            cache.write(reference, k, v, slots)
+            self._note_error(stored, exact=torch.cat([k, v], dim=-1)[slots >= 0].float())
+
+    def _output(self, case: Case) -> Tensor:
+        with self._watched():
+            return _expect_tensor(case.call(self.backend))
+
+    def _to_judge(self, case: Case, out: Tensor) -> Tensor:
+        """Return the output, or the exact one in place of an approximate file's."""
+        if not self.approximate:
+            return out
+        exact = case.run(reference)
+        self._note_error(out, exact)
+        return out if case.options.get("batch_invariant") else exact  # that still binds it
+
+    def _note_error(self, out: Tensor, exact: Tensor) -> None:
+        if out.shape != exact.shape or out.dtype != exact.dtype:
+            raise AssertionError(
+                f"output is {out.dtype} {out.shape}, not {exact.dtype} {exact.shape}"
+            )
+        if not out.isfinite().all():
+            raise AssertionError("its output is not finite, or was not all written")
+        if size := exact.double().norm():
+            self._errors.append(float((out.double() - exact.double()).norm() / size))
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -110,6 +148,17 @@ class FileSubject:
 
                 stack.enter_context(trace_launches())
             yield
+
+
+def _stored(cache: Cache, slots: Tensor) -> Tensor:
+    """Return the key and the value in each slot that is not skipped, side by side."""
+    slots = slots[slots >= 0].long()
+    place = (slots // cache.k.shape[1], slots % cache.k.shape[1])
+    halves = [
+        codes[place].float() * (1 if scales is None else scales[place][..., None])
+        for codes, scales in ((cache.k, cache.k_scale), (cache.v, cache.v_scale))
+    ]
+    return torch.cat(halves, dim=-1)
 
 
 def describe_error(error: BaseException, path: Path) -> str:
@@ -163,6 +212,11 @@ class Survey:
         self._quantised = quantised
         self._whole_prompts_only = False
         self._outcomes: dict[str, Outcome] = {}
+
+    @property
+    def errors(self) -> list[float]:
+        """Return an approximate function's relative error on each case."""
+        return [each.error for each in self._outcomes.values() if each.error is not None]
 
     def run(self, random_cases: int, seed: int = 0) -> None:
         self.base = base = self._find_base()
@@ -239,7 +293,7 @@ class Survey:
         if key not in self._outcomes:
             self._outcomes[key] = self._attempt(problem)
             self.right[stage] += self._outcomes[key].verdict == "right"
-        verdict, reason = self._outcomes[key]
+        verdict, reason, _ = self._outcomes[key]
         if verdict == "wrong":
             raise Wrong(f"{stage}: {name}" if name else stage, problem, reason)
         if verdict == "declined" and name and name not in self.not_covered[reason]:

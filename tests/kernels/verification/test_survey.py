@@ -6,8 +6,8 @@ import triton
 
 from batchline_kernels.kernel_file import ARGUMENTS, KernelFile, KernelFileError
 from batchline_kernels.verification.problems import Problem, shrink
-from batchline_kernels.verification.survey import FileSubject, Survey, Wrong
-from support.kernel_files import EXAMPLE, PLAIN, WRAPPER, save
+from batchline_kernels.verification.survey import FileSubject, Outcome, Survey, Wrong
+from support.kernel_files import APPROXIMATE, EXAMPLE, PLAIN, SCORE_MOD, WRAPPER, save
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they switch to the interpreter")
 TRITON = EXAMPLE.read_text()
@@ -107,7 +107,8 @@ def chunked_prefill(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q, **o
 
 def test_a_function_whose_signature_lacks_parents_declines_trees(tmp_path):
     problem = Problem("chunked_prefill", [3], settings={"parents": "binary"})
-    assert attempt_on(save(tmp_path, PLAIN))(problem) == ("declined", "its signature lacks parents")
+    outcome = attempt_on(save(tmp_path, PLAIN))(problem)
+    assert outcome == Outcome("declined", "its signature lacks parents")
 
 
 def test_a_function_that_takes_any_option_and_drops_parents_fails(tmp_path):
@@ -254,3 +255,54 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     path = tmp_path / "my kernel (1).py"
     path.write_bytes(TRITON.replace("\n", "\r\n").encode("utf-8-sig"))
     assert attempt_on(path)(Problem("paged_decode", [5])).verdict == "right"
+
+
+@pytest.mark.parametrize("kernel", ["paged_decode", "write_kv"])
+def test_an_approximate_files_error_is_reported_and_not_judged(tmp_path, kernel):
+    assert max(surveyed(save(tmp_path, PLAIN, *APPROXIMATE), kernel, cases=1).errors) > 1e-3
+    with pytest.raises(Wrong):
+        surveyed(save(tmp_path, PLAIN, *APPROXIMATE[2:]), kernel)
+
+
+@pytest.mark.parametrize(
+    ("source", "edit", "kernel", "reason"),
+    [
+        (PLAIN, ("lengths.tolist()", "lengths.tolist()[:1]"), "paged_decode", "not all written"),
+        (PLAIN, ("slots >= 0", "slots >= -1"), "write_kv", "differs"),
+        (
+            TRITON,
+            ("keys // block_size, live, 0)", "keys // block_size)"),
+            "paged_decode",
+            "outside",
+        ),
+    ],
+    ids=["leaves rows", "stray write", "stray read"],
+)
+def test_an_approximate_file_still_fails_for_a_fault(tmp_path, source, edit, kernel, reason):
+    path = save(tmp_path, source + "\nAPPROXIMATE = True\n", *edit)
+    outcome = attempt_on(path)(Problem(kernel, [40, 5]))
+    assert outcome.verdict == "wrong"
+    assert reason in outcome.reason
+
+
+def test_a_file_may_hold_a_score_mod_of_either_kind_and_nothing_else(tmp_path):
+    file = KernelFile(save(tmp_path, SCORE_MOD), interpret=True)
+    assert file.score_mod_is_triton and not file.functions and not file.approximate
+    assert file.score_mod_reference(1.0, 1, 50, 0) == 0
+    plain = KernelFile(save(tmp_path, "score_mod = lambda s, h, q, k: -s"), interpret=True)
+    assert not plain.score_mod_is_triton
+    assert plain.score_mod_reference is plain.score_mod
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (("score_mod(score, head,", "score_mod(score,"), "score_mod must be a function of"),
+        (("reference(score, head,", "reference(score,"), "score_mod_reference must be a function"),
+        (("@triton.jit\n", ""), "beside a score_mod that is a triton.jit"),
+        (("import triton", "import triton\nAPPROXIMATE = 'yes'"), "must be True or False"),
+    ],
+)
+def test_a_bad_declaration_is_refused(tmp_path, edit, message):
+    with pytest.raises(KernelFileError, match=message):
+        KernelFile(save(tmp_path, SCORE_MOD, *edit), interpret=True)
