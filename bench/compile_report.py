@@ -30,7 +30,6 @@ from batchline_kernels.options import (
     KERNELS,
     LATENT,
     UNBOUNDED,
-    ChunkOptions,
     Features,
     Tile,
     resolve,
@@ -47,6 +46,7 @@ from batchline_kernels.verification.machine_code import Evidence, Loop, read_evi
 from batchline_kernels.verification.offline import GPUS, compiling_for
 from evidence.hopper_code import HopperCode, compile_hopper
 from evidence.loops import LoopReport, compile_vllm, report_loops
+from evidence.score_mods import built_in_and_written
 from micro.fused import FUSED_CASES, FusedShape, triton_kernels
 from micro.problems import SharedCase, Sharers, shared_case
 
@@ -64,6 +64,7 @@ DECODE_LOOP_TARGETS = LOOP_TARGETS | {"fp16+fp8": 600, "bf16+fp8": 750}
 # These are held to every target. The rest must compile and fit.
 ARCHS_HELD_TO_SPEED = ("sm_80", "sm_90")
 VARIANTS_HELD_TO_SPEED = ("bf16", "fp16", "bf16+tree")
+MAX_SCORE_MOD_COST = 1.1
 DEEPSEEK_VARIANTS = ("bf16+16heads", "bf16+128heads", "bf16+v128")  # no loop may spill on sm_90
 # Each use of vLLM's kernel: its name here, our kernel for the same job, and whether it splits.
 VLLM_USES = (
@@ -92,6 +93,7 @@ class Compiled(NamedTuple):
     evidence: Evidence
     loops: list[LoopReport]
     hopper: HopperCode | None = None
+    built_in: Sequence[LoopReport] = ()  # for a `score_mod`, the loops of the option it imitates
 
     def __str__(self) -> str:
         build, evidence = self.build, self.evidence
@@ -104,6 +106,9 @@ class Compiled(NamedTuple):
 
     def misses(self) -> Iterator[str]:
         yield from self._kernel_misses()
+        for written, built_in in zip(self.loops, self.built_in, strict=False):
+            if written.cost > MAX_SCORE_MOD_COST * built_in.cost:
+                yield f"its loop costs {written.cost / built_in.cost:.2f} times the built-in one's"
         for report in self.loops:
             yield from self._loop_misses(report)
 
@@ -220,6 +225,18 @@ def compile_attention(
         yield Compiled(build, read_evidence(binary), loops)
 
 
+def compile_score_mods(kernels: Sequence[str]) -> Iterator[Compiled]:
+    """Yield each kernel with ALiBi and with softcap, built in and then written as a `score_mod`."""
+    for kernel, (name, pair) in product(kernels, built_in_and_written(HEADS).items()):
+        built_in: Sequence[LoopReport] = ()
+        for variant, options in zip((name, f"{name}-mod"), pair, strict=True):
+            launch = partial(launch_once, kernel, SHAPE | options)
+            for compiled in compile_attention("sm_90", kernel, 128, f"bf16+{variant}", launch):
+                if compiled.loops:
+                    yield compiled._replace(built_in=built_in)
+                    built_in = compiled.loops
+
+
 def launch_cascade_once(dim: int) -> Tile:
     """Launch a cascade's two passes and its merge. Return the tile of the pass over prefixes."""
     shape = SHAPE | CaseOptions(dim=dim)
@@ -258,6 +275,8 @@ def compile_everything(arch: str, subset: bool) -> Iterator[Compiled]:
     for variant, (kernel, options) in large_head_variants(arch, subset).items():
         launch = partial(launch_once, kernel, SHAPE | options)
         yield from compile_attention(arch, kernel, options["dim"], variant, launch)
+    if arch == "sm_90":
+        yield from compile_score_mods(("paged_decode",) if subset else KERNELS)
     for dim in head_sizes if arch == "sm_90" else ():
         for code in compile_hopper(SHAPE | CaseOptions(dim=dim), subset) if dim <= 128 else ():
             tile = describe(choose_tile(HOPPER_PREFILL, arch, dim, element_bytes=2))
@@ -302,7 +321,7 @@ def launch_once(kernel: str, options: CaseOptions) -> Tile:
     if kernel == LATENT:
         rows = UNBOUNDED if q_lens else options["heads"]
         return choose_latent_tile(current_target(case.q).arch, rows, case.q.element_size())
-    features = resolve(case.options, frozenset(ChunkOptions.__annotations__), case.q.shape[-1])
+    features = resolve(case.options, frozenset(case.options), case.q.shape[-1])
     return Launch(kernel, case.q, case.k, case.v, features).tile
 
 
@@ -328,7 +347,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object
 
 
 def loop_rows(kernels: Iterable[Compiled]) -> Iterator[tuple[object, ...]]:
-    for build, _, loops, _ in kernels:
+    for build, _, loops, *_ in kernels:
         for report in loops:
             yield (
                 *build,

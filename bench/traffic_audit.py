@@ -119,6 +119,26 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
             yield balance_finding(f"decode, split, {batch.name}", batch.key, trace)
 
 
+def selection_findings() -> Iterator[Finding]:
+    """Audit a sparse decode, in which each KV head reads up to 128 blocks of its own."""
+    kv_lens = heavy_tailed_lengths(32, 2048)
+    case = audited_case("paged_decode", kv_lens, kv_heads=2)
+    draw = torch.Generator().manual_seed(0)
+    blocks = (torch.tensor(kv_lens) + 15) // 16
+    ranks = torch.rand(len(kv_lens), 2, int(blocks.max()), generator=draw)
+    ranks[(torch.arange(ranks.shape[2]) >= blocks[:, None, None]).expand_as(ranks)] = -1
+    chosen = ranks.topk(128)
+    selected = chosen.indices.where(chosen.values >= 0, -1).int()
+    case = replace(case, options=case.options | {"selected_blocks": selected})
+    with trace_launches(checks=False) as trace:
+        assert_matches(case, case.run(batchline_kernels))
+    minimum = int((selected >= 0).sum()) * 2 * case.k[0, :, 0].nbytes
+    name = "selected blocks of 32 heavy-tailed sequences"
+    loaded = trace.total("loaded") / minimum
+    yield Finding(f"{name}: bytes loaded / theirs", loaded, most=1.15, key="selected.bytes")
+    yield balance_finding(name, "selected", trace)
+
+
 def latent_findings() -> Iterator[Finding]:
     """Audit latent decode at 16 heads, which is DeepSeek-V3's share of each of 8 GPUs."""
     _, *skewed = decode_batches(quick=False)
@@ -248,6 +268,7 @@ def count_compilations() -> int:
 def all_findings(quick: bool) -> Iterator[Finding]:
     yield from decode_findings(quick)
     if not quick:
+        yield from selection_findings()
         yield from latent_findings()
         yield from chunk_findings()
     yield from draft_findings(quick)

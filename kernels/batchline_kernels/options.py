@@ -1,9 +1,9 @@
 """The keyword options that every attention function takes, in every backend."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from torch import Tensor
 
@@ -15,6 +15,10 @@ UNBOUNDED = 2**30  # longer than any sequence, and small enough to add to a posi
 
 # The output, and with `return_lse` also the natural log-sum-exp of the scores, (heads, tokens).
 Result = Tensor | tuple[Tensor, Tensor]
+# f(score, head, q_position, k_position) returns a new score, or -inf to hide the key. It gets the
+# scaled score, after softcap and ALiBi. Triton's kernels take a `triton.jit` function, and the
+# reference a PyTorch one. The arguments are tensors that broadcast together.
+ScoreMod = Callable[..., Any]
 
 
 class Tile(NamedTuple):
@@ -34,6 +38,7 @@ class Options(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None  # (heads,) or (seqs, heads)
     sinks: Tensor | None  # (heads,): a logit that joins the softmax and has no value
+    score_mod: ScoreMod | None
     return_lse: bool
     check: bool  # also validate lengths and block ids, which waits for the device
     tile: Tile | None  # replaces the tile table's entry
@@ -54,6 +59,9 @@ class DecodeOptions(PagedOptions, total=False):
     num_splits: int | None  # the most KV splits of a sequence
     batch_invariant: bool
     host_kv_lens: Sequence[int] | None  # a host copy of kv_lens, for a better split plan
+    # (seqs, KV heads, n): the only blocks to attend to, as positions in the sequence's row of the
+    # block table. They are distinct and in any order, and -1 is skipped.
+    selected_blocks: Tensor | None
 
 
 class LatentOptions(TypedDict, total=False):
@@ -80,6 +88,8 @@ class Features:
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     parents: Tensor | None = None
+    score_mod: ScoreMod | None = None
+    selected_blocks: Tensor | None = None
     return_lse: bool = False
     check: bool = False
     tile: Tile | None = None
@@ -93,10 +103,17 @@ class Features:
         _check_count("window", self.window, minimum=1)
         _check_count("lookahead", self.lookahead, minimum=0)
         _check_count("num_splits", self.num_splits, minimum=1)
+        if self.score_mod is not None and not callable(self.score_mod):
+            raise ValueError(f"score_mod must be a function, got {self.score_mod!r}")
         if self.batch_invariant and self.num_splits is not None:
             raise ValueError(
                 "num_splits cannot be set with batch_invariant, which fixes the splits"
             )
+
+
+def is_triton_function(function: object) -> bool:
+    """Return whether `triton.jit` made it, without importing Triton."""
+    return type(function).__module__.startswith("triton.")
 
 
 def refuse_unknown(options: Mapping[str, object], accepted: frozenset[str]) -> None:

@@ -15,6 +15,7 @@ from batchline_kernels.options import (
     LatentOptions,
     Options,
     Result,
+    is_triton_function,
 )
 from batchline_kernels.validation import (
     QUANTISED_LIMIT,
@@ -53,7 +54,7 @@ def ragged_prefill(
         options=options,
     )
     contexts = ((k[start:end], v[start:end]) for start, end in pairwise(cu_seqlens_k.tolist()))
-    return _attend_each(q, cu_seqlens_q.tolist(), contexts, v.shape[-1], features)
+    return _attend_each(q, cu_seqlens_q.tolist(), contexts, v, features)
 
 
 def chunked_prefill(
@@ -84,7 +85,7 @@ def chunked_prefill(
         features=features,
         dtype=q.dtype,
     )
-    return _attend_each(q, cu_seqlens_q.tolist(), contexts, v_cache.shape[-1], features)
+    return _attend_each(q, cu_seqlens_q.tolist(), contexts, v_cache, features)
 
 
 def paged_decode(
@@ -112,7 +113,7 @@ def paged_decode(
         features=features,
         dtype=q.dtype,
     )
-    return _attend_each(q, range(len(q) + 1), contexts, v_cache.shape[-1], features)
+    return _attend_each(q, range(len(q) + 1), contexts, v_cache, features)
 
 
 def latent_decode(
@@ -216,17 +217,18 @@ def _attend_each(
     q: Tensor,
     offsets: Iterable[int],
     contexts: Iterable[tuple[Tensor, Tensor]],
-    value_dim: int,
+    values: Tensor,
     features: Features,
 ) -> Result:
     tokens, heads, _ = q.shape
-    out = q.new_zeros((tokens, heads, value_dim))
+    block_size = values.shape[1]  # if they are paged
+    out = q.new_zeros((tokens, heads, values.shape[-1]))
     lse = q.new_zeros((heads, tokens), dtype=torch.promote_types(q.dtype, torch.float32))
     spans = [slice(start, end) for start, end in pairwise(offsets)]
     for seq, (k, v) in enumerate(contexts):
         rows = spans[seq]
         tree = None if features.parents is None else _tree(features.parents[rows])
-        out[rows], lse[:, rows] = _attend(q[rows], k, v, seq, tree, features)
+        out[rows], lse[:, rows] = _attend(q[rows], k, v, seq, block_size, tree, features)
     return (out, lse) if features.return_lse else out
 
 
@@ -244,14 +246,26 @@ def _tree(parents: Tensor) -> Tree | None:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, seq: int, tree: Tree | None, features: Features
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq: int,
+    block_size: int,
+    tree: Tree | None,
+    features: Features,
 ) -> tuple[Tensor, Tensor]:
     """Return one sequence's output, (queries, heads, dim), and its LSE, (heads, queries)."""
-    if features.window is not None:  # keys that no query sees may hold anything, and 0 * NaN is NaN
-        unseen = max(0, len(k) - len(q) - features.window + 1)
-        k = k[unseen:]
-        v = v[unseen:]
-    scores = _scores(q, k, seq, tree, features)
+    # Keys that no query sees may hold anything, and 0 * NaN is NaN.
+    first_key = 0 if features.window is None else max(0, len(k) - len(q) - features.window + 1)
+    k = k[first_key:]
+    v = v[first_key:]
+    scores = _scores(q, k, seq, first_key, tree, features)
+    if features.selected_blocks is not None:
+        key_blocks = (first_key + torch.arange(len(k), device=k.device)) // block_size
+        chosen = (features.selected_blocks[seq, :, None] == key_blocks[:, None]).any(-1)
+        v = v.where(chosen.T[..., None], 0)
+        chosen = repeat(chosen, "kv key -> (kv group) 1 key", group=q.shape[1] // k.shape[1])
+        scores = scores.where(chosen, -torch.inf)
     if features.sinks is not None:
         sinks = repeat(features.sinks.to(scores.dtype), "head -> head query 1", query=len(q))
         scores = torch.cat([scores, sinks], dim=-1)
@@ -265,7 +279,9 @@ def _attend(
     return out.flatten(1, 2), lse
 
 
-def _scores(q: Tensor, k: Tensor, seq: int, tree: Tree | None, features: Features) -> Tensor:
+def _scores(
+    q: Tensor, k: Tensor, seq: int, first_key: int, tree: Tree | None, features: Features
+) -> Tensor:
     """Return (heads, queries, keys) scores in float32 or wider, with -inf for unseen keys."""
     groups = q.unflatten(1, (k.shape[1], -1))  # the query heads of each KV head
     scores = einsum(groups, k, "query kv group dim, key kv dim -> kv group query key").flatten(0, 1)
@@ -282,11 +298,18 @@ def _scores(q: Tensor, k: Tensor, seq: int, tree: Tree | None, features: Feature
         own_tokens = own_keys - cached
         query_position = cached + tree.depths
         key_position[own_keys] = query_position[own_tokens]
-        scores[..., own_keys] = scores[..., own_keys].where(tree.sees[:, own_tokens], -torch.inf)
     behind = query_position[:, None] - key_position
     if (slopes := features.alibi_slopes) is not None:
         slopes = slopes[seq] if slopes.ndim == 2 else slopes
         scores = scores - slopes.to(scores.dtype)[:, None, None] * behind.abs()
+    if features.score_mod is not None:
+        if is_triton_function(features.score_mod):
+            raise ValueError("score_mod must be a PyTorch function here, and not a triton.jit one")
+        head = torch.arange(len(scores), device=q.device)[:, None, None]
+        positions = (first_key + query_position[:, None], first_key + key_position)
+        scores = features.score_mod(scores, head, *positions).to(scores).expand_as(scores).clone()
+    if tree is not None:
+        scores[..., own_keys] = scores[..., own_keys].where(tree.sees[:, own_tokens], -torch.inf)
     if features.lookahead is not None:
         scores = scores.masked_fill(behind < -features.lookahead, -torch.inf)
     if features.window is not None:

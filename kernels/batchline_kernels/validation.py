@@ -95,8 +95,12 @@ def check_paged(
     _check_biases(q, seqs, features)
     if features.host_kv_lens is not None and len(features.host_kv_lens) != seqs:
         raise ValueError(f"host_kv_lens must hold {seqs} lengths, got {len(features.host_kv_lens)}")
+    if features.selected_blocks is not None:
+        expect("selected_blocks", features.selected_blocks, (seqs, kv_heads, "n"), INDICES, q)
     if features.check:
         _check_table_contents(block_table, kv_lens, num_blocks, block_size)
+    if features.check and features.selected_blocks is not None:
+        _check_selection(features.selected_blocks, width=block_table.shape[1])
     return features
 
 
@@ -274,6 +278,14 @@ def _check_biases(q: Tensor, seqs: int, features: Features) -> None:
         expect("alibi_slopes", slopes, shape, FLOATS, q)
     if features.sinks is not None:
         expect("sinks", features.sinks, (heads,), FLOATS, q)
+
+
+def _check_selection(selected: Tensor, width: int) -> None:
+    if ((selected < -1) | (selected >= width)).any():
+        raise ValueError(f"selected_blocks must each be -1 or a position from 0 to {width - 1}")
+    ordered = selected.sort().values
+    if ((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any():
+        raise ValueError("selected_blocks lists a block twice for one KV head")
 
 
 def _check_table_contents(

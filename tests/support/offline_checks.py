@@ -24,6 +24,7 @@ from batchline_kernels.verification.machine_code import hot_loops
 from batchline_kernels.verification.offline import compiled_forms, compiling_for
 from evidence.hopper_code import compile_hopper
 from evidence.meta_device import Counts, MetaDevice, narrow_llama
+from evidence.score_mods import alibi
 
 AWKWARD_SHAPES = [
     {"heads": 32, "block_size": 1, "dim": 64},
@@ -71,6 +72,7 @@ def unused_features_leave_no_code():
         ({"window": 9}, "scf.for"),
         ({"softcap": 5.0}, "math.exp2"),
         ({"alibi_slopes": torch.ones(4)}, "math.absi"),
+        ({"score_mod": alibi}, "math.absi"),
         ({"sinks": torch.ones(4)}, "tt.load"),
         ({"kv_dtype": torch.float8_e4m3fn}, "tt.load"),
         ({"parents": torch.zeros(70, dtype=torch.int32)}, "tt.load"),

@@ -1,7 +1,8 @@
 """Every correction that makes Triton's interpreter do what a GPU does, for any kernel.
 
 Left alone, it computes on bfloat16 bit patterns as if they were integers, rounds narrowing casts
-wrongly, ignores `tl.multiple_of`, cannot autotune, and refuses some valid uses of scalars.
+wrongly, ignores `tl.multiple_of`, cannot autotune, and refuses some valid uses of constants
+and scalars.
 """
 
 import inspect
@@ -47,6 +48,8 @@ def _apply_once() -> None:
         (InterpreterBuilder, "create_dot", _dot),
         (GridExecutor, "__call__", _launch),
     ]
+    for operator in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+        corrections.append((tl.constexpr, f"__{operator}__", _constant_on_the_left))
     for owner, name, correction in corrections:
         setattr(owner, name, partialmethod(correction, getattr(owner, name)))
     first_autotune_config().start()
@@ -93,6 +96,11 @@ def _launch(executor: GridExecutor, original: Original, /, *args: object, **kwar
     except interpreter.InterpreterError as error:
         hint = re.search(rf"{FALSE_HINT}.*:\d+", str(error))
         raise AssertionError(hint[0]) if hint else error from error.__cause__
+
+
+def _constant_on_the_left(constant: tl.constexpr, original: Original, other: object) -> object:
+    """Leave `CONSTANT * tensor` to the tensor, or the result is a constexpr that holds a tensor."""
+    return NotImplemented if isinstance(other, tl.tensor) else original(constant, other)
 
 
 def _checked_multiple_of(input: Any, values: Any) -> Any:  # Triton's names

@@ -235,7 +235,7 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, features: Features) -> bool:
         and q.numel() > 0
         and k.numel() > 0
         and (k.ndim == 3 or k.shape[1].bit_count() == 1)
-        and all(extra is None for extra in extras)
+        and all(extra is None for extra in (*extras, features.score_mod))
         and all(map(_is_aligned, (q, k, v)))
         and (tile is None or is_hopper_tile(tile))
     )

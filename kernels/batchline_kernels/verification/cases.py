@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batchline_kernels import reference
-from batchline_kernels.options import LATENT, ChunkOptions, DecodeOptions, Result
+from batchline_kernels.options import LATENT, ChunkOptions, DecodeOptions, Result, ScoreMod
 from batchline_kernels.verification.caches import poisoned_cache, shuffled_blocks
 
 DRAFT_TOKENS = 6  # at the end of a "drafted" chunk
@@ -19,6 +19,8 @@ DRAFT_TOKENS = 6  # at the end of a "drafted" chunk
 
 class AnyOptions(ChunkOptions, DecodeOptions, total=False):
     """The options of any of the three attention functions."""
+
+    score_mod_reference: ScoreMod | None  # the same in PyTorch, for the backends that need that
 
 
 class CaseOptions(AnyOptions, total=False):
@@ -80,6 +82,9 @@ class Case:
     def call(self, backend: ModuleType, **options: Unpack[AnyOptions]) -> Result:
         function = getattr(backend, self.kernel)
         keywords: dict[str, Any] = {**self.options, **options}
+        twin = keywords.pop("score_mod_reference", None)
+        if twin and backend.__name__ in (reference.__name__, "batchline_kernels.cpu"):
+            keywords["score_mod"] = twin
         if self.kernel == LATENT:
             keywords["value_dim"] = self.v.shape[-1]
             if keywords.pop("v_scale", None) is not None:
@@ -216,7 +221,7 @@ def on_device(case: Case, device: str) -> Case:
     q_offsets = case.cu_seqlens_q.to(device)
     shares_offsets = case.cu_seqlens_k is case.cu_seqlens_q
     options = case.options.copy()
-    for name in ("alibi_slopes", "sinks", "k_scale", "v_scale", "parents"):
+    for name in ("alibi_slopes", "sinks", "k_scale", "v_scale", "parents", "selected_blocks"):
         if isinstance(tensor := options.get(name), Tensor):
             options[name] = tensor.to(device)
     pages = case.pages

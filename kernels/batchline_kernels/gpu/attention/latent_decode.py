@@ -52,7 +52,7 @@ from batchline_kernels.validation import check_latent
 # All in keys.
 MIN_SHARE = tl.constexpr(MIN_SPLIT_KEYS)
 TILE_COST = tl.constexpr(32)  # of loading a tile's queries and storing its result
-MIN_CUT = tl.constexpr(112)  # a cut that would leave less than this on one side is not made
+MIN_CUT = tl.constexpr(96)  # a cut that would leave less than this on one side is not made
 
 
 @triton.jit(

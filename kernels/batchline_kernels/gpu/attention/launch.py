@@ -22,7 +22,7 @@ from batchline_kernels.gpu.tiles import (
     current_target,
     padded_dim,
 )
-from batchline_kernels.options import LATENT, UNBOUNDED, Features, Result
+from batchline_kernels.options import LATENT, UNBOUNDED, Features, Result, is_triton_function
 
 LONGEST_PAGE = 256  # a sequence's only block, if longer than this, is taken for an unpaged cache
 
@@ -66,6 +66,7 @@ class Scoring(NamedTuple):
     slopes: Tensor | None
     slopes_stride: int | None  # between sequences
     sinks: Tensor | None
+    score_mod: tl.constexpr | None  # a jit function, which is inlined
 
 
 class Operands(NamedTuple):
@@ -230,7 +231,7 @@ def _tail_dim(dim: int) -> int:
 
 def _is_lean(dim: int, block_size: int, features: Features) -> bool:
     """Return whether the loop needs no registers beyond those of plain attention."""
-    extras = (features.softcap, features.alibi_slopes, features.k_scale)
+    extras = (features.softcap, features.alibi_slopes, features.score_mod, features.k_scale)
     has_cheap_addresses = block_size & (block_size - 1) == 0 and dim == padded_dim(dim)
     return has_cheap_addresses and all(extra is None for extra in extras)
 
@@ -240,6 +241,8 @@ def _scoring(features: Features) -> Scoring:
     slopes_stride = None
     if slopes is not None:
         slopes_stride = slopes.shape[1] if slopes.ndim == 2 else 0
+    if features.score_mod is not None and not is_triton_function(features.score_mod):
+        raise ValueError("score_mod must be a triton.jit function for the Triton kernels")
     return Scoring(
         scale=float(features.scale),
         window=features.window and min(features.window, UNBOUNDED),
@@ -248,6 +251,7 @@ def _scoring(features: Features) -> Scoring:
         slopes=None if slopes is None else slopes.float().contiguous(),
         slopes_stride=slopes_stride,
         sinks=None if features.sinks is None else features.sinks.float().contiguous(),
+        score_mod=features.score_mod and tl.constexpr(features.score_mod),
     )
 
 

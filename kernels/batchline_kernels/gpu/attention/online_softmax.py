@@ -18,6 +18,7 @@ from batchline_kernels.gpu.attention.launch import (
     padded,
     unpack_rows,
 )
+from batchline_kernels.gpu.attention.selection import SelectedKeys, selected_positions
 from batchline_kernels.gpu.attention.trees import TreeRows, find_tree_rows, tree_mask
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -51,6 +52,7 @@ class SequenceKV(NamedTuple):
     kv_head: tl.tensor
     table_row: tl.tensor | None  # of a paged sequence: the address of its block ids
     k_start: tl.tensor | None  # of a packed one: its first token in k
+    selected: SelectedKeys | None = None  # with it, `table_row` lists only the selected blocks
 
 
 class KVAddress(NamedTuple):
@@ -94,6 +96,8 @@ def attend(queries, kv, scoring, start, end, has_sink, S: tl.constexpr):
     _, all_end = visible_keys(queries.first_position, start, end, scoring)
     if queries.tree is not None:
         all_end = tl.minimum(all_end, queries.tree.stem_end)
+    if kv.selected is not None:  # any of its blocks may be partial
+        all_end = start
 
     # The window's edge.
     clear_start = start
@@ -131,7 +135,7 @@ def _attend_to(
     HAS_LEFT_EDGE: tl.constexpr = MASKED and scoring.window is not None
     # This takes scores to log2 units. It is applied last, where it fuses with the subtraction.
     # Launches ask for that with `enable_fp_fusion`, which is off by default from Triton 3.10.
-    scale_log2 = scoring.scale * LOG2_E
+    scale_log2 = scoring.scale * LOG2_E if scoring.score_mod is None else LOG2_E
 
     # A decode's warps each have some of a row's keys, and must wait for each other to sum them. So
     # it keeps a sum for each column, and adds those up once, after the loop.
@@ -145,6 +149,8 @@ def _attend_to(
         live = key < stop if MASKED else None
         if HAS_LEFT_EDGE:
             live &= key >= start
+        if MASKED and kv.selected is not None:
+            key, live = selected_positions(kv.selected, key, live, S)
         address = _find_keys(kv, first_key, live, BLOCK_N, S)
 
         k = _load_keys(kv.k, address, kv.kv_head, live, 0, MAIN_DIM).to(DTYPE)  # [BLOCK_N, dim]
@@ -158,16 +164,18 @@ def _attend_to(
             scores *= scales[None, :]
         if MASKED and queries.tree is not None:
             key_position, seen = tree_mask(queries.tree, queries.position, key, live, scoring)
-            scores = _cap_and_bias(scores, queries.position, key_position, slope, scoring)
+            scores = _modify(scores, queries, key_position, slope, scoring)
             scores = tl.where(seen, scores, float("-inf"))
         else:
-            scores = _cap_and_bias(scores, queries.position, key, slope, scoring)
-            if MASKED:
+            scores = _modify(scores, queries, key, slope, scoring)
+            if MASKED and kv.selected is not None:
+                scores = tl.where(live[None, :], scores, float("-inf"))
+            elif MASKED:
                 scores = hide_unseen(scores, queries.position, key, start, stop, scoring)
 
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale_log2)  # [BLOCK_M]
         shift = new_max
-        if MASKED:  # a row that has seen no key yet would compute -inf - -inf
+        if MASKED or scoring.score_mod is not None:  # with no key seen, this is -inf - -inf
             shift = tl.where(new_max == float("-inf"), 0.0, new_max)
         p = tl.exp2(scores * scale_log2 - shift[:, None])  # [BLOCK_M, BLOCK_N]
         rescale = tl.exp2(row_max - shift)  # [BLOCK_M]
@@ -262,21 +270,26 @@ def hide_unseen(scores, position, key, start, end, scoring):
 
 
 @triton.jit
-def _cap_and_bias(scores, position, key_position, slope, scoring):
-    """Apply softcap, then ALiBi. Scores come and go without `scoring.scale`, as `slope` does."""
+def _modify(scores, queries, key_position, slope, scoring):
+    """Apply softcap, ALiBi and `score_mod`. Only the last multiplies by `scoring.scale`."""
+    position = queries.position[:, None]
     if scoring.softcap is not None:
-        capped = _tanh(scores * (scoring.scale / scoring.softcap))
+        capped = tanh(scores * (scoring.scale / scoring.softcap))
         scores = capped * (scoring.softcap / scoring.scale)
     if scoring.slopes is not None:
-        scores -= slope[:, None] * tl.abs(position[:, None] - key_position[None, :])
+        scores -= slope[:, None] * tl.abs(position - key_position[None, :])
+    if scoring.score_mod is not None:
+        scaled = scores * scoring.scale
+        modified = scoring.score_mod(scaled, queries.head[:, None], position, key_position[None, :])
+        scores = tl.broadcast_to(modified.to(tl.float32), scores.shape)
     return scores
 
 
 @triton.jit
-def _tanh(x):
-    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))  # exp(-2|x|) cannot overflow
-    far = tl.where(x < 0, -1.0, 1.0) * (1 - decay) / (1 + decay)
-    # Near zero 1 - decay cancels, so the Taylor series takes over.
+def tanh(x):
+    growth = tl.exp2(tl.minimum(x * (2 * LOG2_E), 64.0))  # exp(2x), which must not overflow
+    far = (growth - 1) / (growth + 1)
+    # Near zero growth - 1 cancels, so the Taylor series takes over.
     square = x * x
     cube = x * square
     series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))

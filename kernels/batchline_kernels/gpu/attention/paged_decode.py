@@ -6,6 +6,7 @@ Tile: the query heads of one KV head, padded to BLOCK_M so that tl.dot applies, 
       at a time; 16 x 64 on an H100 at head size 128.
 """
 
+from dataclasses import replace
 from typing import Unpack
 
 import triton
@@ -26,13 +27,14 @@ from batchline_kernels.gpu.attention.online_softmax import (
     load_heads,
     visible_keys,
 )
+from batchline_kernels.gpu.attention.selection import find_selection, select_blocks
 from batchline_kernels.gpu.attention.split_kv import (
     find_split,
     plan_splits,
     split_keys,
     store_split,
 )
-from batchline_kernels.options import DecodeOptions, Result
+from batchline_kernels.options import UNBOUNDED, DecodeOptions, Result
 from batchline_kernels.validation import check_paged
 
 
@@ -48,6 +50,7 @@ def paged_decode_kernel(
     v,  # as k, with VALUE_DIM
     scoring,
     plan,  # None if no sequence can be split
+    selection,  # None without `selected_blocks`
     S: tl.constexpr,
 ):
     kv_head = tl.program_id(0) % S.KV_HEADS
@@ -75,9 +78,15 @@ def paged_decode_kernel(
 
         # The query sees all the keys, or those of its window. This program takes its part of them.
         start, end = visible_keys(position, kv_len * 0, kv_len, scoring)
-        start, end = split_keys(start, end, split, plan, S)
         table_row = block_table + tile.seq.to(tl.int64) * table_width
-        kv = SequenceKV(k, v, kv_head, table_row=table_row, k_start=None)
+        selected = None
+        if selection is not None:  # a sparse decode runs over its selected blocks alone
+            table_row, selected = find_selection(
+                selection, tile.seq, kv_head, kv_len, table_width, S
+            )
+            end = tl.load(selection.lengths + tile.seq)
+        start, end = split_keys(start, end, split, plan, S)
+        kv = SequenceKV(k, v, kv_head, table_row=table_row, k_start=None, selected=selected)
 
         # softmax(q K^T) V over that part. A sink counts once, so only the first split has it.
         result = attend(queries, kv, scoring, start, end, has_sink=split.split_idx == 0, S=S)
@@ -111,19 +120,28 @@ def prepare_paged_decode(
     may_be_unpaged: bool = False,
 ) -> Prepared:
     features = check_paged(q, k_cache, v_cache, block_table, kv_lens, None, options)
+    block_table = as_indices(block_table)
+    kv_lens = as_indices(kv_lens)
     table_width = block_table.shape[1]
     one_block = may_be_unpaged and table_width == 1
+    selection = None
+    if (selected := features.selected_blocks) is not None:
+        window = features.window and min(features.window, UNBOUNDED)
+        selection = select_blocks(selected, block_table, kv_lens, k_cache.shape[1], window)
+        table_width, one_block = selected.shape[2], False
+        features = replace(features, window=None, host_kv_lens=None)
     launch = Launch("paged_decode", q, k_cache, v_cache, features, one_block)
     if not len(q):
         return Prepared(launch.operands)
-    kv_lens = as_indices(kv_lens)
-    grid = plan_splits(launch, kv_lens, cu_seqlens_q=None, table_width=table_width)
+    lengths = selection.lengths if selection else kv_lens
+    grid = plan_splits(launch, lengths, cu_seqlens_q=None, table_width=table_width)
     attend = launch.bind(
         paged_decode_kernel,
         grid.programs,
-        block_table=as_indices(block_table),
+        block_table=block_table,
         table_width=table_width,
         kv_lens=kv_lens,
         plan=grid.plan,
+        selection=selection,
     )
     return Prepared(launch.operands, attend, grid.merge)

@@ -130,7 +130,7 @@ def plan_splits(
             min_size=ceil(limits.min_keys / shape.BLOCK_N),
             max_per_tile=limits.max_per_tile,
             max_total=limits.max_total,
-            scoring=launch.operands.scoring,
+            scoring=launch.operands.scoring._replace(score_mod=None),  # or it compiles for each
             SMS=launch.target.sms if limits.by_work else None,
             S=shape,
             num_warps=8,
