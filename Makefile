@@ -5,6 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 ARCH ?= sm_90
 EMULATED := tests/engine/runtime/test_emulated_forms.py tests/kernels/emulated tests/kernels/hopper \
 	tests/kernels/test_kernel_properties.py tests/kernels/verification/test_kernel_faults.py \
+	tests/kernels/test_score_mod.py tests/kernels/test_selected_blocks.py \
 	$(addprefix tests/kernels/gpu/test_,$(addsuffix .py,fused_kernels grouped_matmul gumbel_max triton_cache_write triton_casts))
 
 .PHONY: setup sweep test test-slow test-emulated test-versions lint fuzz bench figures paper reproduce

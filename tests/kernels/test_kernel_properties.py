@@ -13,18 +13,14 @@ from batchline_kernels.verification.problems import (
     with_any_value_size,
 )
 from batchline_kernels.verification.scenarios import check_problem
-from support.kernel_checks import QUANTISED, Backend
+from support.kernel_checks import QUANTISED, Backend, on_the_cpu_fast_path
 
 CASES = int(os.environ.get("BATCHLINE_CASES", "100"))
 QUANTISED_NAMES = tuple(str(dtype).removeprefix("torch.") for dtype in QUANTISED)
 
 
 def cpu_problem(draw, kernel, quantised=QUANTISED_NAMES):
-    """Any problem, less what the CPU backend leaves to the reference."""
-    problem = any_problem(draw, kernel, quantised)
-    gaps = ("softcap", "alibi_slopes", "strided")
-    kept = {name: value for name, value in problem.settings.items() if name not in gaps}
-    return problem.with_settings(kept | {"dim": kept["dim"] // 16 * 16})
+    return on_the_cpu_fast_path(any_problem(draw, kernel, quantised))
 
 
 def check_with_validation(backend, problem):

@@ -10,13 +10,15 @@ from batchline_kernels.verification.problems import any_problem
 from batchline_kernels.verification.tolerance import assert_matches
 from batchline_kernels.verification.tracer import trace_launches
 from support.kernel_checks import (
-    DEVICE,
     QUANTISED,
     case_for,
+    device_of,
     every_backend,
     in_the_interpreter,
     module_of,
+    on_the_cpu_fast_path,
     run,
+    triton_and_cpu,
     verify,
 )
 
@@ -51,20 +53,25 @@ def test_all_the_blocks_in_any_order_give_dense_attention():
 
 
 @pytest.mark.parametrize("lists", [[[[-1, -1]] * 2] * 2, []], ids=["skipped", "empty"])
-def test_no_block_gives_zeros(lists):
-    assert not verify(selecting(case_for("triton", "paged_decode", [40, 0]), lists), "triton").any()
+@triton_and_cpu
+def test_no_block_gives_zeros(backend, lists):
+    assert not verify(selecting(case_for(backend, "paged_decode", [40, 0]), lists), backend).any()
 
 
-@settings(max_examples=12)
-@given(st.randoms())
-def test_random_selections_with_every_other_option(draw):
+@triton_and_cpu
+@settings(max_examples=15)
+@given(draw=st.randoms())
+def test_random_selections_with_every_other_option(backend, draw):
     names = tuple(str(dtype).removeprefix("torch.") for dtype in QUANTISED)
-    case = any_problem(draw, "paged_decode", names).build(DEVICE)
+    problem = any_problem(draw, "paged_decode", names)
+    case = (on_the_cpu_fast_path(problem) if backend == "cpu" else problem).build(
+        device_of(backend)
+    )
     width = case.pages.block_table.shape[1]
     count = draw.randint(1, min(width, 30) + 2)
     rows = len(case.q) * case.k.shape[2]
     lists = [draw.sample([*range(width), -1, -1], count) for _ in range(rows)]
-    verify(selecting(case, lists), "triton")
+    verify(selecting(case, lists), backend)
 
 
 @in_the_interpreter

@@ -68,6 +68,13 @@ def case_for(backend, kernel, kv_lens, q_lens=None, **options):
     return make_case(kernel, kv_lens, q_lens, device=device, **options)
 
 
+def on_the_cpu_fast_path(problem):
+    """Return the problem, less what the CPU backend leaves to the reference."""
+    gaps = ("softcap", "alibi_slopes", "strided")
+    kept = {name: value for name, value in problem.settings.items() if name not in gaps}
+    return problem.with_settings(kept | {"dim": kept["dim"] // 16 * 16})
+
+
 @contextmanager
 def without_the_reference():
     """A backend that falls back would be compared with itself, so within the block that fails."""

@@ -15,6 +15,7 @@ from batchline_kernels.cpu.machine import CONVERTS_FLOAT16
 from batchline_kernels.cpu.program import run
 from batchline_kernels.cpu.rowwise import WriteCache
 from batchline_kernels.options import (
+    UNBOUNDED,
     ChunkOptions,
     DecodeOptions,
     Features,
@@ -89,6 +90,8 @@ def paged_decode(
     features = check_paged(*paged, cu_seqlens_q=None, options=options)
     if _falls_back(q, k_cache, v_cache, features):
         return reference.paged_decode(*paged, **options)
+    if features.selected_blocks is not None:
+        return _attend_to_selected(*paged, features.selected_blocks, features)
     return _attend(*paged, offsets=range(len(q) + 1), features=features)
 
 
@@ -197,6 +200,53 @@ def _attend(
     return out if lse is None else (out, lse)
 
 
+def _attend_to_selected(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    selected: Tensor,
+    features: Features,
+) -> Result:
+    """Take each KV head for a sequence of its own, whose table lists its keys one at a time."""
+    seqs, heads, dim = q.shape
+    _, block_size, kv_heads, _ = k_cache.shape
+    selected = selected.sort().values.long()
+    position = selected[..., None] * block_size + torch.arange(block_size)
+    behind = kv_lens.view(seqs, 1, 1, 1) - position  # the newest key is 1 behind
+    seen = (position >= 0) & (behind >= 1) & (behind <= (features.window or UNBOUNDED))
+    seq, head, entry, offset = seen.nonzero(as_tuple=True)
+    slots = block_table[seq, selected[seq, head, entry]].long() * block_size + offset
+    counts = seen.sum((2, 3)).flatten()
+
+    def by_vector(scales: Tensor | None) -> Tensor | None:
+        return None if scales is None else scales.view(-1, 1, 1)
+
+    out, lse = _attend(
+        q=q.float().reshape(seqs * kv_heads, heads // kv_heads, dim),
+        k_cache=k_cache.view(-1, 1, 1, dim),
+        v_cache=v_cache.view(-1, 1, 1, v_cache.shape[3]),
+        table=slots * kv_heads + head,
+        kv_lens=counts,
+        offsets=range(len(counts) + 1),
+        features=Features(
+            scale=features.scale,
+            k_scale=by_vector(features.k_scale),
+            v_scale=by_vector(features.v_scale),
+            return_lse=True,
+        ),
+        table_starts=(counts.cumsum(0) - counts).tolist(),
+    )
+    out = out.view(seqs, heads, v_cache.shape[3])
+    lse = lse.T.reshape(seqs, heads)
+    if features.sinks is not None:
+        with_sink = torch.logaddexp(lse, features.sinks.float())
+        out *= (lse - with_sink).exp().nan_to_num()[..., None]
+        lse = with_sink
+    return (out.to(q.dtype), lse.T.contiguous()) if features.return_lse else out.to(q.dtype)
+
+
 def _write_call(rows: Tensor, cache: Tensor, scales: Tensor | None, slots: Tensor) -> Call:
     if slots.numpy().max(initial=-1) >= cache.shape[0] * cache.shape[1]:
         raise ValueError("slots must be below the number of slots in the cache")
@@ -232,6 +282,8 @@ def _unsupported(rows: Tensor, k: Tensor, v: Tensor, features: Features | None) 
         return None
     if k.shape[-1] % HEAD_MULTIPLE or v.shape[-1] % HEAD_MULTIPLE:
         return f"head sizes that are not a multiple of {HEAD_MULTIPLE}"
+    if features.score_mod is not None:
+        return "score_mod"
     if features.softcap is not None:
         return "softcap"
     return None if features.alibi_slopes is None else "ALiBi"

@@ -169,7 +169,7 @@ def _attend_to(
         else:
             scores = _modify(scores, queries, key, slope, scoring)
             if MASKED and kv.selected is not None:
-                scores = tl.where(live[None, :], scores, float("-inf"))
+                scores = tl.where(tl.expand_dims(live, 0), scores, float("-inf"))
             elif MASKED:
                 scores = hide_unseen(scores, queries.position, key, start, stop, scoring)
 
