@@ -87,8 +87,9 @@ def trace_step(batch: Sharers, kv_heads: int, cascade: bool) -> Step:
     executor = one_layer(batch, kv_heads, cascade)
     generator = torch.Generator().manual_seed(0)
     (attention,) = executor.model.layers
-    attention.cache.k.normal_(generator=generator)
-    attention.cache.v.normal_(generator=generator)
+    for tensor in attention.cache:
+        if tensor is not None:
+            tensor.normal_(generator=generator)
     with trace_launches(checks=False) as trace:
         results = executor.submit(first_decode(executor, batch)).result().results
 

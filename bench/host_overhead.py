@@ -26,6 +26,7 @@ import triton
 from batchline import SamplingParams
 from batchline.config import EngineConfig
 from batchline.engine import Engine, Executed, VirtualClock
+from batchline.runtime.backends.base import PagedLayer
 from batchline.runtime.batch import BatchBuilder
 from batchline.runtime.executor import ModelExecutor
 from batchline.runtime.sampling.sampler import sample
@@ -195,6 +196,7 @@ def wrapper_calls() -> dict[str, Callable[[], object]]:
         "chunked prefill": step_of(chunks=1),
     }
     qkv = torch.empty(64, 48, 128, dtype=torch.bfloat16)
+    assert isinstance(layer, PagedLayer)
     q, k, v = qkv.split([32, 8, 8], 1)
     rows = qkv.flatten(1)
     calls: dict[str, Callable[[], object]] = {}

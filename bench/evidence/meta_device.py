@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from batchline import SamplingParams
 from batchline.config import EngineConfig
+from batchline.runtime.backends.base import PagedLayer
 from batchline.runtime.backends.triton_backend import TritonBackend
 from batchline.runtime.device import Download
 from batchline.runtime.executor import ModelExecutor
@@ -136,6 +137,7 @@ def count_compilations(steps: int = 1000) -> int:
     """Count the attention kernels that a mixed workload compiles. The interpreter must be off."""
     executor = narrow_llama(1, "meta", 8192, max_model_len=8192, chunk_size=512, max_num_seqs=64)
     (layer,) = executor.model.layers
+    assert isinstance(layer, PagedLayer)
     scheduler = make_scheduler(executor.config, executor.num_blocks, executor.max_model_len)
     draw = random.Random(0)
     ids = count()
