@@ -42,7 +42,7 @@ class PagedModel:
                 layer_group=layout.tables.index(Table(place.group, place.parts)),
             )
             self.layers.append(paged)
-        self.fused = backend.fuse(decoder, self.layers) if _is_plain(decoder) else None
+        self.fused = backend.fuse(decoder, self.layers)
 
     def zero_first_blocks(self, count: int) -> None:
         self._pool.zero_first_blocks(count)
@@ -57,13 +57,6 @@ class PagedModel:
             attends=[partial(layer.forward, batch) for layer in self.layers],
             wanted_rows=batch.sample_rows,
         )
-
-
-def _is_plain(decoder: Decoder) -> bool:
-    return all(
-        isinstance(layer.attention, SelfAttention) and layer.mlp_post_norm is None
-        for layer in decoder.layers
-    )
 
 
 def _kernel_options(layer: SelfAttention) -> Options:

@@ -1,8 +1,8 @@
 """A decoder's layers, recorded once as kernel calls, so that a step is one call from Python.
 
 The kernels are those of the separate operations, and activations stay float32 between them. What
-has no kernel here, such as experts or a sum over ranks, is a Python function within the recording.
-Each run of kernel calls between such functions becomes one `Program`.
+has no kernel here, such as routing, latent attention or a sum over ranks, is a Python function
+within the recording. Each run of kernel calls between such functions becomes one `Program`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -54,8 +54,10 @@ class Rows(NamedTuple):
 class CachedAttention(NamedTuple):
     """What a layer's rotation, cache write and causal attention need in order to be recorded."""
 
+    heads: Heads
     window: int | None
     qk_norm: Tensor | None  # (heads + KV heads, dim)
+    v_norm: bool  # with no weight, and only beside `qk_norm`
     sinks: Tensor | None
     k: Tensor
     v: Tensor
@@ -75,12 +77,25 @@ class GatedMlp(NamedTuple):
 
 class Layer(NamedTuple):
     attention_norm: Tensor
-    heads: Heads
     qkv: Function
+    qkv_width: int
     attention: CachedAttention | Function
+    attended_width: int
     output: Function
+    attention_post_norm: Tensor | None
     mlp_norm: Tensor
     mlp: GatedMlp | Function
+    is_mlp_summed: bool  # over the ranks, by its own function
+    mlp_post_norm: Tensor | None
+    scalar: float  # of the residual, once it has the layer's results
+
+
+class _Update(NamedTuple):
+    """The result of half a layer, which the next norm's kernel adds to the residual."""
+
+    rows: Rows
+    post_norm: Tensor | None
+    scalar: float = 1.0
 
 
 class Pages(NamedTuple):
@@ -128,9 +143,11 @@ class DecoderPass:
         update = None
         for layer in layers:
             self._add_and_norm(update, layer.attention_norm)
-            update = self._summed(self._self_attention(layer))
+            update = _Update(self._summed(self._self_attention(layer)), layer.attention_post_norm)
             self._add_and_norm(update, layer.mlp_norm)
-            update = self._summed(self._mlp(layer.mlp))
+            rows = self._mlp(layer.mlp)
+            rows = rows if layer.is_mlp_summed else self._summed(rows)
+            update = _Update(rows, layer.mlp_post_norm, layer.scalar)
         self._add_and_norm(update, final_norm)
         self._runs: list[Run] = []
         for are_calls, group in groupby(self._steps, key=lambda step: isinstance(step, Call)):
@@ -165,31 +182,41 @@ class DecoderPass:
             run(values)
         return normed
 
-    def _add_and_norm(self, update: Rows | None, weight: Tensor) -> None:
+    def _add_and_norm(self, update: _Update | None, weight: Tensor) -> None:
         norm = rowwise.Norm(
             out=self._normed.buffer,
             residual=self._residual,
-            update=None if update is None else update.buffer,
-            update_stride=0 if update is None else update.stride,
+            update=None,
+            update_stride=0,
             weight=_dense(weight),
             rows=self._tokens,
             width=self._hidden,
             eps=self._eps,
         )
+        if update is not None:
+            norm = norm._replace(
+                update=update.rows.buffer,
+                update_stride=update.rows.stride,
+                update_weight=None if update.post_norm is None else _dense(update.post_norm),
+                scalar=float(update.scalar),
+            )
         self._steps.append(norm.call())
 
     def _self_attention(self, layer: Layer) -> Rows:
-        heads = layer.heads
-        qkv_width = (heads.queries + 2 * heads.kv) * heads.dim
-        qkv = self._apply(layer.qkv, self._normed, self._projected, qkv_width)
+        qkv = self._apply(layer.qkv, self._normed, self._projected, layer.qkv_width)
         if isinstance(layer.attention, CachedAttention):
-            self._rotate_and_store(layer.attention, heads, qkv)
-            attended = self._attend(layer.attention, heads, qkv)
+            self._rotate_and_store(layer.attention, qkv)
+            attended = self._attend(layer.attention, qkv)
         else:
-            attended = self._apply(layer.attention, qkv, self._mixed, heads.queries * heads.dim)
+            attended = self._apply(layer.attention, qkv, self._mixed, layer.attended_width)
         return self._apply(layer.output, attended, self._update, self._hidden)
 
-    def _rotate_and_store(self, attention: CachedAttention, heads: Heads, qkv: Rows) -> None:
+    def _rotate_and_store(self, attention: CachedAttention, qkv: Rows) -> None:
+        heads = attention.heads
+        norm_weight = None if attention.qk_norm is None else _dense(attention.qk_norm)
+        if attention.v_norm:
+            assert norm_weight is not None
+            norm_weight = torch.cat([norm_weight, norm_weight.new_ones(heads.kv, heads.dim)])
         unset = (Variable(torch.float32), Variable(torch.float32))
         cos, sin = self._angles.setdefault(attention.angles, unset)
         rotate = rowwise.Rotate(
@@ -197,11 +224,12 @@ class DecoderPass:
             stride=qkv.stride,
             cos=cos,
             sin=sin,
-            norm_weight=None if attention.qk_norm is None else _dense(attention.qk_norm),
+            norm_weight=norm_weight,
             rows=self._tokens,
             heads=heads.queries + heads.kv,
             dim=heads.dim,
             eps=self._eps,
+            unrotated_heads=heads.kv if attention.v_norm else 0,
         )
         first_key = heads.queries * heads.dim
         first_value = first_key + heads.kv * heads.dim
@@ -216,7 +244,8 @@ class DecoderPass:
         values = write(Offset(qkv.buffer, first_value), cache=attention.v, scales=attention.v_scale)
         self._steps += [keys.call(), values.call()]
 
-    def _attend(self, attention: CachedAttention, heads: Heads, qkv: Rows) -> Rows:
+    def _attend(self, attention: CachedAttention, qkv: Rows) -> Rows:
+        heads = attention.heads
         attended = self._mixed.rows(heads.queries * heads.dim)
         pages = self._page_variables(attention)
         mask = Mask.of(window=attention.window, lookahead=0)

@@ -35,6 +35,8 @@ class Norm(NamedTuple):
     rows: int | Variable
     width: int
     eps: float
+    update_weight: Tensor | None = None  # of a norm that the update goes through first, in place
+    scalar: float = 1.0  # of the sum
 
     def call(self) -> Call:
         return _add_and_norm(max_tasks=self.rows, **self._asdict())
@@ -52,6 +54,7 @@ class Rotate(NamedTuple):
     heads: int
     dim: int
     eps: float
+    unrotated_heads: int = 0  # which follow, and are only normed. `norm_weight` has theirs too
 
     def call(self) -> Call:
         return _rotate(max_tasks=self.rows, **self._asdict())
@@ -98,8 +101,10 @@ def _add_and_norm(a, task, tasks, scratch):
         residual = a.residual + row * a.width
         if is_given(a.update):
             update = a.update + row * a.update_stride
+            if is_given(a.update_weight):
+                _norm(update, update, a.update_weight, a.width, a.eps)
             for i in range(a.width):
-                residual[i] += update[i]
+                residual[i] = residual[i] * a.scalar + update[i] * a.scalar
         _norm(a.out + row * a.width, residual, a.weight, a.width, a.eps)
 
 
@@ -135,6 +140,9 @@ def _rotate(a, task, tasks, scratch):
                 high = x[half + i]
                 x[i] = low * cos[i] + high * minus_sin[i]
                 x[half + i] = high * cos[i] - low * minus_sin[i]
+        for head in range(a.heads, a.heads + a.unrotated_heads):
+            x = a.x + (row * a.stride + head * a.dim)
+            _norm(x, x, a.norm_weight + head * a.dim, a.dim, a.eps)
 
 
 @Kernel

@@ -1,6 +1,7 @@
 """The backend on our Numba kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,14 +9,14 @@ from torch import Tensor
 from batchline.config import EngineConfig
 from batchline.model.decoder import Decoder
 from batchline.model.operations import GroupedLinear, Linear, Operations
-from batchline.runtime.backends.base import Backend, Forward, PagedLayer, Supports
-from batchline.runtime.backends.cpu_forward import CpuForward
+from batchline.runtime.backends.base import Backend, Forward, Supports
+from batchline.runtime.backends.cpu_forward import CachedLayer, CpuForward
 from batchline_kernels import cpu
 from batchline_kernels.cpu import rowwise
 from batchline_kernels.cpu.kernel import ABSENT
 from batchline_kernels.cpu.linear import Arena, PackedGroups, is_ours_fastest, make_linear
 from batchline_kernels.cpu.program import run
-from batchline_kernels.layer_reference import Rotation
+from batchline_kernels.layer_reference import Groups, Rotation
 
 
 class CpuBackend(Backend):
@@ -27,7 +28,7 @@ class CpuBackend(Backend):
         super().__init__(config, device, dtype)
         self.operations = CpuOperations()
 
-    def fuse(self, decoder: Decoder, layers: Sequence[PagedLayer]) -> Forward:
+    def fuse(self, decoder: Decoder, layers: Sequence[CachedLayer]) -> Forward:
         return CpuForward(decoder, layers, self.dtype)
 
 
@@ -44,6 +45,11 @@ class CpuOperations(Operations):
         if is_ours_fastest(weights.dtype):
             return PackedGroups(weights, biases, self._arena)
         return super().grouped_linear(weights, biases)
+
+    def per_head_linear(self, weights: Tensor) -> Linear:
+        if is_ours_fastest(weights.dtype):
+            return partial(_each_head, PackedGroups(weights, None, self._arena))
+        return super().per_head_linear(weights)
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
@@ -96,6 +102,14 @@ class CpuOperations(Operations):
         )
         run(gate.call())
         return out.to(gate_up.dtype)
+
+
+def _each_head(linear: GroupedLinear, x: Tensor) -> Tensor:
+    """Multiply (tokens, heads, inputs) as if each head were an expert that every token chose."""
+    tokens, heads, _ = x.shape
+    pairs = torch.arange(tokens * heads).view(tokens, heads).T.flatten()
+    groups = Groups(pairs, offsets=torch.arange(heads + 1) * tokens)
+    return linear(x.flatten(0, 1), groups).view(tokens, heads, -1)
 
 
 def _dense(tensor: Tensor) -> Tensor:

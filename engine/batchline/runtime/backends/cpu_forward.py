@@ -1,10 +1,10 @@
 """The CPU backend's forward pass: `Decoder.forward`, with one call into the kernels for all layers.
 
-In float32 the two give the same bits. In 16 bits this one rounds less, as its activations and its
-result are float32.
+In float32 the two give the same bits, unless values are normed, which the other leaves to PyTorch.
+In 16 bits this one rounds less, as its activations and its result are float32.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from batchline.model.decoder import Decoder, DecoderLayer
-from batchline.model.layers import Angles, DenseMlp
+from batchline.model.layers import Angles, DenseMlp, SelfAttention
+from batchline.model.loader import TANH_GELUS
 from batchline.runtime.backends.base import PagedLayer
 from batchline.runtime.batch import Batch
+from batchline.runtime.paged_latent import PagedLatentLayer
+from batchline.spec.layers import LatentAttentionSpec
 from batchline_kernels import cpu
 from batchline_kernels.cascade import Cascade
 from batchline_kernels.cpu.api import covers_cache
@@ -30,6 +33,8 @@ from batchline_kernels.cpu.decoder_pass import (
 )
 from batchline_kernels.cpu.kernel import ABSENT_INDICES
 
+CachedLayer = PagedLayer | PagedLatentLayer
+
 
 class PlainHalves:
     """Runs a layer's attention or MLP as `Decoder.forward` does, in the model's dtype."""
@@ -38,10 +43,10 @@ class PlainHalves:
         self._dtype = dtype
         self.step: tuple[Batch, Mapping[Hashable, Angles]] | None = None
 
-    def attention(self, layer: DecoderLayer, cached: PagedLayer, qkv: Tensor) -> Tensor:
+    def attention(self, layer: DecoderLayer, cached: CachedLayer, qkv: Tensor) -> Tensor:
         assert self.step is not None
         batch, angles = self.step
-        attend = partial(cached.forward, batch)
+        attend: Callable[..., Tensor] = partial(cached.forward, batch)
         qkv = qkv.to(self._dtype)
         return layer.attention.between_projections(qkv, angles[layer.rotary], attend)
 
@@ -50,9 +55,9 @@ class PlainHalves:
 
 
 class CpuForward:
-    """Records the decoder once and replays it. Experts and a user's attention are called back."""
+    """Records the decoder once and replays it. What has no kernel is called back."""
 
-    def __init__(self, decoder: Decoder, layers: Sequence[PagedLayer], dtype: torch.dtype) -> None:
+    def __init__(self, decoder: Decoder, layers: Sequence[CachedLayer], dtype: torch.dtype) -> None:
         self._decoder = decoder
         self._layers = list(zip(decoder.layers, layers, strict=True))
         self._rotaries = {layer.rotary for layer in decoder.layers}
@@ -87,34 +92,60 @@ class CpuForward:
             sum_over_ranks=ranks.all_reduce if ranks.count > 1 else None,
         )
 
-    def _layer(self, layer: DecoderLayer, cached: PagedLayer, batch: Batch) -> Layer:
+    def _layer(self, layer: DecoderLayer, cached: CachedLayer, batch: Batch) -> Layer:
         spec = layer.attention.spec
-        cache = cached.cache
-        attention: CachedAttention | Function = partial(self._plain.attention, layer, cached)
-        if cached.backend.kernels is cpu and covers_cache(cache.k):
-            cascade = batch.cascade_for(spec.window) is not None
-            layer_groups = 1 + len(batch.later_layer_groups)
-            attention = CachedAttention(
-                window=spec.window,
-                qk_norm=layer.attention.qk_norm,
-                sinks=layer.attention.sinks,
-                angles=layer.rotary,
-                pages=layer_groups + cached.layer_group if cascade else cached.layer_group,
-                cascade=cascade,
-                **cache._asdict(),
-            )
-        mlp: GatedMlp | Function = partial(self._plain.mlp, layer)
-        if isinstance(layer.mlp, DenseMlp) and layer.mlp.activation == "silu":
-            mlp = GatedMlp(layer.mlp.gate_up, layer.mlp.down, layer.mlp.width)
+        if isinstance(spec, LatentAttentionSpec):
+            qkv_width = (spec.q_rank or spec.heads * spec.head_dim) + spec.entry_dim
+            attended_width = spec.heads * spec.value_dim
+        else:
+            qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+            attended_width = spec.heads * spec.head_dim
         return Layer(
             attention_norm=layer.attention.norm,
-            heads=Heads(spec.heads, spec.kv_heads, dim=spec.head_dim, value_dim=spec.head_dim),
             qkv=layer.attention.qkv,
-            attention=attention,
+            qkv_width=qkv_width,
+            attention=self._attention(layer, cached, batch),
+            attended_width=attended_width,
             output=layer.attention.output,
+            attention_post_norm=layer.attention_post_norm,
             mlp_norm=layer.mlp.norm,
-            mlp=mlp,
+            mlp=self._mlp(layer),
+            is_mlp_summed=layer.mlp.is_summed,
+            mlp_post_norm=layer.mlp_post_norm,
+            scalar=layer.scalar,
         )
+
+    def _attention(
+        self, layer: DecoderLayer, cached: CachedLayer, batch: Batch
+    ) -> CachedAttention | Function:
+        attention = layer.attention
+        if not (
+            isinstance(attention, SelfAttention)
+            and isinstance(cached, PagedLayer)
+            and cached.backend.kernels is cpu
+            and covers_cache(cached.cache.k)
+        ):
+            return partial(self._plain.attention, layer, cached)
+        spec = attention.spec
+        cascade = batch.cascade_for(spec.window) is not None
+        layer_groups = 1 + len(batch.later_layer_groups)
+        return CachedAttention(
+            heads=Heads(spec.heads, spec.kv_heads, dim=spec.head_dim, value_dim=spec.head_dim),
+            window=spec.window,
+            qk_norm=attention.qk_norm,
+            v_norm=spec.v_norm,
+            sinks=attention.sinks,
+            angles=layer.rotary,
+            pages=layer_groups + cached.layer_group if cascade else cached.layer_group,
+            cascade=cascade,
+            **cached.cache._asdict(),
+        )
+
+    def _mlp(self, layer: DecoderLayer) -> GatedMlp | Function:
+        mlp = layer.mlp
+        if isinstance(mlp, DenseMlp) and mlp.activation in ("silu", *TANH_GELUS):
+            return GatedMlp(mlp.gate_up, mlp.down, mlp.width, is_gelu=mlp.activation != "silu")
+        return partial(self._plain.mlp, layer)
 
 
 def _pages(batch: Batch) -> Pages:

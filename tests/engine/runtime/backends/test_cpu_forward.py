@@ -16,6 +16,9 @@ MODELS = {
     "qk norm": {"family": "qwen3"},
     "experts, sinks and two tables": {"family": "gpt_oss"},
     "heads with no fast path": {"head_dim": 24},
+    "post norms and GELU": {"family": "gemma3_text"},
+    "latent attention": {"family": "deepseek_v3"},
+    "latent attention with whole queries": {"family": "deepseek_v3", "q_lora_rank": None},
 }
 
 
@@ -32,7 +35,7 @@ def both_paths(model, prompts=PROMPTS, params=GREEDY, **settings):
         paged.fused = run_both
         for layer in paged.layers:  # so that the fused pass must write this step's keys itself
             slots = (batch, *batch.later_layer_groups)[layer.layer_group].slots
-            for cache in layer.cache[:2]:
+            for cache in layer.cache[: len(layer.cache) // 2]:  # the rest are scales
                 cache.view(torch.uint8).flatten(0, 1)[slots] = 0
         steps.append((batch, plain, fused(batch)))
         return steps[-1][-1]
@@ -52,6 +55,13 @@ def assert_same_bits(steps):
 @pytest.mark.parametrize("name", MODELS)
 def test_float32_gives_the_plain_paths_bits(name, tmp_path):
     assert_same_bits(both_paths(save_tiny_model(tmp_path, **MODELS[name])))
+
+
+@pytest.mark.parametrize("experts", [True, False])
+def test_normed_values_and_layer_scalars(experts, tmp_path):
+    model = save_tiny_model(tmp_path, "gemma4_text", enable_moe_block=experts)
+    for _, plain, fused in both_paths(model):
+        torch.testing.assert_close(fused, plain, atol=1e-4, rtol=0)
 
 
 def test_a_quantised_cache(tiny_model):
@@ -85,8 +95,9 @@ def test_bfloat16_is_no_further_from_float32_than_the_plain_path(name, tmp_path)
     assert 0 < fused_error <= plain_error < 0.05
 
 
-def test_a_step_is_one_call_for_the_layers_and_one_for_the_head(tiny_model, monkeypatch):
-    llm = LLM(tiny_model, backend="cpu", num_blocks=64)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_step_is_one_call_for_the_layers_and_one_for_the_head(family, tmp_path, monkeypatch):
+    llm = LLM(save_tiny_model(tmp_path, family), backend="cpu", num_blocks=64)
     launches = []
     launch = program.run_tasks
     monkeypatch.setattr(program, "run_tasks", lambda *words: launches.append(launch(*words)))

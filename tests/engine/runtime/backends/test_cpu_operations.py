@@ -24,6 +24,9 @@ def row_results(operations, inputs_dtype, dtype):
         operations.rotate(draw(5, 4, 24), 3, Rotation(cos, sin)),
         operations.rotate(draw(5, 4, 24), 3, Rotation(cos, sin, draw(3, 24), 1e-5)),
         operations.gate(draw(5, 102) * 64),
+        operations.gate(draw(5, 102) * 2, "gelu_pytorch_tanh"),
+        operations.gate(draw(5, 102) * 2**20, "gelu_pytorch_tanh"),
+        operations.per_head_linear(draw(3, 24, 21).mT)(draw(5, 3, 30)[..., :24]),
     )
 
 
