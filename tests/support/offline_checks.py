@@ -3,20 +3,27 @@
 Their tensors are on the "meta" device, so a launcher that read one, and so waited for a GPU, fails.
 """
 
+import json
 import os
 import random
 import sys
 from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import batchline_kernels
 from batchline import SamplingParams
+from batchline.config import EngineConfig
 from batchline.runtime.backends.hopper_backend import HopperBackend
 from batchline.runtime.backends.triton_backend import TritonBackend
+from batchline.runtime.executor import ModelExecutor
 from batchline.scheduling import Request, make_scheduler
 from batchline.scheduling.plan import Plan, synthetic_span
+from batchline.spec.loading import built_in_config
 from batchline_kernels.hopper import consumer
 from batchline_kernels.options import KERNELS, Tile
 from batchline_kernels.verification.cases import shape_only_case
@@ -81,6 +88,43 @@ def unused_features_leave_no_code():
         assert count(operation, **options) > count(operation), options
 
 
+def forms_warmed_and_reached(executor, draw):
+    with MetaDevice(Counts()), compiled_forms("sm_90") as warmed:
+        executor.warm_up()
+    scheduler = make_scheduler(
+        executor.config, executor.num_blocks, executor.max_model_len, executor.layout.windows
+    )
+    with MetaDevice(Counts()), compiled_forms("sm_90") as reached:
+        for step in range(150):
+            if not scheduler.has_work() or draw.random() < 0.15:
+                prompt = [0] * int(2 ** draw.uniform(0, 12.5))
+                params = SamplingParams(max_tokens=draw.randint(1, 9), temperature=0)
+                scheduler.add(Request(step, prompt, params))
+            plan = scheduler.plan(step)
+            scheduler.commit(plan, executor.submit(plan).result().results, step)
+    return warmed, reached
+
+
+def warm_up_reaches_every_form_of_deepseek_and_gemma():
+    """They keep their published heads, and are narrow in all else."""
+    narrow = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+    narrow |= {"vocab_size": 64, "first_k_dense_replace": 1, "quantization_config": None}
+    for model, layers, kernels in [
+        ("deepseek-ai/DeepSeek-V3", 2, {"latent_decode_kernel", "ragged_prefill_kernel"}),
+        ("google/gemma-4-26B-A4B", 3, {"paged_decode_kernel", "chunked_prefill_kernel"}),
+    ]:
+        config = EngineConfig(num_blocks=1024, random_weights=True, max_model_len=8192)
+        backend = TritonBackend(config, torch.device("meta"), torch.bfloat16)
+        fields = built_in_config(model).fields | narrow | {"num_hidden_layers": layers}
+        # A meta tensor has no value to give as Gemma's layer scalar.
+        with TemporaryDirectory() as folder, patch.object(torch.Tensor, "item", lambda _: 0.5):
+            Path(folder, "config.json").write_text(json.dumps(fields))
+            executor = ModelExecutor(folder, config, backend)
+        warmed, reached = forms_warmed_and_reached(executor, random.Random(0))
+        assert kernels <= {name for name, _ in reached}
+        assert reached <= warmed, (model, reached - warmed)
+
+
 def warm_up_reaches_every_form():
     draw = random.Random(0)
     for block_size, mixed_kernel, kind in [
@@ -99,17 +143,7 @@ def warm_up_reaches_every_form():
             mixed_kernel=mixed_kernel,
             max_model_len=8192,
         )
-        with MetaDevice(Counts()), compiled_forms("sm_90") as warmed:
-            executor.warm_up()
-        scheduler = make_scheduler(executor.config, executor.num_blocks, executor.max_model_len)
-        with MetaDevice(Counts()), compiled_forms("sm_90") as reached:
-            for step in range(150):
-                if not scheduler.has_work() or draw.random() < 0.15:
-                    prompt = [0] * int(2 ** draw.uniform(0, 12.5))
-                    params = SamplingParams(max_tokens=draw.randint(1, 9), temperature=0)
-                    scheduler.add(Request(step, prompt, params))
-                plan = scheduler.plan(step)
-                scheduler.commit(plan, executor.submit(plan).result().results, step)
+        warmed, reached = forms_warmed_and_reached(executor, draw)
         assert len(reached) >= 10
         assert any("hopper" in name for name, _ in reached) == (kind is HopperBackend)
         assert reached <= warmed, (block_size, reached - warmed)

@@ -40,6 +40,11 @@ FAMILY_FIELDS = {
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
     },
     "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24},
+    "gemma4_unified_text": {
+        "sliding_window": 6,
+        "global_head_dim": 32,
+        "final_logit_softcapping": 5.0,
+    },
     "gemma4_text": {
         "sliding_window": 6,
         "hidden_size_per_layer_input": 0,
@@ -55,10 +60,27 @@ FAMILY_FIELDS = {
 }
 
 
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+# What a multimodal checkpoint has beside its text model, which is the family NAME_text.
+MULTIMODAL = {
+    "gemma3": {"vision_config": VISION | {"image_size": 32}, "mm_tokens_per_image": 4},
+    "gemma4": {
+        "vision_config": VISION | {"position_embedding_size": 4},
+        "audio_config": VISION | {"output_proj_dims": 16},
+    },
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8},
+        "audio_config": {},
+    },
+}
+
+
 def save_tiny_model(folder, family="llama", shard_size="1GB", fused=False, **overrides):
     import tokenizers
     import transformers
 
+    text_family = f"{family}_text" if family in MULTIMODAL else family
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -67,10 +89,11 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", fused=False, **ove
         "head_dim": 16,
     }
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
-    sizes |= copy.deepcopy(FAMILY_FIELDS.get(family, {}))
-    config = transformers.AutoConfig.for_model(
-        family, **sizes | {"eos_token_id": 256, "bos_token_id": None} | overrides
-    )
+    sizes |= FAMILY_FIELDS.get(text_family, {})
+    fields = copy.deepcopy(sizes | {"eos_token_id": 256, "bos_token_id": None} | overrides)
+    if family in MULTIMODAL:
+        fields = {"text_config": fields, **copy.deepcopy(MULTIMODAL[family])}
+    config = transformers.AutoConfig.for_model(family, **fields)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     # The defaults leave norms at 1 and biases at 0.

@@ -38,8 +38,8 @@ class Experts:
 class SoftmaxRouter:
     def __init__(self, spec: ExpertMlpSpec, model: ModelSpec, loader: Loader, name: str) -> None:
         self._spec = spec
-        self._logits = loader.fuse(
-            loader.projection(name, spec.experts, model.hidden, spec.router_bias)
+        self._logits = loader.linear(
+            {name: spec.experts}, inputs=model.hidden, bias=spec.router_bias
         )
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:

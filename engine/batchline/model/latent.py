@@ -60,18 +60,17 @@ class LatentAttention:
         self.norm = loader.norm(f"{layer}.input_layernorm", model)
 
         name = f"{prefix}.q_b_proj" if spec.q_rank else f"{prefix}.q_proj"
-        queries = loader.projection(name, heads.times(spec.head_dim), spec.q_rank or model.hidden)
+        outputs = {name: heads.times(spec.head_dim)}
+        (queries,) = loader.projections(outputs, inputs=spec.q_rank or model.hidden)
         queries = self._in_halves(queries, spec.head_dim)
         self.q_up: Linear | None = None
         if spec.q_rank:
             self.q_up = loader.fuse(queries)
             self.q_norm = loader.norm(f"{prefix}.q_a_layernorm", model, spec.q_rank)
-            queries = loader.projection(
-                f"{prefix}.q_a_proj", spec.q_rank, model.hidden, bias=spec.qkv_bias
-            )
-        entries = loader.projection(
-            f"{prefix}.kv_a_proj_with_mqa", spec.entry_dim, model.hidden, bias=spec.qkv_bias
-        )
+            outputs_down = {f"{prefix}.q_a_proj": spec.q_rank}
+            (queries,) = loader.projections(outputs_down, model.hidden, spec.qkv_bias)
+        outputs_down = {f"{prefix}.kv_a_proj_with_mqa": spec.entry_dim}
+        (entries,) = loader.projections(outputs_down, model.hidden, spec.qkv_bias)
         self.qkv = loader.fuse(queries, self._in_halves(entries, spec.entry_dim))
         self.latent_norm = loader.norm(f"{prefix}.kv_a_layernorm", model, spec.kv_rank)
 

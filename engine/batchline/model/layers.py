@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchline.model.loader import Loader, Projection
+from batchline.model.loader import Loader
 from batchline.spec.layers import AttentionSpec, DenseMlpSpec, RotarySpec
-from batchline.spec.model import ModelSpec, Share, share_of_kv_heads
+from batchline.spec.model import ModelSpec, share_of_kv_heads
 from batchline_kernels.layer_reference import Rotation
 
 # From the fused projection, (tokens, Q, K and V heads, head size), to the attended values. It
@@ -84,19 +84,18 @@ class SelfAttention:
         self._eps = model.norm_eps
         prefix = f"{layer}.self_attn"
         self.norm = loader.norm(f"{layer}.input_layernorm", model)
-
-        def project(name: str, share: Share) -> Projection:
-            outputs = share.times(spec.head_dim)
-            return loader.projection(f"{prefix}.{name}", outputs, model.hidden, spec.qkv_bias)
-
-        q = project("q_proj", heads)
-        k = project("k_proj", kv_heads)
-        v = k if spec.keys_as_values else project("v_proj", kv_heads)
+        outputs = {
+            f"{prefix}.q_proj": heads.times(spec.head_dim),
+            f"{prefix}.k_proj": kv_heads.times(spec.head_dim),
+        }
+        if not spec.keys_as_values:
+            outputs[f"{prefix}.v_proj"] = kv_heads.times(spec.head_dim)
+        q, k, *v = loader.projections(outputs, model.hidden, spec.qkv_bias)
         # The queries' last weights take in the layer's own scale, so that no kernel needs it.
         gain = spec.scale * spec.head_dim**0.5 if spec.scale else None
         if gain and not spec.qk_norm:
             q = q.map(lambda rows: rows * gain)
-        self.qkv = loader.fuse(q, k, v)
+        self.qkv = loader.fuse(q, k, *v or [k])
         self.output = loader.partial_linear(
             f"{prefix}.o_proj",
             outputs=model.hidden,
@@ -140,9 +139,10 @@ class DenseMlp:
         self._gate = loader.gate(spec.activation)
         width = loader.share(spec.intermediate)
         self.width = width.size
-        self.gate_up = loader.fuse(
-            loader.projection(f"{block}.gate_proj", width, model.hidden, spec.bias),
-            loader.projection(f"{block}.up_proj", width, model.hidden, spec.bias),
+        self.gate_up = loader.linear(
+            {f"{block}.gate_proj": width, f"{block}.up_proj": width},
+            inputs=model.hidden,
+            bias=spec.bias,
         )
         self.down = loader.partial_linear(
             f"{block}.down_proj",

@@ -1,6 +1,6 @@
 """Takes a rank's share of named weights to a device, in the form that its operations want."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -72,11 +72,15 @@ class Loader:
         bias = self.tensor(name, *size)
         return bias if self.ranks.rank == 0 else None
 
-    def projection(
-        self, name: str, outputs: Dimension, inputs: int, bias: bool = False
-    ) -> Projection:
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
-        return Projection(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+    def projections(
+        self, outputs: Mapping[str, Dimension], inputs: int, bias: bool = False
+    ) -> list[Projection]:
+        """Load projections that share their input. `outputs` has each one's rows."""
+        weights = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        biases = [
+            self.tensor(f"{name}.bias", rows) if bias else None for name, rows in outputs.items()
+        ]
+        return list(map(Projection, weights, biases))
 
     def fuse(self, *parts: Projection) -> Linear:
         """Join projections that share their input into one matrix."""
@@ -85,6 +89,9 @@ class Loader:
             return self.operations.linear(weight, None)
         biases = [weight.new_zeros(len(rows)) if bias is None else bias for rows, bias in parts]
         return self.operations.linear(weight, torch.cat(biases))
+
+    def linear(self, outputs: Mapping[str, Dimension], *, inputs: int, bias: bool) -> Linear:
+        return self.fuse(*self.projections(outputs, inputs, bias))
 
     def partial_linear(self, name: str, *, outputs: int, inputs: Share, bias: bool) -> Linear:
         """Load a row-parallel projection, whose results are to be summed over the ranks."""

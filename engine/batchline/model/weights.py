@@ -38,7 +38,7 @@ NOT_NEEDED = (
 )
 # What a multimodal checkpoint holds beside its text model.
 NOT_TEXT = re.compile(
-    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+    r"(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
 )
 PART_OF_DECODER = re.compile(r"model\.layers\.\d+\.|model\.\w+\.|lm_head\.")
 GAINS = re.compile(r"(norm(_\d)?\.weight|scale|scalar)$")  # random weights leave these at one

@@ -6,7 +6,7 @@ cached context, of which no more than MAX_EXPANDED_KEYS are expanded at a time.
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,13 +72,15 @@ class PagedLatentLayer:
             yield self.backend.prepare_latent(self._spec, self.cache, group, q, packed=True)
 
     def _expanded(self, batch: Batch, group: Group, q: Tensor, entries: Tensor) -> Tensor:
-        def attend(q: Tensor, entries: Tensor, *offsets: Tensor, causal: bool) -> Any:
+        def attend(
+            q: Tensor, entries: Tensor, *offsets: Tensor, causal: bool
+        ) -> tuple[Tensor, Tensor]:
             k, v = self._expansion.expand(entries)
-            return self.backend.kernels.ragged_prefill(
+            out, lse = self.backend.kernels.ragged_prefill(
                 q, k, v, *offsets, scale=self._spec.scale, causal=causal, return_lse=True
             )
+            return out, lse
 
-        out: Tensor
         out, lse = attend(q, entries, group.cu_seqlens_q, causal=True)
         if ContextSlice not in batch.prepared:
             batch.prepared[ContextSlice] = list(_context_slices(group, self.cache.kv.shape[1]))

@@ -297,6 +297,11 @@ def _gemma4(config: ConfigJson) -> ModelSpec:
     return _gemma_model(config, layers)
 
 
+def _gemma4_unified(config: ConfigJson) -> ModelSpec:
+    config = config.with_defaults(sliding_window=1024, max_position_embeddings=262_144)
+    return _gemma4(config.with_fields(hidden_size_per_layer_input=0, enable_moe_block=False))
+
+
 def _gemma4_heads(config: ConfigJson, windows: Sequence[int | None]) -> list[dict[str, Any]]:
     """Return each layer's own head size and KV heads, where they differ from the model's."""
     if "per_layer_config" not in config.fields:  # as published, before transformers rewrites it
@@ -419,6 +424,8 @@ FAMILIES = (
     Family("gemma3", "Gemma3ForConditionalGeneration", _multimodal_gemma3, GEMMA3),
     Family("gemma4_text", "Gemma4ForCausalLM", _gemma4, GEMMA4),
     Family("gemma4", "Gemma4ForConditionalGeneration", _gemma4, GEMMA4),
+    Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", _gemma4_unified, GEMMA4),
+    Family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", _gemma4_unified, GEMMA4),
     Family(
         model_type="minimax_m2",
         architecture="MiniMaxM2ForCausalLM",

@@ -84,6 +84,32 @@ def test_experts_windows_and_sinks(tmp_path):
     assert any("grouped" in name for name in gpu.kernels)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"kv_dtype": "int8", "speculation": "ngram", "draft_branches": 2}, {"mixed_kernel": True}],
+    ids=["plain", "quantised, with trees", "one launch"],
+)
+def test_latent_attention_is_absorbed_in_graphs_and_expands_long_chunks_outside(tmp_path, settings):
+    latent = save_tiny_model(tmp_path, "deepseek_v3", num_attention_heads=2)
+    prompts = [[1, 2, 1, 3, 1, 2, 1, 3, 1], *random_prompts(55)]
+    gpu, _llm = run_on_both(latent, [(prompts, FEW)], chunk_size=32, **settings)
+    assert gpu.replays > len(gpu.live_graphs())
+    assert {"latent_decode_kernel", "grouped_matmul_kernel"} <= gpu.kernels
+    assert not {"paged_decode_kernel", "chunked_prefill_kernel"} & gpu.kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text"])
+def test_gemma_replays_graphs_of_the_fused_kernels(tmp_path, family):
+    sizes = {"global_head_dim": 16, "num_hidden_layers": 4} if family == "gemma4_text" else {}
+    gemma = save_tiny_model(tmp_path, family, **sizes)
+    gpu, llm = run_on_both(gemma, [(random_prompts(20, 3), FEW)])
+    assert llm.executor.layout.layers_that_free
+    assert gpu.replays > len(gpu.live_graphs())
+    assert {"rotate_and_store_kernel", "silu_and_multiply_kernel"} <= gpu.kernels
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"cuda_graphs": False}, {"kv_dtype": "int8", "mixed_kernel": True}],

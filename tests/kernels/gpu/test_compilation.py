@@ -134,6 +134,7 @@ def test_the_report_notices_a_bad_tile(tmp_path, monkeypatch):
         "batch_size_and_lengths_do_not_recompile",
         "unused_features_leave_no_code",
         "warm_up_reaches_every_form",
+        "warm_up_reaches_every_form_of_deepseek_and_gemma",
         "warm_up_reaches_every_form_of_a_cascade",
         "only_the_gluon_kernel_overlaps_and_only_with_its_wait_in_place",
         "a_gpu_without_fp8_points_to_int8",

@@ -48,13 +48,13 @@ def test_a_row_of_zeros_norms_to_zeros():
 @pytest.mark.parametrize(
     ("rows", "width", "size"), [(0, 8, 1), (1, 3, 1), (41, 96, 4), (2, 4500, 1), (2, 64, 60)]
 )
-def test_silu_and_multiply(rows, width, size, dtype):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_silu_and_multiply(rows, width, size, gelu, dtype):
     gate_up = randn(rows, 2 * width, dtype=dtype) * size
     with trace_launches():
-        out = silu_and_multiply(gate_up)
-    plain = layer_reference.silu_and_multiply(gate_up)
-    exact = layer_reference.silu_and_multiply(gate_up.double())
-    assert_within_rule("output", out, plain=plain, exact=exact)
+        out = silu_and_multiply(gate_up, gelu=gelu)
+    gate = layer_reference.gelu_and_multiply if gelu else layer_reference.silu_and_multiply
+    assert_within_rule("output", out, plain=gate(gate_up), exact=gate(gate_up.double()))
 
 
 @every_dtype
@@ -72,7 +72,10 @@ def test_rotate_and_store(heads, kv_heads, dim, block_size, normed, kv_dtype, dt
         sin=torch.cat([-angle.sin(), angle.sin()], -1).to(dtype),
         norm_weight=randn(heads + kv_heads, dim, dtype=dtype) if normed else None,
         eps=1e-6,
+        norm_values=heads == 9,
     )
+    given = qkv.clone()
+    plain_qkv = qkv.clone()
 
     def new_cache():
         return poisoned_cache((20, block_size, kv_heads, dim), kv_dtype or dtype, DEVICE)
@@ -80,9 +83,12 @@ def test_rotate_and_store(heads, kv_heads, dim, block_size, normed, kv_dtype, dt
     cache = new_cache()
     with trace_launches():
         qk = RotateAndStore(*cache, heads)(qkv, rotation, slots)
-    plain = layer_reference.rotate_and_store(qkv, rotation, slots, *new_cache())
+    plain = layer_reference.rotate_and_store(plain_qkv, rotation, slots, *new_cache())
     exact = layer_reference.rotate(qkv[:, :-kv_heads].double(), Rotation(*double(*rotation)))
     assert_within_rule("output", qk, plain=plain, exact=exact)
+    exact = given.double()
+    layer_reference.norm_values(exact[:, -kv_heads:], rotation)
+    assert_within_rule("values", qkv, plain=plain_qkv, exact=exact)
 
     expected = new_cache()
     expected.write(reference, qk[:, heads:], qkv[:, -kv_heads:], slots)
