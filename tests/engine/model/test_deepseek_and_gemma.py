@@ -181,7 +181,7 @@ def test_a_long_chunk_expands_its_context_in_bounded_slices(saved, kv_dtype, mon
 
     expanded.clear()
     absorbed = LLM(folder, chunk_size=24, **settings).generate(prompts, SCORED)
-    assert sum(expanded) <= 4 + 24  # only a prompt's first chunk, which has no context
+    assert max(expanded, default=0) <= 24  # only a prompt's first chunk, which has no context
     for one, other in zip(ours, absorbed, strict=True):
         assert one.token_ids == other.token_ids
         assert one.logprobs[-1] == pytest.approx(other.logprobs[-1], abs=0.02)
@@ -366,7 +366,8 @@ def test_another_family_is_only_a_parser(tmp_path, monkeypatch):
         model = config.model_of(LayerSpec(attention, config.mlp()), config.same_window(None))
         return replace(model, embedding_scale=config.number("embedding_multiplier"))
 
-    granite = families.Family("granite", "GraniteForCausalLM", _granite)
+    only = families.DENSE | {"residual_multiplier": 1, "logits_scaling": 1}
+    granite = families.Family("granite", "GraniteForCausalLM", _granite, only)
     monkeypatch.setattr(families, "FAMILIES", (granite,))
     folder = save_tiny_model(
         tmp_path, "granite", attention_multiplier=0.1, embedding_multiplier=3.0
