@@ -248,7 +248,7 @@ def stand_in_gpu():
     cuda = {
         "is_available": lambda: True,
         "set_device": lambda index: None,
-        "get_device_name": lambda device: "a stand-in GPU",
+        "get_device_name": lambda device=None: "a stand-in GPU",
         "get_device_capability": lambda: (9, 0),
         "empty_cache": lambda: None,
         "mem_get_info": lambda device: (FREE_BYTES, FREE_BYTES),

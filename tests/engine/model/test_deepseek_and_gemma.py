@@ -17,6 +17,7 @@ from batchline.runtime import executor, paged_latent
 from batchline.runtime.backends.flash_backend import FlashBackend
 from batchline.runtime.backends.hopper_backend import HopperBackend
 from batchline.scheduling import shared_prefixes
+from batchline.scheduling.plan import synthetic_span
 from batchline.spec import families
 from batchline.spec.files import ModelFiles
 from batchline.spec.layers import MAX_EXPANDED_KEYS, LayerSpec
@@ -185,6 +186,14 @@ def test_a_long_chunk_expands_its_context_in_bounded_slices(saved, kv_dtype, mon
     for one, other in zip(ours, absorbed, strict=True):
         assert one.token_ids == other.token_ids
         assert one.logprobs[-1] == pytest.approx(other.logprobs[-1], abs=0.02)
+
+
+def test_a_graph_takes_every_step_but_one_that_expands_a_context(saved):
+    runner = LLM(saved("deepseek_v3"), backend="triton", num_blocks=8).executor
+    shapes = runner.use_graphs(lambda forward: forward).shapes
+    for cached, tokens, fits in [(0, 40, True), (40, 24, True), (40, 25, False)]:
+        batch = runner.batches.build([synthetic_span(cached, tokens, (0, 1, 2, 3, 4), 0)])
+        assert (shapes.fit(batch) is not None) == fits
 
 
 def test_the_pool_leaves_room_for_one_expanded_slice():

@@ -34,7 +34,8 @@ def gpu(model):  # after the model, since transformers must not see it
 
 def run_on_both(model, calls, **settings):
     """Check each call's outputs against those of the CPU's. Return the GPU and its engine."""
-    plain = LLM(model, backend="reference", **SMALL | settings | {"speculation": "none"})
+    off = {"speculation": "none", "mixed_kernel": False}
+    plain = LLM(model, backend="reference", **SMALL | settings | off)
     expected = [output for call in calls for output in plain.generate(*call)]
     with stand_in_gpu() as gpu:
         llm = LLM(model, **SMALL | settings)
@@ -90,7 +91,7 @@ def test_experts_windows_and_sinks(tmp_path):
     [{}, {"kv_dtype": "int8", "speculation": "ngram", "draft_branches": 2}, {"mixed_kernel": True}],
     ids=["plain", "quantised, with trees", "one launch"],
 )
-def test_latent_attention_is_absorbed_in_graphs_and_expands_long_chunks_outside(tmp_path, settings):
+def test_latent_attention_replays_graphs(tmp_path, settings):
     latent = save_tiny_model(tmp_path, "deepseek_v3", num_attention_heads=2)
     prompts = [[1, 2, 1, 3, 1, 2, 1, 3, 1], *random_prompts(55)]
     gpu, _llm = run_on_both(latent, [(prompts, FEW)], chunk_size=32, **settings)
