@@ -88,6 +88,7 @@ def save_checkpoint(fields: dict[str, Any], folder: str) -> None:
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
+    model.get_input_embeddings().weight.data /= 16  # or a tied head would only repeat each token
     if fields["model_type"] == "gemma4_text":  # it leaves the scaling of scores to these weights
         for layer in model.model.layers:
             layer.self_attn.k_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)

@@ -24,26 +24,26 @@ class Experts:
             self._gate = partial(_clamped_gate, spec=spec.clamped_gate)
         load = _load_interleaved if spec.interleaved else _load_plain
         weights = load(spec, model.hidden, loader, block)
-        self._gate_up = loader.operations.grouped_linear(weights.gate_up, weights.gate_up_bias)
-        self._down = loader.operations.grouped_linear(weights.down, weights.down_bias)
+        self.gate_up = loader.operations.grouped_linear(weights.gate_up, weights.gate_up_bias)
+        self.down = loader.operations.grouped_linear(weights.down, weights.down_bias)
 
     def __call__(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
         """Run `x` through the `chosen` experts. They and their shares are (tokens, active)."""
         groups = group_by_expert(chosen, self._count)
-        gate_up = self._gate_up(x, groups)  # (tokens * active, 2 * width)
-        results = self._down(self._gate(gate_up), groups).unflatten(0, chosen.shape)
+        gate_up = self.gate_up(x, groups)  # (tokens * active, 2 * width)
+        results = self.down(self._gate(gate_up), groups).unflatten(0, chosen.shape)
         return torch.bmm(shares[:, None].to(x.dtype), results).squeeze(1)
 
 
 class SoftmaxRouter:
     def __init__(self, spec: ExpertMlpSpec, model: ModelSpec, loader: Loader, name: str) -> None:
         self._spec = spec
-        self._logits = loader.linear(
+        self.logits = loader.linear(
             {name: spec.experts}, inputs=model.hidden, bias=spec.router_bias
         )
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._logits(x)
+        logits = self.logits(x)
         if not self._spec.normalise:
             return logits.softmax(-1, dtype=torch.float32).topk(self._spec.active)
         best, chosen = logits.topk(self._spec.active)
@@ -58,13 +58,13 @@ class SigmoidRouter:
         self._spec = spec
         self._routing: SigmoidRouting = spec.sigmoid
         weight = loader.float32(f"{name}.weight", spec.experts, model.hidden)
-        self._logits = loader.operations.linear(weight, None)
-        self._bias = loader.float32(f"{name}.e_score_correction_bias", spec.experts)
+        self.logits = loader.operations.linear(weight, None)
+        self.bias = loader.float32(f"{name}.e_score_correction_bias", spec.experts)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         groups, active_groups, scale = self._routing
-        scores = self._logits(x.float()).sigmoid()
-        biased = (scores + self._bias).unflatten(1, (groups, -1))
+        scores = self.logits(x.float()).sigmoid()
+        biased = (scores + self.bias).unflatten(1, (groups, -1))
         if active_groups < groups:
             merit = biased.topk(2).values.sum(-1)
             left_out = merit.topk(groups - active_groups, largest=False).indices

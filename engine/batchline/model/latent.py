@@ -27,8 +27,8 @@ class Expansion:
         self._spec = spec
         by_head = weight.unflatten(0, (spec.heads, -1))
         self._expand = operations.linear(weight, None)
-        self._into_queries = operations.per_head_linear(by_head[:, : spec.nope_dim].mT)
-        self._into_values = operations.per_head_linear(by_head[:, spec.nope_dim :])
+        self.into_queries = operations.per_head_linear(by_head[:, : spec.nope_dim].mT)
+        self.into_values = operations.per_head_linear(by_head[:, spec.nope_dim :])
 
     def expand(self, entries: Tensor) -> tuple[Tensor, Tensor]:
         """Return every head's keys and values for these cache entries."""
@@ -41,10 +41,10 @@ class Expansion:
     def absorb(self, q: Tensor) -> Tensor:
         """Return queries that score a cache entry as `q` scores its expanded key."""
         plain, rotated = q.split([self._spec.nope_dim, self._spec.rope_dim], -1)
-        return torch.cat([self._into_queries(plain), rotated], -1)
+        return torch.cat([self.into_queries(plain), rotated], -1)
 
     def values(self, attended_latents: Tensor) -> Tensor:
-        return self._into_values(attended_latents)
+        return self.into_values(attended_latents)
 
 
 class LatentAttention:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchline_kernels.cpu import machine
-from batchline_kernels.cpu.kernel import UNLIMITED, Call, Variable
+from batchline_kernels.cpu.kernel import UNLIMITED, Call, Operand, Variable
 from batchline_kernels.cpu.machine import LINE_BYTES
 from batchline_kernels.cpu.matmul import (
     BAND_ROWS,
@@ -107,7 +107,11 @@ class PackedMatrices:
     """
 
     def __init__(
-        self, weights: Tensor, biases: Tensor | None, arena: Arena, dot_instruction: bool
+        self,
+        weights: Tensor,
+        biases: Tensor | None,
+        arena: Arena,
+        dot_instruction: bool = machine.HAS_BFLOAT16_DOT,
     ) -> None:
         self.groups, self.outputs, self.inputs = weights.shape
         in_pairs = dot_instruction and weights.dtype == torch.bfloat16
@@ -179,7 +183,7 @@ class PackedLinear(PackedMatrices):
         return Program(self.calls(self._out, self._x, self.inputs, self._staged, self._rows))
 
     def calls(
-        self, out: Variable, x: Variable, x_stride: int, staged: Variable, rows: Variable
+        self, out: Variable, x: Operand, x_stride: int, staged: Variable, rows: Variable
     ) -> list[Call]:
         """Return the kernel calls that stage x, and write its padded outputs to `out`."""
         stage = stage_rows(
@@ -197,36 +201,56 @@ class PackedLinear(PackedMatrices):
 
 
 class PackedGroups(PackedMatrices):
-    """Our own matmul for a layer's experts, or its heads: one call for all of their matrices."""
-
-    def __init__(
-        self,
-        weights: Tensor,
-        biases: Tensor | None,
-        arena: Arena,
-        dot_instruction: bool = machine.HAS_BFLOAT16_DOT,
-    ) -> None:
-        super().__init__(weights, biases, arena, dot_instruction)
+    """Our own matmul for a layer's experts: one kernel call for all of their matrices."""
 
     def __call__(self, x: Tensor, groups: Groups) -> Tensor:
         """Return `layer_reference.grouped_matmul`, in x's type."""
         self._check_inputs(x)
         out = torch.empty(len(groups.pairs), self.outputs, dtype=torch.float32)
-        multiply = multiply_groups(
+        pairs, offsets = (each.contiguous() for each in groups)
+        run(self.call(out, x.float().contiguous(), pairs, offsets, len(pairs) // max(len(x), 1)))
+        return out.to(x.dtype)
+
+    def call(
+        self,
+        out: Operand,
+        x: Operand,
+        pairs: Operand,
+        offsets: Operand,
+        pairs_per_row: int = 1,
+        out_stride: int | None = None,
+    ) -> Call:
+        return multiply_groups(
             max_tasks=UNLIMITED,
             tasks_per_thread=PARTS,
             scratch_floats=BAND_ROWS * (self.staged_floats + self.padded_outputs),
             out=out,
-            x=x.float().contiguous(),
-            pairs=groups.pairs.contiguous(),
-            offsets=groups.offsets.contiguous(),
-            pairs_per_row=len(groups.pairs) // max(len(x), 1),
+            out_stride=out_stride or self.outputs,
+            x=x,
+            pairs=pairs,
+            offsets=offsets,
+            pairs_per_row=pairs_per_row,
             groups=self.groups,
             outputs=self.outputs,
             **self._for_staging | self._for_multiplying,
         )
-        run(multiply)
-        return out.to(x.dtype)
+
+
+@dataclass(frozen=True)
+class PerHeadLinear:
+    """Multiplies (tokens, heads, inputs) as if each head were an expert that every token chose."""
+
+    packed: PackedGroups
+
+    def __call__(self, x: Tensor) -> Tensor:
+        tokens, heads, _ = x.shape
+        products = self.packed(x.flatten(0, 1), group_by_head(tokens, heads))
+        return products.view(tokens, heads, self.packed.outputs)
+
+
+def group_by_head(tokens: int, heads: int) -> Groups:
+    pairs = torch.arange(tokens * heads).view(tokens, heads).T.flatten()
+    return Groups(pairs, offsets=torch.arange(heads + 1) * tokens)
 
 
 def _pack(matrices: Tensor, arena: Arena) -> Tensor:

@@ -133,7 +133,7 @@ def _multiply_pairs(a, pairs, rows, group, panels, scratch):
     _multiply_band(a, products, scratch, rows, rows, group, panels)
     first = panels.start * BLOCK_N
     for row in range(rows):
-        out = a.out + (pairs[row] * a.outputs + first)
+        out = a.out + (pairs[row] * a.out_stride + first)
         own = products + (row * a.panels * BLOCK_N + first)
         for i in range(min(panels.stop * BLOCK_N, a.outputs) - first):
             out[i] = own[i]

@@ -28,7 +28,9 @@ class Norm(NamedTuple):
     """Adds `update` to `residual` in place, unless it is absent, and norms the sum into `out`."""
 
     out: Operand  # (rows, width)
+    out_stride: int
     residual: Operand  # (rows, width)
+    residual_stride: int
     update: Operand | None
     update_stride: int
     weight: Tensor
@@ -47,6 +49,7 @@ class Rotate(NamedTuple):
 
     x: Operand
     stride: int
+    head_stride: int
     cos: Operand  # (rows, dim)
     sin: Operand  # the same, with its first half negated
     norm_weight: Tensor | None  # (heads, dim)
@@ -69,6 +72,7 @@ class Gate(NamedTuple):
     rows: int | Variable
     width: int
     is_gelu: bool = False  # in its tanh form, in place of SiLU
+    repeats: int = 1  # there are this many times `rows`, as each token has several experts
 
     def call(self) -> Call:
         return _gate(max_tasks=self.rows, **self._asdict())
@@ -98,14 +102,14 @@ class WriteCache(NamedTuple):
 @Kernel
 def _add_and_norm(a, task, tasks, scratch):
     for row in task_range(a.rows, task, tasks):
-        residual = a.residual + row * a.width
+        residual = a.residual + row * a.residual_stride
         if is_given(a.update):
             update = a.update + row * a.update_stride
             if is_given(a.update_weight):
                 _norm(update, update, a.update_weight, a.width, a.eps)
             for i in range(a.width):
                 residual[i] = residual[i] * a.scalar + update[i] * a.scalar
-        _norm(a.out + row * a.width, residual, a.weight, a.width, a.eps)
+        _norm(a.out + row * a.out_stride, residual, a.weight, a.width, a.eps)
 
 
 @helper
@@ -132,7 +136,7 @@ def _rotate(a, task, tasks, scratch):
         cos = a.cos + row * a.dim
         minus_sin = a.sin + row * a.dim
         for head in range(a.heads):
-            x = a.x + (row * a.stride + head * a.dim)
+            x = a.x + (row * a.stride + head * a.head_stride)
             if is_given(a.norm_weight):
                 _norm(x, x, a.norm_weight + head * a.dim, a.dim, a.eps)
             for i in range(half):
@@ -141,14 +145,14 @@ def _rotate(a, task, tasks, scratch):
                 x[i] = low * cos[i] + high * minus_sin[i]
                 x[half + i] = high * cos[i] - low * minus_sin[i]
         for head in range(a.heads, a.heads + a.unrotated_heads):
-            x = a.x + (row * a.stride + head * a.dim)
+            x = a.x + (row * a.stride + head * a.head_stride)
             _norm(x, x, a.norm_weight + head * a.dim, a.dim, a.eps)
 
 
 @Kernel
 def _gate(a, task, tasks, scratch):
     in_vectors = a.width // LANES * LANES
-    for row in task_range(a.rows, task, tasks):
+    for row in task_range(a.rows * a.repeats, task, tasks):
         out = a.out + row * a.width
         gate = a.gate_up + row * a.stride
         for i in range(0, in_vectors, LANES):

@@ -1,7 +1,6 @@
 """The backend on our Numba kernels."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,9 +13,16 @@ from batchline.runtime.backends.cpu_forward import CachedLayer, CpuForward
 from batchline_kernels import cpu
 from batchline_kernels.cpu import rowwise
 from batchline_kernels.cpu.kernel import ABSENT
-from batchline_kernels.cpu.linear import Arena, PackedGroups, is_ours_fastest, make_linear
+from batchline_kernels.cpu.linear import (
+    Arena,
+    PackedGroups,
+    PerHeadLinear,
+    is_ours_fastest,
+    make_linear,
+)
 from batchline_kernels.cpu.program import run
-from batchline_kernels.layer_reference import Groups, Rotation
+from batchline_kernels.cpu.recording import dense
+from batchline_kernels.layer_reference import Rotation
 
 
 class CpuBackend(Backend):
@@ -48,21 +54,23 @@ class CpuOperations(Operations):
 
     def per_head_linear(self, weights: Tensor) -> Linear:
         if is_ours_fastest(weights.dtype):
-            return partial(_each_head, PackedGroups(weights, None, self._arena))
+            return PerHeadLinear(PackedGroups(weights, None, self._arena))
         return super().per_head_linear(weights)
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
         rows, width = residual.shape
-        wide = _dense(residual)
+        wide = dense(residual)
         out = torch.empty_like(wide)
         norm = rowwise.Norm(
             out=out,
+            out_stride=width,
             residual=wide,
-            update=ABSENT if update is None else _dense(update),
+            residual_stride=width,
+            update=ABSENT if update is None else dense(update),
             update_stride=width,
-            weight=_dense(weight),
+            weight=dense(weight),
             rows=rows,
             width=width,
             eps=float(eps),
@@ -74,13 +82,14 @@ class CpuOperations(Operations):
 
     def rotate(self, qkv: Tensor, heads: int, rotation: Rotation) -> Tensor:
         rows, all_heads, dim = qkv.shape
-        wide = _dense(qkv)
+        wide = dense(qkv)
         rotate = rowwise.Rotate(
             x=wide,
             stride=all_heads * dim,
-            cos=_dense(rotation.cos),
-            sin=_dense(rotation.sin),
-            norm_weight=ABSENT if rotation.norm_weight is None else _dense(rotation.norm_weight),
+            head_stride=dim,
+            cos=dense(rotation.cos),
+            sin=dense(rotation.sin),
+            norm_weight=ABSENT if rotation.norm_weight is None else dense(rotation.norm_weight),
             rows=rows,
             heads=heads,
             dim=dim,
@@ -94,7 +103,7 @@ class CpuOperations(Operations):
         out = torch.empty(rows, both // 2, dtype=torch.float32)
         gate = rowwise.Gate(
             out=out,
-            gate_up=_dense(gate_up),
+            gate_up=dense(gate_up),
             stride=both,
             rows=rows,
             width=both // 2,
@@ -102,18 +111,6 @@ class CpuOperations(Operations):
         )
         run(gate.call())
         return out.to(gate_up.dtype)
-
-
-def _each_head(linear: GroupedLinear, x: Tensor) -> Tensor:
-    """Multiply (tokens, heads, inputs) as if each head were an expert that every token chose."""
-    tokens, heads, _ = x.shape
-    pairs = torch.arange(tokens * heads).view(tokens, heads).T.flatten()
-    groups = Groups(pairs, offsets=torch.arange(heads + 1) * tokens)
-    return linear(x.flatten(0, 1), groups).view(tokens, heads, -1)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.float().contiguous()
 
 
 BACKEND = CpuBackend

@@ -1,7 +1,8 @@
 """The CPU backend's forward pass: `Decoder.forward`, with one call into the kernels for all layers.
 
-In float32 the two give the same bits, unless values are normed, which the other leaves to PyTorch.
-In 16 bits this one rounds less, as its activations and its result are float32.
+In float32 the two give the same bits, but for the norm of values and the experts that are recorded
+here, where the other uses PyTorch. In 16 bits this one rounds less, as its activations and its
+result are float32.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,27 +13,27 @@ import torch
 from torch import Tensor
 
 from batchline.model.decoder import Decoder, DecoderLayer
+from batchline.model.experts import ExpertMlp, NormedBranches, SigmoidRouter
+from batchline.model.latent import NORM_EPS, LatentAttention
 from batchline.model.layers import Angles, DenseMlp, SelfAttention
 from batchline.model.loader import TANH_GELUS
 from batchline.runtime.backends.base import PagedLayer
 from batchline.runtime.batch import Batch
 from batchline.runtime.paged_latent import PagedLatentLayer
-from batchline.spec.layers import LatentAttentionSpec
+from batchline.spec.layers import ExpertMlpSpec, LatentAttentionSpec, LayerSpec
 from batchline_kernels import cpu
 from batchline_kernels.cascade import Cascade
-from batchline_kernels.cpu.api import covers_cache
+from batchline_kernels.cpu.api import HEAD_MULTIPLE, covers_cache
 from batchline_kernels.cpu.attention_plan import Chunk, Heads, list_chunks
 from batchline_kernels.cpu.cascade import Prefixes
-from batchline_kernels.cpu.decoder_pass import (
-    CachedAttention,
-    DecoderPass,
-    Function,
-    GatedMlp,
-    Layer,
-    Pages,
-)
+from batchline_kernels.cpu.decoder_pass import Branches, CachedAttention, DecoderPass, Layer, Pages
+from batchline_kernels.cpu.experts import BranchNorms, RoutedMlp, Routing
 from batchline_kernels.cpu.kernel import ABSENT_INDICES
+from batchline_kernels.cpu.latent import Absorption
+from batchline_kernels.cpu.linear import PackedGroups, PerHeadLinear
+from batchline_kernels.cpu.recording import GatedMlp
 
+FUSED_ACTIVATIONS = ("silu", *TANH_GELUS)
 CachedLayer = PagedLayer | PagedLatentLayer
 
 
@@ -59,23 +60,25 @@ class CpuForward:
 
     def __init__(self, decoder: Decoder, layers: Sequence[CachedLayer], dtype: torch.dtype) -> None:
         self._decoder = decoder
-        self._layers = list(zip(decoder.layers, layers, strict=True))
+        self._layers = list(zip(decoder.spec.layers, decoder.layers, layers, strict=True))
         self._rotaries = {layer.rotary for layer in decoder.layers}
         self._plain = PlainHalves(dtype)
-        self._passes: dict[bool, DecoderPass] = {}  # by whether the step has a cascade
+        # By whether the step has a cascade, and whether it expands latents.
+        self._passes: dict[tuple[bool, bool], DecoderPass] = {}
 
     def __call__(self, batch: Batch) -> Tensor:
         layer_groups = (batch, *batch.later_layer_groups)
         pages = [_pages(each) for each in layer_groups]
         pages += [_cascade_pages(each, each.cascade) for each in layer_groups if each.cascade]
-        has_cascade = batch.cascade is not None
-        if has_cascade not in self._passes:
-            self._passes[has_cascade] = self._record(batch)
+        expands = batch.prompts is not None and bool(self._decoder.spec.latent_attention)
+        kind = (batch.cascade is not None, expands)
+        if kind not in self._passes:
+            self._passes[kind] = self._record(batch)
         angles: Mapping[Hashable, Angles] = {
             rotary: rotary.angles(batch.positions, torch.float32) for rotary in self._rotaries
         }
         self._plain.step = (batch, angles)
-        hidden = self._passes[has_cascade](
+        hidden = self._passes[kind](
             x=self._decoder.vocabulary.embed(batch.tokens).float(),
             angles=angles,
             pages=pages,
@@ -86,13 +89,15 @@ class CpuForward:
     def _record(self, batch: Batch) -> DecoderPass:
         ranks = self._decoder.ranks
         return DecoderPass(
-            layers=[self._layer(*pair, batch) for pair in self._layers],
+            layers=[self._layer(*each, batch) for each in self._layers],
             final_norm=self._decoder.final_norm,
             eps=self._decoder.spec.norm_eps,
             sum_over_ranks=ranks.all_reduce if ranks.count > 1 else None,
         )
 
-    def _layer(self, layer: DecoderLayer, cached: CachedLayer, batch: Batch) -> Layer:
+    def _layer(
+        self, layer_spec: LayerSpec, layer: DecoderLayer, cached: CachedLayer, batch: Batch
+    ) -> Layer:
         spec = layer.attention.spec
         if isinstance(spec, LatentAttentionSpec):
             qkv_width = (spec.q_rank or spec.heads * spec.head_dim) + spec.entry_dim
@@ -104,48 +109,130 @@ class CpuForward:
             attention_norm=layer.attention.norm,
             qkv=layer.attention.qkv,
             qkv_width=qkv_width,
-            attention=self._attention(layer, cached, batch),
+            attention=_attention(layer, cached, batch)
+            or partial(self._plain.attention, layer, cached),
             attended_width=attended_width,
             output=layer.attention.output,
             attention_post_norm=layer.attention_post_norm,
             mlp_norm=layer.mlp.norm,
-            mlp=self._mlp(layer),
+            mlp=_mlp(layer_spec, layer) or partial(self._plain.mlp, layer),
             is_mlp_summed=layer.mlp.is_summed,
             mlp_post_norm=layer.mlp_post_norm,
             scalar=layer.scalar,
         )
 
-    def _attention(
-        self, layer: DecoderLayer, cached: CachedLayer, batch: Batch
-    ) -> CachedAttention | Function:
-        attention = layer.attention
-        if not (
-            isinstance(attention, SelfAttention)
-            and isinstance(cached, PagedLayer)
-            and cached.backend.kernels is cpu
-            and covers_cache(cached.cache.k)
-        ):
-            return partial(self._plain.attention, layer, cached)
-        spec = attention.spec
-        cascade = batch.cascade_for(spec.window) is not None
-        layer_groups = 1 + len(batch.later_layer_groups)
-        return CachedAttention(
-            heads=Heads(spec.heads, spec.kv_heads, dim=spec.head_dim, value_dim=spec.head_dim),
-            window=spec.window,
-            qk_norm=attention.qk_norm,
-            v_norm=spec.v_norm,
-            sinks=attention.sinks,
-            angles=layer.rotary,
-            pages=layer_groups + cached.layer_group if cascade else cached.layer_group,
-            cascade=cascade,
-            **cached.cache._asdict(),
-        )
 
-    def _mlp(self, layer: DecoderLayer) -> GatedMlp | Function:
-        mlp = layer.mlp
-        if isinstance(mlp, DenseMlp) and mlp.activation in ("silu", *TANH_GELUS):
-            return GatedMlp(mlp.gate_up, mlp.down, mlp.width, is_gelu=mlp.activation != "silu")
-        return partial(self._plain.mlp, layer)
+def _attention(layer: DecoderLayer, cached: CachedLayer, batch: Batch) -> CachedAttention | None:
+    """Return a layer's attention in the form that is recorded, if kernels cover it in this step."""
+    if cached.backend.kernels is not cpu:
+        return None
+    if isinstance(cached, PagedLatentLayer):
+        return None if batch.prompts else _absorbed_attention(layer, cached)
+    if not covers_cache(cached.cache.k):
+        return None
+    attention = layer.attention
+    assert isinstance(attention, SelfAttention)
+    spec = attention.spec
+    cascade = batch.cascade_for(spec.window) is not None
+    layer_groups = 1 + len(batch.later_layer_groups)
+    return CachedAttention(
+        heads=Heads(spec.heads, spec.kv_heads, dim=spec.head_dim, value_dim=spec.head_dim),
+        scale=spec.head_dim**-0.5,  # the layer's weights have taken in any other
+        window=spec.window,
+        qk_norm=attention.qk_norm,
+        v_norm=spec.v_norm,
+        sinks=attention.sinks,
+        angles=layer.rotary,
+        pages=layer_groups + cached.layer_group if cascade else cached.layer_group,
+        cascade=cascade,
+        **cached.cache._asdict(),
+    )
+
+
+def _absorbed_attention(layer: DecoderLayer, cached: PagedLatentLayer) -> CachedAttention | None:
+    attention = layer.attention
+    assert isinstance(attention, LatentAttention)
+    spec = attention.spec
+    k = cached.cache.kv[:, :, None]
+    v = k[..., : spec.kv_rank]
+    into_queries = attention.expansion.into_queries
+    into_values = attention.expansion.into_values
+    if not (
+        covers_cache(k)
+        and spec.kv_rank % HEAD_MULTIPLE == 0
+        and isinstance(into_queries, PerHeadLinear)
+        and isinstance(into_values, PerHeadLinear)
+    ):
+        return None
+    return CachedAttention(
+        heads=Heads(spec.heads, kv=1, dim=spec.entry_dim, value_dim=spec.kv_rank),
+        scale=spec.scale or spec.head_dim**-0.5,
+        k=k,
+        v=v,
+        k_scale=cached.cache.scale,
+        v_scale=cached.cache.scale,
+        angles=layer.rotary,
+        pages=cached.layer_group,
+        absorption=Absorption(
+            q_norm=attention.q_norm if attention.q_up else None,
+            q_up=attention.q_up,
+            latent_norm=attention.latent_norm,
+            eps=NORM_EPS,
+            into_queries=into_queries.packed,
+            into_values=into_values.packed,
+        ),
+    )
+
+
+def _mlp(spec: LayerSpec, layer: DecoderLayer) -> GatedMlp | RoutedMlp | Branches | None:
+    """Return a layer's MLP in the form that is recorded, if kernels cover it."""
+    mlp = layer.mlp
+    if isinstance(mlp, DenseMlp):
+        return _gated_mlp(mlp) if mlp.activation in FUSED_ACTIVATIONS else None
+    assert isinstance(spec.mlp, ExpertMlpSpec)
+    routed = _routed_mlp(spec.mlp, mlp)
+    if routed is None or isinstance(mlp, ExpertMlp):
+        return routed
+    norms = BranchNorms(
+        router=mlp.router_gain,
+        shared=mlp.shared.norm,
+        routed=mlp.routed_norm,
+        after_shared=mlp.shared_post_norm,
+        after_routed=mlp.routed_post_norm,
+    )
+    return Branches(routed, norms)
+
+
+def _gated_mlp(mlp: DenseMlp) -> GatedMlp:
+    return GatedMlp(mlp.gate_up, mlp.down, mlp.width, is_gelu=mlp.activation != "silu")
+
+
+def _routed_mlp(spec: ExpertMlpSpec, mlp: ExpertMlp | NormedBranches) -> RoutedMlp | None:
+    gate_up = mlp.routed.gate_up
+    down = mlp.routed.down
+    activations = {each.activation for each in (spec.expert, spec.shared) if each}
+    if spec.clamped_gate or not activations.issubset(FUSED_ACTIVATIONS):
+        return None
+    if not (isinstance(gate_up, PackedGroups) and isinstance(down, PackedGroups)):
+        return None
+    if isinstance(mlp, NormedBranches):
+        routing = Routing(spec.active, spec.normalise, scales=mlp.expert_scales)
+    elif isinstance(mlp.route, SigmoidRouter) and spec.sigmoid:
+        groups, active_groups, scale = spec.sigmoid
+        scales = torch.full_like(mlp.route.bias, scale)
+        routing = Routing(
+            spec.active, spec.normalise, scales, mlp.route.bias, groups, active_groups
+        )
+    else:
+        return None
+    return RoutedMlp(
+        router=mlp.route.logits,
+        routing=routing,
+        gate_up=gate_up,
+        down=down,
+        is_gelu=spec.expert.activation != "silu",
+        shared=_gated_mlp(mlp.shared) if mlp.shared else None,
+    )
 
 
 def _pages(batch: Batch) -> Pages:

@@ -10,6 +10,7 @@ from support.tiny_models import random_prompts, save_tiny_model
 GREEDY = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
 # With chunks of 64 these give whole prompts, long and short later chunks, and decodes beside them.
 PROMPTS = random_prompts(3, 135, 20, 1)
+DENSE_DEEPSEEK = {"family": "deepseek_v3", "first_k_dense_replace": 2}
 MODELS = {
     "llama": {"family": "llama", "mlp_bias": True},
     "widths that are no whole panel": {"hidden_size": 40, "intermediate_size": 53},
@@ -17,8 +18,8 @@ MODELS = {
     "experts, sinks and two tables": {"family": "gpt_oss"},
     "heads with no fast path": {"head_dim": 24},
     "post norms and GELU": {"family": "gemma3_text"},
-    "latent attention": {"family": "deepseek_v3"},
-    "latent attention with whole queries": {"family": "deepseek_v3", "q_lora_rank": None},
+    "latent attention": DENSE_DEEPSEEK,
+    "latent attention with whole queries": DENSE_DEEPSEEK | {"q_lora_rank": None},
 }
 
 
@@ -57,9 +58,18 @@ def test_float32_gives_the_plain_paths_bits(name, tmp_path):
     assert_same_bits(both_paths(save_tiny_model(tmp_path, **MODELS[name])))
 
 
-@pytest.mark.parametrize("experts", [True, False])
-def test_normed_values_and_layer_scalars(experts, tmp_path):
-    model = save_tiny_model(tmp_path, "gemma4_text", enable_moe_block=experts)
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("gemma4_text", {"hidden_size": 40}),
+        ("gemma4_text", {"enable_moe_block": False}),
+        ("deepseek_v3", {"hidden_size": 40, "moe_intermediate_size": 21}),
+        ("deepseek_v3", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
+    ],
+    ids=str,
+)
+def test_recorded_experts_and_normed_values_differ_only_by_rounding(family, fields, tmp_path):
+    model = save_tiny_model(tmp_path, family, **fields)
     for _, plain, fused in both_paths(model):
         torch.testing.assert_close(fused, plain, atol=1e-4, rtol=0)
 
@@ -68,9 +78,16 @@ def test_a_quantised_cache(tiny_model):
     assert_same_bits(both_paths(tiny_model, kv_dtype="int8"))
 
 
-def test_matmuls_that_are_pytorchs(tiny_model, monkeypatch):
+def test_a_quantised_latent_cache_and_trees(tmp_path):
+    model = save_tiny_model(tmp_path, **DENSE_DEEPSEEK)
+    drafting = {"speculation": "draft", "draft_model": model, "draft_branches": 2}
+    assert_same_bits(both_paths(model, kv_dtype="int8", **drafting))
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_matmuls_that_are_pytorchs(family, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "IS_X86", False)
-    assert_same_bits(both_paths(tiny_model))
+    assert_same_bits(both_paths(save_tiny_model(tmp_path, family)))
 
 
 def test_trees_beside_decodes(tiny_model):
@@ -95,11 +112,16 @@ def test_bfloat16_is_no_further_from_float32_than_the_plain_path(name, tmp_path)
     assert 0 < fused_error <= plain_error < 0.05
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text", "deepseek_v3"])
 def test_a_step_is_one_call_for_the_layers_and_one_for_the_head(family, tmp_path, monkeypatch):
+    if family != "llama" and not machine.IS_X86:
+        pytest.skip("PyTorch's matmuls run between the calls")
+    prompts = (
+        random_prompts(1, 1) if family == "deepseek_v3" else PROMPTS
+    )  # Python expands a prompt
     llm = LLM(save_tiny_model(tmp_path, family), backend="cpu", num_blocks=64)
     launches = []
     launch = program.run_tasks
     monkeypatch.setattr(program, "run_tasks", lambda *words: launches.append(launch(*words)))
-    llm.generate(PROMPTS, GREEDY)
+    llm.generate(prompts, GREEDY)
     assert len(launches) == (2 if machine.IS_X86 else 9) * GREEDY.max_tokens
