@@ -63,7 +63,7 @@ def write_kv_kernel(
     slot = tl.load(slots + token, mask=token < num_tokens, other=-1)
     keys = load_vectors(locate(k, block=None, token=token, head=head), slot >= 0, S.HEAD_DIM)
     store_in_cache(keys, k_cache, head, slot, DIM=S.HEAD_DIM, LIMIT=LIMIT, S=S)
-    if v is not None:
+    if S.VALUE_DIM:
         values = load_vectors(locate(v, block=None, token=token, head=head), slot >= 0, S.VALUE_DIM)
         store_in_cache(values, v_cache, head, slot, DIM=S.VALUE_DIM, LIMIT=LIMIT, S=S)
 

@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     EDGE_N: int = 0  # keys of a tile that needs a mask
     # A tile's sides are powers of two, so a head of 192 or 576 is read as two tiles and not padded.
     TAIL_DIM: int = 0  # the size of the second
+    V_IN_K: bool = False  # in a latent cache, each value is the first of those two tiles of its key
 
 
 class StridedTensor(NamedTuple):
@@ -166,6 +167,7 @@ class Launch:
             BLOCK_N=self.tile.keys,
             EDGE_N=self.tile.keys if kernel.endswith("decode") else min(self.tile.keys, EDGE_N),
             TAIL_DIM=tail_dim,
+            V_IN_K=kernel == LATENT,
         )
         values = _with_constant_strides(as_strided(v, features.v_scale), self.shape)
         self.operands = Operands(

@@ -38,7 +38,7 @@ class Queries(NamedTuple):
     position: tl.tensor  # [BLOCK_M]
     first_position: tl.tensor  # this and the next ignore any tree
     last_position: tl.tensor
-    tree: TreeRows | None
+    tree: TreeRows | tuple[()]  # empty without one, since Triton 3.6 cannot return a None
 
 
 class SequenceKV(NamedTuple):
@@ -48,7 +48,7 @@ class SequenceKV(NamedTuple):
     """
 
     k: StridedTensor
-    v: StridedTensor | None  # None for a latent cache, where a value is the first tile of its key
+    v: StridedTensor | None  # None for a latent cache
     kv_head: tl.tensor
     table_row: tl.tensor | None  # of a paged sequence: the address of its block ids
     k_start: tl.tensor | None  # of a packed one: its first token in k
@@ -94,7 +94,7 @@ def attend(queries, kv, scoring, start, end, has_sink, S: tl.constexpr):
     # Every row sees the keys in [all_start, all_end).
     all_start, _ = visible_keys(queries.last_position, start, end, scoring)
     _, all_end = visible_keys(queries.first_position, start, end, scoring)
-    if queries.tree is not None:
+    if len(queries.tree):
         all_end = tl.minimum(all_end, queries.tree.stem_end)
     if kv.selected is not None:  # any of its blocks may be partial
         all_end = start
@@ -119,7 +119,7 @@ def attend(queries, kv, scoring, start, end, has_sink, S: tl.constexpr):
     if kv.k.scales is not None:
         out *= 1 / WEIGHT_LIFT
     lse = (state.row_max + tl.log2(row_sum)) / LOG2_E
-    if queries.tree is not None:  # the host could not have seen a bad parent without waiting
+    if len(queries.tree):  # the host could not have seen a bad parent without waiting
         out = tl.where(queries.tree.refused, float("nan"), out)
     return out, lse
 
@@ -162,7 +162,7 @@ def _attend_to(
         if kv.k.scales is not None:  # one product for each score, not for each element of K
             scales = _load_scales(kv.k, address, kv, live, S)
             scores *= scales[None, :]
-        if MASKED and queries.tree is not None:
+        if MASKED and len(queries.tree):
             key_position, seen = tree_mask(queries.tree, queries.position, key, live, scoring)
             scores = _modify(scores, queries, key_position, slope, scoring)
             scores = tl.where(seen, scores, float("-inf"))
@@ -185,9 +185,9 @@ def _attend_to(
             row_sum = row_sum * rescale + tl.sum(p, axis=1)
         row_max = new_max
 
-        v = k if kv.v is None else _load_keys(kv.v, address, kv.kv_head, live, 0, S.VALUE_DIM)
+        v = k if S.V_IN_K else _load_keys(kv.v, address, kv.kv_head, live, 0, S.VALUE_DIM)
         if kv.k.scales is not None:
-            if kv.v is not None:
+            if not S.V_IN_K:
                 scales = _load_scales(kv.v, address, kv, live, S)
             p *= scales[None, :] * WEIGHT_LIFT
         acc = tl.dot(p.to(DTYPE), v.to(DTYPE), acc * rescale[:, None], input_precision="ieee")
@@ -233,7 +233,7 @@ def _load_keys(x, address, kv_head, live, FIRST_DIM: tl.constexpr, DIM: tl.const
 @triton.jit
 def _load_scales(x, address, kv, live, S: tl.constexpr):
     """Load the [BLOCK_N] scales of a quantised cache."""
-    HEADS: tl.constexpr = 1 if kv.v is None else S.KV_HEADS
+    HEADS: tl.constexpr = 1 if S.V_IN_K else S.KV_HEADS
     within = x.scales + ((address.base + address.offset) * HEADS + kv.kv_head)
     return _load_each(within + unsigned(address.block) * (S.BLOCK_SIZE * HEADS), live)
 
@@ -331,7 +331,7 @@ def load_queries(q, tile, kv_head, kv_len, trees, S: tl.constexpr):
     token, head = unpack_rows(tile.first_row + row, kv_head, S)
     first_position, last_position = tile_positions(tile, kv_len, S)
     position = kv_len - tile.q_len + token
-    tree = None
+    tree = ()
     if trees is not None:
         tree, position = find_tree_rows(trees, tile, token, live, kv_len)
     return Queries(

@@ -34,7 +34,7 @@ from batchline_kernels.gpu.attention.split_kv import (
     split_keys,
     store_split,
 )
-from batchline_kernels.options import UNBOUNDED, DecodeOptions, Result
+from batchline_kernels.options import DecodeOptions, Result
 from batchline_kernels.validation import check_paged
 
 
@@ -73,7 +73,7 @@ def paged_decode_kernel(
             position=position + token,
             first_position=position,
             last_position=position,
-            tree=None,
+            tree=(),
         )
 
         # The query sees all the keys, or those of its window. This program takes its part of them.
@@ -126,8 +126,7 @@ def prepare_paged_decode(
     one_block = may_be_unpaged and table_width == 1
     selection = None
     if (selected := features.selected_blocks) is not None:
-        window = features.window and min(features.window, UNBOUNDED)
-        selection = select_blocks(selected, block_table, kv_lens, k_cache.shape[1], window)
+        selection = select_blocks(selected, block_table, kv_lens, k_cache.shape[1], features.window)
         table_width, one_block = selected.shape[2], False
         features = replace(features, window=None, host_kv_lens=None)
     launch = Launch("paged_decode", q, k_cache, v_cache, features, one_block)

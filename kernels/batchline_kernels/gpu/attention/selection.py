@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchline_kernels.options import UNBOUNDED
+
 
 class Selection(NamedTuple):
     block_table: Tensor  # (seqs, KV heads, n): the selected blocks' ids
     positions: Tensor  # the same: their places in the sequence, and then -1 for those skipped
     lengths: Tensor  # (seqs,): the keys in the selected blocks, of the head that has the most
-    window: int | None
+    window: int
 
 
 class SelectedKeys(NamedTuple):
@@ -37,16 +39,16 @@ def select_blocks(
         block_table = block_table.new_zeros(len(block_table), 1)
     ids = block_table.gather(1, positions.clamp(min=0).flatten(1).long())
     lengths = in_use.sum(-1, dtype=torch.int32).amax(-1) * block_size
-    return Selection(ids.view_as(positions), positions.contiguous(), lengths, window)
+    return Selection(
+        ids.view_as(positions), positions.contiguous(), lengths, min(window or UNBOUNDED, UNBOUNDED)
+    )
 
 
 @triton.jit
 def find_selection(selection, seq, kv_head, kv_len, width, S: tl.constexpr):
     """Return a program's row of block ids, and its `SelectedKeys`."""
     row = (seq.to(tl.int64) * S.KV_HEADS + kv_head) * width
-    start = kv_len * 0
-    if selection.window is not None:
-        start = tl.maximum(kv_len - selection.window, 0)
+    start = tl.maximum(kv_len - selection.window, 0)
     return selection.block_table + row, SelectedKeys(selection.positions + row, start, kv_len)
 
 
