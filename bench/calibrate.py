@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from batchline_lab.simulation.expected_error import VALIDATION
+from batchline_lab.simulation.expected_error import LATENT_VALIDATION, VALIDATION
 from batchline_lab.simulation.fitting.curves import fit_gpus
 from batchline_lab.simulation.fitting.overheads import OverheadFit
 from batchline_lab.simulation.fitting.published_runs import read_runs, schedule_runs
@@ -13,6 +13,7 @@ from batchline_lab.simulation.hardware import (
     PROFILES,
     EngineOverheads,
 )
+from batchline_lab.simulation.validation.deepseek import predict_deepseek, summarise_deepseek
 from batchline_lab.simulation.validation.left_out import left_out_errors, summarise
 
 SOURCE = (
@@ -30,6 +31,7 @@ def calibrate_published(data: Path) -> None:
     file = EngineOverheads(format_version=PROFILE_FORMAT_VERSION, source=SOURCE, engines=engines)
     file.save(ENGINE_OVERHEADS)
     summarise(runs, left_out_errors(runs, fit)).save(VALIDATION)
+    summarise_deepseek(predict_deepseek(data)).save(LATENT_VALIDATION)
     print(*engines.items(), sep="\n")
 
 

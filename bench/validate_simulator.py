@@ -28,6 +28,8 @@ from batchline_lab.simulation.fitting.published_runs import (
 )
 from batchline_lab.simulation.hardware import ENGINES, Paging, load_hardware, load_overhead
 from batchline_lab.simulation.validation import replays
+from batchline_lab.simulation.validation.deepseek import Outcome, predict_deepseek, repeat_spreads
+from batchline_lab.simulation.validation.large_heads import priced_over_timed
 from batchline_lab.simulation.validation.left_out import (
     LeftOutError,
     errors_under,
@@ -109,6 +111,56 @@ def left_out(data: Path, out: Path) -> Iterator[Finding]:
         yield Finding(name, 100 * statistics.fmean(misses), key=f"block_size.{key}")
 
 
+def _deepseek_errors(
+    name: str, key: str, outcomes: Sequence[Outcome], target: float | None = None
+) -> Iterator[Finding]:
+    errors = [outcome.error.error for outcome in outcomes]
+    yield Finding(f"{name}: runs", len(errors), key=f"{key}.count")
+    if not errors:
+        return
+    found = percentiles(errors)
+    yield Finding("  TPOT: P50 error %", 100 * found.median, most=target, key=f"{key}.p50_error")
+    yield Finding("  TPOT: P90 error %", 100 * found.p90, key=f"{key}.p90_error")
+    yield Finding("  TPOT: P50 signed error %", 100 * statistics.median(errors), key=f"{key}.bias")
+    if spreads := repeat_spreads(outcome.run for outcome in outcomes):
+        yield Finding("  settings with repeated runs", len(spreads), key=f"{key}.repeated")
+        for label, pick in (("P50", statistics.median), ("largest", max)):
+            name = f"    slowest TPOT over fastest: {label} spread %"
+            yield Finding(name, 100 * pick(spreads), key=f"{key}.{label.lower()}_spread")
+
+
+def deepseek_findings(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+    plain = [outcome for outcome in outcomes if not outcome.run.likely_speculates]
+    drafted = [outcome for outcome in outcomes if outcome.run.likely_speculates]
+    yield from _deepseek_errors("DeepSeek left out, all", "all", outcomes, target=12)
+    yield from _deepseek_errors("those that likely speculate", "speculating", drafted)
+    yield from _deepseek_errors("the others", "plain", plain)
+    ttfts = [each.error.ttft_error for each in plain if each.error.ttft_error is not None]
+    yield Finding("  TTFT: P50 error %", 100 * percentiles(ttfts).median, key="plain.ttft_error")
+    for pair in sorted({(each.run.hardware, each.run.engine) for each in outcomes}):
+        for key, name, some in (("all", "all", outcomes), ("plain", "not speculating", plain)):
+            own = [each for each in some if (each.run.hardware, each.run.engine) == pair]
+            yield from _deepseek_errors(", ".join([*pair, name]), ".".join([*pair, key]), own)
+
+
+def deepseek(data: Path, out: Path) -> Iterator[Finding]:
+    outcomes = predict_deepseek(data)
+    write_csv(
+        out / "simulator_deepseek_points.csv",
+        header=("id", "likely_speculates", *LeftOutError._fields),
+        rows=[(run.id, run.likely_speculates, *error) for run, _, error in outcomes],
+    )
+    return deepseek_findings(outcomes)
+
+
+def large_heads(data: Path, _out: Path) -> Iterator[Finding]:
+    for (phase, head_dim), ratios in sorted(priced_over_timed(data).items()):
+        for percent in (10, 50, 90):
+            name = f"{phase}, heads of {head_dim}: price over SGLang's Triton time, P{percent}"
+            ratio = float(np.percentile(ratios, percent))
+            yield Finding(name, ratio, key=f"{phase}.{head_dim}.p{percent}")
+
+
 def _error(name: str, key: str, ratio: float, target: float) -> Finding:
     """Return by how many percent a ratio misses 1, with a target on either side."""
     return Finding(name, 100 * (ratio - 1), least=-target, most=target, key=f"{key}.error")
@@ -172,7 +224,9 @@ def speed(data: Path, _out: Path) -> Iterator[Finding]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (speed, left_out, rtx4090, local)}
+    parts = {
+        part.__name__: part for part in (speed, left_out, deepseek, large_heads, rtx4090, local)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data",

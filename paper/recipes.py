@@ -27,10 +27,12 @@ RECIPES = {
     "policies_70b": Recipe(),
     "simulator_errors": Recipe(
         data="gpu",
-        command=f"{VALIDATE} left_out rtx4090",
+        command=f"{VALIDATE} left_out deepseek large_heads rtx4090",
         tables=(
             "simulator_left_out",
             "simulator_left_out_points",
+            "simulator_deepseek",
+            "simulator_large_heads",
             "simulator_rtx4090",
             "simulator_rtx4090_series",
         ),

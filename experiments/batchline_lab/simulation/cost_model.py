@@ -11,7 +11,7 @@ from batchline.checks import SettingError, require_integer, require_number
 from batchline.config import EngineConfig
 from batchline.scheduling.plan import Span, synthetic_span
 from batchline.scheduling.shared_prefixes import CascadeRule, cascade_rule, widest_window
-from batchline.spec.layers import ExpertMlpSpec, LayerSpec
+from batchline.spec.layers import AttentionSpec, ExpertMlpSpec, LatentAttentionSpec, LayerSpec
 from batchline.spec.memory import GIB, ElementBytes, Memory, size_pool
 from batchline.spec.model import ModelSpec, shard
 from batchline_lab.simulation import operators
@@ -23,7 +23,7 @@ from batchline_lab.simulation.operators import (
     StepWork,
     attention_work,
 )
-from batchline_lab.simulation.token_costs import LayerCost, TokenCosts, weight_format
+from batchline_lab.simulation.token_costs import LayerCost, TokenCosts, further_norms, weight_format
 
 # Raise it with any change of code that prices a step differently: a comparison then warns of it.
 COST_MODEL_VERSION = 2
@@ -34,6 +34,8 @@ FLASH_BLOCK = 16  # FlashAttention takes blocks of a multiple of this many token
 # Roughly: projections, each with its input's quantisation, norms, attention and all-reduces.
 DENSE_LAYER_KERNELS = 16
 EXPERT_LAYER_KERNELS = 24  # with routing, sorting and summing
+LATENT_KERNELS = 5  # more: two projections with their quantisation, and joining the keys
+SHARED_MLP_KERNELS = 6  # more: the same for two projections, an activation and a sum
 
 
 class StepCost(NamedTuple):
@@ -52,14 +54,31 @@ class Counts(NamedTuple):
     kernels: int
 
 
+class LatentCosts(NamedTuple):
+    """These give the seconds of the products around a layer's latent attention."""
+
+    expand: Callable[[int], float]  # by the keys of the step's prompts
+    absorb: Callable[[int], float]  # by the rows of its decodes
+
+
+class AttentionKernels(NamedTuple):
+    prefill_heads: operators.Heads
+    decode_heads: operators.Heads
+    prefill: Roofline
+    decode: Roofline
+    mixed_decode: Roofline  # for decodes that share their step with a prompt
+    latent: LatentCosts | None = None
+
+
 class LayerGroup(NamedTuple):
-    """Layers with one spec cost the same, so they are priced once."""
+    """Layers with the same attention are priced together."""
 
     number: int
     window: int | None
-    heads: operators.Heads
+    kernels: AttentionKernels
+    pair_flops: float  # of a query and a key in one layer, on all GPUs
     kv_bytes_per_token: int  # of one layer
-    beside_attention: Callable[[int], LayerCost]  # of one layer, by the step's tokens
+    beside_attention: Callable[[int], LayerCost]  # of the mean layer, by the step's tokens
 
 
 class CostModel:
@@ -88,31 +107,32 @@ class CostModel:
         dtype = "fp8" if self.weights.name.startswith("fp8") else "bf16"
         self.peak_flops = hardware.peak_flops.get(dtype, hardware.peak_flops["bf16"]) * self.gpus
 
-        self._shard = shard(spec, self.gpus)
+        self.shard = shard(spec, self.gpus)
         self._sizes = ElementBytes(
-            layer_weights=self.weights.mean_bytes(self._shard),
+            layer_weights=self.weights.mean_bytes(self.shard),
             activations=hardware.element_bytes,
             cache=hardware.element_bytes if kv_dtype == "auto" else 1,
             logit=BYTES_PER_LOGIT,
         )
-        suffix = "" if kv_dtype == "auto" else "_fp8"
-        self._prefill = hardware.first_curve(f"prefill_attention{suffix}", "prefill_attention")
-        self._decode = hardware.first_curve(f"decode_attention{suffix}", "decode_attention")
-        self._mixed_decode = hardware.operators.get("decode_attention_mixed", self._decode)
+        self._cache_suffix = "" if kv_dtype == "auto" else "_fp8"
         self._by_tokens = TokenCosts(
-            self._shard,
+            self.shard,
             hardware,
             self.weights,
             hardware.all_reduce(self.gpus),
             overhead.expert_spread,
         )
 
-        self._layers = [self._group(*counted) for counted in Counter(self._shard.layers).items()]
+        attentions = dict.fromkeys(layer.attention for layer in self.shard.layers)
+        self._layers = [self._group(attention) for attention in attentions]
         self.windows = [layers.window for layers in self._layers]
-        self.is_uniform = self.windows == [None]  # its layers are alike, and have no window
+        self.is_uniform = self.windows == [None]  # its layers attend alike, with no window
         self._head_seconds = cache(partial(self._by_tokens.head_seconds, whole_vocab=spec.vocab))
-        self._head_bytes = self._shard.vocab * spec.hidden * hardware.element_bytes
-        self._token_flops = 2 * sum(_parameters_used(layer, spec.hidden) for layer in spec.layers)
+        self._head_bytes = self.shard.vocab * spec.hidden * hardware.element_bytes
+        self._token_flops = 2 * sum(
+            layer.attention.parameters(spec.hidden) + layer.mlp.active_parameters(spec.hidden)
+            for layer in spec.layers
+        )
         self._head_flops = 2 * spec.vocab * spec.hidden
         self._host_per_step = overhead.per_step + overhead.per_layer * self.counts.layers
         self._device_per_step = (
@@ -129,7 +149,7 @@ class CostModel:
             total=self.hardware.memory_bytes,
             is_gpu=True,
         )
-        return size_pool(self._shard, config, self._sizes, memory, draft.spec if draft else None)
+        return size_pool(self.shard, config, self._sizes, memory, draft.spec if draft else None)
 
     def cascade_rule(self, block_size: int) -> CascadeRule:
         bytes_per_key = self._layers[0].kv_bytes_per_token
@@ -156,15 +176,18 @@ class CostModel:
         device_s = self._device_per_step + self.overhead.per_sample * rows
         per_sequence = self.overhead.per_sequence * rows
         row_flops = rows * (self._token_flops + self._head_flops)
-        key_flops = layers.number * 4 * layers.heads.query * self.gpus * layers.heads.dim
+        key_flops = layers.number * layers.pair_flops
         paging = self.hardware.paging
         per_step = self._host_per_step
-        number, heads, kv_bytes = layers.number, layers.heads, layers.kv_bytes_per_token
+        number, kernels, kv_bytes = layers.number, layers.kernels, layers.kv_bytes_per_token
         rest_s, weight_bytes = rest
-        time = self._decode.time
+        if kernels.latent:
+            rest_s += kernels.latent.absorb(rows)
+        heads = kernels.decode_heads
+        time = kernels.decode.time
         for seen in count(keys + rows, rows):
             if paging:
-                layer_s = self._with_decodes(rest_s, self._decode, heads, rows, seen)
+                layer_s = self._with_decodes(rest_s, kernels.decode, heads, rows, seen)
                 per_step = self._host_per_step + self._time_block_tables(seen)
             else:
                 layer_s = rest_s + time(operators.decode_attention(heads, rows, seen))
@@ -181,16 +204,16 @@ class CostModel:
         bytes_read = 0.0
         for layers, attention in zip(self._layers, work.attention, strict=True):
             if (shared := work.cascade) and layers.window == widest_window(self.windows):
-                seconds += layers.number * self._time_cascade(layers.heads, shared)
+                seconds += layers.number * self._time_cascade(layers.kernels, shared)
                 bytes_read += layers.number * layers.kv_bytes_per_token * shared.keys
                 attention = attention._replace(decode_keys=attention.decode_keys - shared.pairs)
             rest = layers.beside_attention(
                 attention.decodes + attention.draft_tokens + attention.queries
             )
-            pair_flops = 4 * layers.heads.query * self.gpus * layers.heads.dim
             kv_bytes = layers.kv_bytes_per_token * (attention.keys + attention.decode_keys)
-            seconds += layers.number * self._with_attention(rest.seconds, layers.heads, attention)
-            flops += layers.number * pair_flops * attention.useful_pairs
+            layer_s = self._with_attention(rest.seconds, layers.kernels, attention)
+            seconds += layers.number * layer_s
+            flops += layers.number * layers.pair_flops * attention.useful_pairs
             bytes_read += layers.number * (rest.weight_bytes + kv_bytes)
         rows = work.samples + work.attention[0].draft_tokens  # of logits
         if work.samples:
@@ -212,29 +235,91 @@ class CostModel:
             bytes_read=bytes_read,
         )
 
-    def _group(self, layer: LayerSpec, number: int) -> LayerGroup:
-        attention = layer.attention
+    def _group(self, attention: AttentionSpec) -> LayerGroup:
+        layers = Counter(layer for layer in self.shard.layers if layer.attention == attention)
+        shares = [(layer, number / layers.total()) for layer, number in layers.items()]
+
+        def beside_attention(tokens: int) -> LayerCost:
+            seconds = weight_bytes = 0.0
+            for layer, share in shares:
+                cost = self._by_tokens.layer(layer, tokens)
+                seconds += share * cost.seconds
+                weight_bytes += share * cost.weight_bytes
+            return LayerCost(seconds, weight_bytes)
+
+        if isinstance(attention, LatentAttentionSpec):
+            kernels = self._latent_kernels(attention)
+        else:
+            kernels = self._grouped_kernels(attention)
         return LayerGroup(
-            number=number,
+            number=layers.total(),
             window=attention.window,
-            heads=operators.Heads(
-                query=attention.heads,
-                kv=attention.kv_heads,
-                dim=attention.head_dim,
-                kv_bytes=self._sizes.cache,
-            ),
+            kernels=kernels,
+            pair_flops=4 * attention.heads * self.gpus * kernels.prefill_heads.dim,
             kv_bytes_per_token=attention.cache.bytes_per_token(self._sizes.cache),
-            beside_attention=cache(partial(self._by_tokens.layer, layer)),
+            beside_attention=cache(beside_attention),
         )
 
-    def _with_attention(self, seconds: float, heads: operators.Heads, work: AttentionWork) -> float:
+    def _grouped_kernels(self, attention: AttentionSpec) -> AttentionKernels:
+        heads = operators.grouped_heads(
+            attention.heads, attention.kv_heads, attention.head_dim, self._sizes.cache
+        )
+        decode = self._curve("decode_attention")
+        return AttentionKernels(
+            prefill_heads=heads,
+            decode_heads=heads,
+            prefill=self._curve("prefill_attention"),
+            decode=decode,
+            mixed_decode=self.hardware.operators.get("decode_attention_mixed", decode),
+        )
+
+    def _latent_kernels(self, attention: LatentAttentionSpec) -> AttentionKernels:
+        """Return kernels that expand a prompt's keys, and absorb in a decode, as engines do."""
+        prefill = self._curve("latent_prefill", "prefill_attention")
+        decode = self._curve("latent_decode", "decode_attention")
+        if "latent_decode" not in self.hardware.operators:
+            # All heads share an entry, so they fill the tensor cores as a prefill's queries do.
+            decode = decode._replace(per_flop=prefill.per_flop)
+        return AttentionKernels(
+            prefill_heads=operators.latent_heads(attention, self._sizes.cache, absorbed=False),
+            decode_heads=operators.latent_heads(attention, self._sizes.cache, absorbed=True),
+            prefill=prefill,
+            decode=decode,
+            mixed_decode=decode,
+            latent=LatentCosts(
+                expand=partial(self._by_tokens.expand_seconds, attention),
+                absorb=cache(partial(self._by_tokens.absorb_seconds, attention)),
+            ),
+        )
+
+    def _curve(self, *names: str) -> Roofline:
+        """Return the first of these curves that the profile has, for this cache if it can."""
+        suffixes = (self._cache_suffix, "")
+        return self.hardware.first_curve(*[name + end for name in names for end in suffixes])
+
+    def _with_attention(
+        self, seconds: float, kernels: AttentionKernels, work: AttentionWork
+    ) -> float:
+        latent = kernels.latent
         if work.queries:
             prefill = operators.prefill_attention(
-                heads, queries=work.queries, keys=work.keys, pairs=work.pairs, longest=work.longest
+                heads=kernels.prefill_heads,
+                queries=work.queries,
+                keys=work.keys,
+                pairs=work.pairs,
+                longest=work.longest,
             )
-            seconds += self._prefill.time(prefill)
+            seconds += kernels.prefill.time(prefill)
+            if latent:
+                seconds += latent.expand(round(work.keys))
         if work.decodes:
-            curve = self._mixed_decode if work.queries else self._decode
+            heads = kernels.decode_heads
+            if latent:
+                rows = work.decodes + work.draft_tokens
+                seconds += latent.absorb(rows)
+                # It is near its FLOP limit, so draft tokens are not free: they act as more heads.
+                heads = heads._replace(query=round(heads.query * rows / work.decodes))
+            curve = kernels.mixed_decode if work.queries else kernels.decode
             seconds = self._with_decodes(seconds, curve, heads, work.decodes, work.decode_keys)
         return seconds
 
@@ -247,17 +332,18 @@ class CostModel:
             seconds += paging.per_reread_byte * decode.bytes * (heads.query / heads.kv - 1)
         return seconds
 
-    def _time_cascade(self, heads: operators.Heads, work: CascadeWork) -> float:
+    def _time_cascade(self, kernels: AttentionKernels, work: CascadeWork) -> float:
         """Return one layer's seconds for the pass over shared prefixes, and the merge with tails.
 
         A few members make a decode with more heads, and many a prefill. The faster is taken.
         """
+        heads = kernels.decode_heads
         as_decode = operators.decode_attention(heads, seqs=work.prefixes, keys=work.keys)
         as_prefill = operators.prefill_attention(
             heads, queries=work.members, keys=work.keys, pairs=work.pairs, longest=as_decode.depth
         )
         as_decode = as_decode._replace(flops=as_prefill.flops)
-        attention = min(self._decode.time(as_decode), self._prefill.time(as_prefill))
+        attention = min(kernels.decode.time(as_decode), kernels.prefill.time(as_prefill))
         rows = work.members * heads.query * heads.dim * self.hardware.element_bytes
         gather = self.hardware.operators["elementwise"].time(operators.Work(bytes=2 * rows))
         merge = self.hardware.operators["elementwise"].time(operators.Work(bytes=3 * rows))
@@ -271,18 +357,18 @@ class CostModel:
 def _count(spec: ModelSpec, gpus: int) -> Counts:
     layers = len(spec.layers)
     expert_layers = sum(isinstance(layer.mlp, ExpertMlpSpec) for layer in spec.layers)
-    dense_layers = layers - expert_layers
     return Counts(
         layers=layers,
         expert_layers=expert_layers,
         exchanges=2 * layers * math.log2(gpus),
-        kernels=DENSE_LAYER_KERNELS * dense_layers + EXPERT_LAYER_KERNELS * expert_layers,
+        kernels=sum(_count_kernels(layer, spec.hidden) for layer in spec.layers),
     )
 
 
-def _parameters_used(layer: LayerSpec, hidden: int) -> int:
-    """Return the parameters that one token uses, without the experts that it is not sent to."""
-    parameters = layer.attention.parameters(hidden) + layer.mlp.parameters(hidden)
+def _count_kernels(layer: LayerSpec, hidden: int) -> int:
+    kernels = DENSE_LAYER_KERNELS
     if isinstance(layer.mlp, ExpertMlpSpec):
-        parameters -= (layer.mlp.experts - layer.mlp.active) * layer.mlp.expert.parameters(hidden)
-    return parameters
+        kernels = EXPERT_LAYER_KERNELS + (SHARED_MLP_KERNELS if layer.mlp.shared else 0)
+    if isinstance(layer.attention, LatentAttentionSpec):
+        kernels += LATENT_KERNELS
+    return kernels + len(further_norms(layer, hidden))

@@ -112,7 +112,7 @@ def simulated_engine(
     config: EngineConfig, costs: CostModel, speculation: Speculation | None = None
 ) -> Engine:
     clock = VirtualClock()
-    windows = cache_layout(costs.spec, config.frees_blocks).windows
+    windows = cache_layout(costs.shard, config.frees_blocks).windows
     scheduler = make_scheduler(
         config,
         num_blocks=costs.count_blocks(config, speculation.draft_costs if speculation else None),

@@ -4,23 +4,29 @@ bench/calibrate.py writes the figures, from fits that left out a whole model or 
 """
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from batchline.config import EngineConfig
+from batchline.spec.layers import LatentAttentionSpec
 from batchline.spec.model import ModelSpec
 from batchline_lab.simulation.cost_model import FLASH_BLOCK, CostModel
 from batchline_lab.simulation.hardware import (
     BUILT_IN_GPUS,
+    LATENT_OPERATORS,
     PROFILES,
     Basis,
+    Hardware,
     ProfileFile,
     load_hardware,
 )
 from batchline_lab.simulation.token_costs import WeightFormat
 
 VALIDATION = PROFILES / "validation.json"
+LATENT_VALIDATION = PROFILES / "validation_latent.json"  # from DeepSeek's runs
+MAX_FLASH_HEAD_DIM = 256  # larger heads need other kernels than those that were timed
 # Settings that every validated run had at its default, and that change what a step costs.
 ONLY_AT_DEFAULT = (
     "policy",
@@ -72,7 +78,7 @@ class RunSize(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """An expectation has no errors for a profile of the user's own timings."""
+    """An expectation has no errors where no published run is like enough to tell them."""
 
     tpot: Errors | None
     ttft: Errors | None
@@ -82,17 +88,28 @@ class Expectation(NamedTuple):
 def expect(
     costs: CostModel, config: EngineConfig, engine_profile: str, size: RunSize
 ) -> Expectation:
-    validation = Validation.model_validate_json(VALIDATION.read_bytes())
     hardware = costs.hardware
-    is_built_in = hardware.name in BUILT_IN_GPUS and hardware == load_hardware(hardware.name)
     is_scaled = hardware.basis in ("data sheet", "gpu suite")
-    if not (is_built_in or is_scaled):
+    if not (_is_built_in(hardware) or is_scaled):
         return Expectation(tpot=None, ttft=None, outside=["this hardware profile"])
 
+    validation = Validation.model_validate_json(VALIDATION.read_bytes())
     basis = "data sheet" if is_scaled else "operator timings"
     cases = {(case.engine, case.overlap): case for case in validation.cases if case.basis == basis}
     overlap = config.overlaps(hardware.overlaps)
     alike = cases.get((engine_profile, overlap))
+    same_mode = cases["vllm", overlap]  # the one engine that was measured in both
+    tpot: Errors | None = (alike or same_mode).tpot
+    ttft = same_mode.ttft
+    if _has_latent_attention(costs.spec):
+        validation = Validation.model_validate_json(LATENT_VALIDATION.read_bytes())
+        cases = {(case.engine, case.overlap): case for case in validation.cases}
+        alike = cases.get((engine_profile, overlap))
+        latent = validation.cases[0]  # every engine's are the same
+        tpot = max(latent.tpot, same_mode.tpot, key=attrgetter("median"))
+        ttft = latent.ttft if overlap else None
+    if _has_large_heads(costs.spec):
+        tpot = ttft = None
 
     outside = []
     if is_scaled or hardware.name not in validation.covers.hardware:
@@ -103,8 +120,28 @@ def expect(
         outside.append("TTFT without both engine_profile=vllm and overlap=true")
     outside += _unseen_in_model(costs, validation.covers)
     outside += _unseen_in_settings(config, size, validation.covers)
-    same_mode = cases["vllm", overlap]  # the one engine that was measured in both
-    return Expectation(tpot=(alike or same_mode).tpot, ttft=same_mode.ttft, outside=outside)
+    return Expectation(tpot=tpot, ttft=ttft, outside=outside)
+
+
+def attention_note(costs: CostModel) -> str | None:
+    """Return a note for the user on what the price of an unusual attention rests on."""
+    if _has_large_heads(costs.spec):
+        return (
+            f"No published run has heads of over {MAX_FLASH_HEAD_DIM}. They are priced by their "
+            "bytes and FLOPs on the curves of smaller ones, and real kernels can be several times "
+            "as slow, above all on long prompts."
+        )
+    if not _has_latent_attention(costs.spec):
+        return None
+    if "latent_decode" not in costs.hardware.operators:
+        return (
+            f"The {costs.hardware.name} profile has no timings of latent attention, so it is "
+            "priced by its bytes and FLOPs on the curves of plain attention."
+        )
+    return (
+        "Latent attention is priced from SGLang's kernels. Its errors are those on DeepSeek's runs "
+        "that appear not to speculate: drafting with the model's own head can be twice as fast."
+    )
 
 
 def block_size_note(costs: CostModel) -> str | None:
@@ -134,6 +171,23 @@ def quantised_checkpoint_note(spec: ModelSpec, weights: WeightFormat) -> str | N
     return None
 
 
+def _is_built_in(hardware: Hardware) -> bool:
+    """Return whether it is a built-in profile, or a release's copy from before latent attention."""
+    if hardware.name not in BUILT_IN_GPUS:
+        return False
+    built_in = load_hardware(hardware.name)
+    latent = {name: curve for name, curve in built_in.operators.items() if name in LATENT_OPERATORS}
+    return hardware.model_copy(update={"operators": latent | hardware.operators}) == built_in
+
+
+def _has_latent_attention(spec: ModelSpec) -> bool:
+    return any(isinstance(layer.attention, LatentAttentionSpec) for layer in spec.layers)
+
+
+def _has_large_heads(spec: ModelSpec) -> bool:
+    return any(layer.attention.head_dim > MAX_FLASH_HEAD_DIM for layer in spec.layers)
+
+
 def _unseen_in_model(costs: CostModel, covers: Coverage) -> Iterator[str]:
     attentions = {layer.attention for layer in costs.spec.layers}
     if costs.spec.layer_parameters < covers.min_parameters:
@@ -144,6 +198,8 @@ def _unseen_in_model(costs: CostModel, covers: Coverage) -> Iterator[str]:
         yield "sliding windows"
     for head_dim in sorted({attention.head_dim for attention in attentions} - {*covers.head_dims}):
         yield f"heads of {head_dim}"
+    if _has_latent_attention(costs.spec) and "latent_decode" not in costs.hardware.operators:
+        yield "latent attention without its timings"
     if costs.weights.name not in covers.weights:
         yield f"{costs.weights.name} weights"
     if costs.gpus not in covers.gpus:

@@ -27,6 +27,7 @@ ENGINES = ("vllm", "trtllm", "sglang")
 MAX_MEMORY_BYTES = 2**43
 PEAK_DTYPES = ("bf16", "fp8")
 REQUIRED_OPERATORS = ("gemm", "prefill_attention", "decode_attention", "elementwise")
+LATENT_OPERATORS = ("latent_prefill", "latent_prefill_fp8", "latent_decode", "latent_decode_fp8")
 OPTIONAL_OPERATORS = (
     "gemm_fp8",
     "gemm_fp8_block",
@@ -35,6 +36,7 @@ OPTIONAL_OPERATORS = (
     "prefill_attention_fp8",
     "decode_attention_fp8",
     "decode_attention_mixed",  # for decodes that share their step with a prompt
+    *LATENT_OPERATORS,
     "all_reduce_2",
     "all_reduce_4",
     "all_reduce_8",

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from batchline.scheduling.plan import Span
 from batchline.scheduling.shared_prefixes import CascadeRule, shared_prefixes
-from batchline.spec.layers import Matrix
+from batchline.spec.layers import LatentAttentionSpec, Matrix
 
 MAX_COST_S = 1000
 GRAPH_TOKENS = 512  # in vLLM's largest CUDA graph
@@ -56,8 +56,20 @@ class Heads(NamedTuple):
 
     query: int
     kv: int
-    dim: int
-    kv_bytes: int
+    dim: float  # the mean of a key's size and a value's
+    token_bytes: int  # of the cache, without its scales
+
+
+def grouped_heads(query: int, kv: int, dim: int, element_bytes: int) -> Heads:
+    return Heads(query, kv, dim, token_bytes=2 * kv * dim * element_bytes)
+
+
+def latent_heads(attention: LatentAttentionSpec, element_bytes: int, absorbed: bool) -> Heads:
+    """Return the heads of latent attention, which reads an entry once as both key and value."""
+    key_dim = attention.entry_dim if absorbed else attention.head_dim
+    value_dim = attention.kv_rank if absorbed else attention.value_dim
+    token_bytes = attention.entry_dim * element_bytes
+    return Heads(attention.heads, kv=1, dim=(key_dim + value_dim) / 2, token_bytes=token_bytes)
 
 
 def gemm(rows: int, matrix: Matrix, weight_bytes: int, row_tile: int) -> Work:
@@ -70,7 +82,7 @@ def gemm(rows: int, matrix: Matrix, weight_bytes: int, row_tile: int) -> Work:
     )
 
 
-def experts(hidden: int, width: int, rows: int, reached: float, weight_bytes: float) -> Work:
+def experts(hidden: int, width: int, rows: float, reached: float, weight_bytes: float) -> Work:
     """Return the work of the `reached` experts. A token is a row for each of its experts."""
     parameters = 3 * hidden * width
     return Work(
@@ -86,7 +98,7 @@ def prefill_attention(
 ) -> Work:
     """Return the work of a step's prompt chunks, whose masks leave `pairs` (query, key) pairs."""
     return Work(
-        bytes=2 * keys * heads.kv * heads.dim * heads.kv_bytes,
+        bytes=keys * heads.token_bytes,
         flops=4 * pairs * heads.query * heads.dim,
         items=queries * heads.query * heads.dim,
         depth=longest,
@@ -94,8 +106,8 @@ def prefill_attention(
 
 
 def decode_attention(heads: Heads, seqs: int, keys: float) -> Work:
-    query_heads, kv_heads, dim, element_bytes = heads
-    kv_bytes = 2 * keys * kv_heads * dim * element_bytes
+    query_heads, kv_heads, dim, token_bytes = heads
+    kv_bytes = keys * token_bytes
     flops = 4 * keys * query_heads * dim
     # Past about a thousand keys, a kernel splits the sequence.
     depth = keys / seqs if keys < 1024 * seqs else 1024
@@ -169,7 +181,7 @@ def attention_work(spans: Sequence[Span], window: int | None) -> AttentionWork:
             decode_keys += context
             draft_tokens += length - 1
         else:
-            seen = _visible_pairs(start + length, reach) - _visible_pairs(start, reach)
+            seen = visible_pairs(start + length, reach) - visible_pairs(start, reach)
             queries += length
             keys += context
             pairs += seen
@@ -180,7 +192,7 @@ def attention_work(spans: Sequence[Span], window: int | None) -> AttentionWork:
     )
 
 
-def _visible_pairs(tokens: int, reach: float) -> float:
+def visible_pairs(tokens: int, reach: float) -> float:
     ramp = min(tokens, reach)
     return ramp * (ramp + 1) / 2 + (tokens - ramp) * ramp
 

@@ -3,7 +3,13 @@
 from typing import NamedTuple
 
 from batchline.checks import require_choice
-from batchline.spec.layers import DenseMlpSpec, ExpertMlpSpec, LayerSpec, Matrix
+from batchline.spec.layers import (
+    DenseMlpSpec,
+    ExpertMlpSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    Matrix,
+)
 from batchline.spec.model import ModelSpec
 from batchline_lab.simulation import operators
 from batchline_lab.simulation.hardware import Hardware
@@ -54,6 +60,26 @@ def weight_format(spec: ModelSpec, weight_dtype: str, element_bytes: int) -> Wei
     return WeightFormat("fp8_block" if spec.scale_block else "fp8", dense_bytes=1, expert_bytes=1)
 
 
+def further_norms(layer: LayerSpec, hidden: int) -> list[int]:
+    """Return the width of each norm or scaling that only some families' layers have."""
+    attention = layer.attention
+    widths = [hidden] * (2 * layer.post_norms + layer.output_scalar)
+    if isinstance(layer.mlp, ExpertMlpSpec) and layer.mlp.normed_branches:
+        widths += [hidden] * 4  # before the experts and the router, and after both branches
+    if attention.v_norm:
+        widths.append(attention.kv_heads * attention.head_dim)
+    if isinstance(attention, LatentAttentionSpec):
+        widths += filter(None, (attention.q_rank, attention.kv_rank))
+    return widths
+
+
+def _dense_mlp(layer: LayerSpec) -> DenseMlpSpec | None:
+    """Return the MLP that runs as plain GEMMs: the layer's only one, or Gemma 4's other branch."""
+    if isinstance(layer.mlp, DenseMlpSpec):
+        return layer.mlp
+    return layer.mlp.shared if layer.mlp.normed_branches else None
+
+
 class LayerCost(NamedTuple):
     seconds: float
     weight_bytes: float  # that it reads
@@ -70,20 +96,41 @@ class TokenCosts(NamedTuple):
 
     def layer(self, layer: LayerSpec, tokens: int) -> LayerCost:
         hidden = self.shard.hidden
-        matrices: tuple[Matrix, ...] = layer.attention.matrices(hidden)
-        if isinstance(layer.mlp, DenseMlpSpec):
-            matrices += layer.mlp.matrices(hidden)
-        dense_bytes = self.weights.dense_bytes
-        gemm = self.hardware.first_curve(*GEMM_CURVES[self.weights.name])
-        seconds = sum(self._time_gemm(gemm, tokens, each, dense_bytes) for each in matrices)
-        weight_bytes: float = sum(matrix.parameters for matrix in matrices) * dense_bytes
+        attention = layer.attention
+        matrices = list(attention.matrices(hidden))
+        if dense := _dense_mlp(layer):
+            matrices += dense.matrices(hidden)
+        parameters = sum(matrix.parameters for matrix in matrices)
+        weight_bytes: float = parameters * self.weights.dense_bytes
+        if isinstance(attention, LatentAttentionSpec):
+            matrices.remove(attention.expansion)  # `expand_seconds` and `absorb_seconds` time it
+        seconds = sum(self._time_quantised(tokens, matrix) for matrix in matrices)
 
+        branches = 1
         if isinstance(layer.mlp, ExpertMlpSpec):
             routed = self._routed(layer.mlp, tokens)
             seconds += routed.seconds
             weight_bytes += routed.weight_bytes
+            branches += layer.mlp.normed_branches  # each is summed over the GPUs before its norm
         seconds += self._time_small_kernels(layer, tokens)
-        return LayerCost(seconds + 2 * self._time_exchange(tokens * hidden), weight_bytes)
+        after_attention = self._time_exchange(tokens * hidden)
+        after_mlp = self._time_exchange(branches * tokens * hidden)
+        return LayerCost(seconds + (after_attention + after_mlp), weight_bytes)
+
+    def expand_seconds(self, attention: LatentAttentionSpec, keys: int) -> float:
+        """Return the seconds to expand latents for a prefill, and to join each key's two parts."""
+        key_bytes = attention.heads * attention.head_dim * self.hardware.element_bytes
+        joining = self.hardware.operators["elementwise"].time(Work(2 * keys * key_bytes))
+        return self._time_quantised(keys, attention.expansion) + joining
+
+    def absorb_seconds(self, attention: LatentAttentionSpec, rows: int) -> float:
+        """Return the seconds to take decodes' queries into the latent, and their results out.
+
+        Each is a batched product over the heads, with a 16-bit copy of its half of the expansion.
+        """
+        into = Matrix(attention.heads * attention.kv_rank, attention.nope_dim)
+        out_of = Matrix(attention.heads * attention.value_dim, attention.kv_rank)
+        return self._time_unquantised(rows, into) + self._time_unquantised(rows, out_of)
 
     def head_seconds(self, rows: int, whole_vocab: int) -> float:
         """Return the LM head's seconds. Gathering its logits is half an all-reduce's traffic."""
@@ -92,11 +139,16 @@ class TokenCosts(NamedTuple):
 
     def _routed(self, mlp: ExpertMlpSpec, tokens: int) -> LayerCost:
         hidden = self.shard.hidden
+        # Engines run shared experts beside the routed ones, as experts that every token reaches.
+        shared = 0.0
+        if mlp.shared and not mlp.normed_branches:
+            shared = mlp.shared.intermediate / mlp.expert.intermediate
+        reached = operators.experts_reached(tokens, mlp.experts, mlp.active, self.expert_spread)
         work = operators.experts(
             hidden=hidden,
             width=mlp.expert.intermediate,
-            rows=tokens * mlp.active,
-            reached=operators.experts_reached(tokens, mlp.experts, mlp.active, self.expert_spread),
+            rows=tokens * (mlp.active + shared),
+            reached=reached + shared,
             weight_bytes=self.weights.expert_bytes,
         )
         router_s = self._time_unquantised(tokens, Matrix(mlp.experts, hidden))
@@ -106,18 +158,24 @@ class TokenCosts(NamedTuple):
     def _time_small_kernels(self, layer: LayerSpec, tokens: int) -> float:
         attention = layer.attention
         element_bytes = self.hardware.element_bytes
-        rotated = (attention.heads + attention.kv_heads) * attention.head_dim
+        dense = _dense_mlp(layer)
         kernels = operators.elementwise(
             tokens=tokens,
             hidden=self.shard.hidden,
-            # The experts' curve includes their activation.
-            intermediate=layer.mlp.intermediate if isinstance(layer.mlp, DenseMlpSpec) else 0,
-            rotated=rotated,
+            intermediate=dense.intermediate if dense else 0,  # the experts' curve has their own
+            rotated=(attention.heads + attention.kv_heads) * attention.rotary_dim,
             element_bytes=element_bytes,
         )
         if attention.qk_norm:  # one norm for q and one for k
-            kernels += [Work(tokens * rotated * element_bytes)] * 2
+            normed = (attention.heads + attention.kv_heads) * attention.head_dim
+            kernels += [Work(tokens * normed * element_bytes)] * 2
+        for width in further_norms(layer, self.shard.hidden):
+            kernels.append(Work(2 * tokens * width * element_bytes))
         return sum(self.hardware.operators["elementwise"].time(work) for work in kernels)
+
+    def _time_quantised(self, rows: int, matrix: Matrix) -> float:
+        curve = self.hardware.first_curve(*GEMM_CURVES[self.weights.name])
+        return self._time_gemm(curve, rows, matrix, self.weights.dense_bytes)
 
     def _time_unquantised(self, rows: int, matrix: Matrix) -> float:
         curve = self.hardware.operators["gemm"]

@@ -10,6 +10,7 @@ from batchline_lab.simulation.cost_model import COST_MODEL_VERSION, CostModel
 from batchline_lab.simulation.expected_error import (
     Errors,
     RunSize,
+    attention_note,
     block_size_note,
     expect,
     quantised_checkpoint_note,
@@ -114,7 +115,11 @@ def state_accuracy(settings: Settings, costs: CostModel, run: Run) -> tuple[Fact
     if outside:
         error = "likely to be larger" if tpot else "unknown"
         notes.append(f"Outside what was validated, so the error is {error}: {outside}.")
-    remarks = [block_size_note(costs), quantised_checkpoint_note(costs.spec, costs.weights)]
+    remarks = [
+        attention_note(costs),
+        block_size_note(costs),
+        quantised_checkpoint_note(costs.spec, costs.weights),
+    ]
     return facts, [*notes, *filter(None, remarks)]
 
 

@@ -14,12 +14,14 @@ from batchline_lab.workloads.build import build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 
 
-def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, gpu="a100", **settings):
+def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, gpu="a100", gpus=1, **settings):
     config = EngineConfig(**{"chunk_size": 64, "max_num_seqs": 4, "block_size": 4} | settings)
     gpu = load_hardware(gpu)
     spec = load_spec(model, prefer_built_in=True)
     overhead = load_overhead("vllm", gpu)._replace(per_step=host_s)
-    return simulated_engine(config, CostModel(spec, gpu, overhead, block_size=4))
+    return simulated_engine(
+        config, CostModel(spec, gpu, overhead, tensor_parallel=gpus, block_size=4)
+    )
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,7 @@ def engine_for(model="meta-llama/Llama-3.1-8B", host_s=0.0, gpu="a100", **settin
         ({"kv_admission": "reserve"}, {"rate": 5}),
         ({"prefill_first": True}, {"concurrency": 3}),
         ({"model": "Qwen/Qwen3-30B-A3B"}, {"name": "multi_turn", "rate": 3, "think_s": 0.3}),
+        ({"model": "deepseek-ai/DeepSeek-V3", "gpu": "b200", "gpus": 8}, {"rate": 3}),
     ],
 )
 @pytest.mark.parametrize("overlap", [None, False])

@@ -40,6 +40,27 @@ def test_what_no_validated_run_had_is_named(tmp_path, change, reason):
     assert reason in table(tmp_path)[0]["outside_validation"]
 
 
+def test_latent_attention_quotes_deepseeks_errors_and_large_heads_none(tmp_path, capsys):
+    def row_of(model, *changes):
+        rest = [override for override in VALIDATED if not override.startswith("model=")]
+        settings = ("tensor_parallel=8", "weight_dtype=fp8", "engine_profile=sglang")
+        assert sweep(tmp_path / model, *rest, *settings, f"model={model}", *changes) == 0
+        return table(tmp_path / model)[0]
+
+    llama, deepseek, gemma = map(row_of, ("llama3-70b", "deepseek-v3", "gemma4-26b-a4b"))
+    assert float(deepseek["expected_tpot_error"]) > float(llama["expected_tpot_error"])
+    assert deepseek["outside_validation"] == ""
+    assert gemma["expected_tpot_error"] == ""
+    assert "heads of 256; heads of 512" in gemma["outside_validation"]
+    assert "the error is unknown" in capsys.readouterr().out
+
+
+def test_a_stored_copy_of_a_built_in_profile_keeps_its_errors(tmp_path):
+    profile = ROOT / "tests/promises/release_42ae1b0/profiles/h100.json"
+    assert sweep(tmp_path, *SMALL, f"hardware.path={profile}") == 0
+    assert float(table(tmp_path)[0]["expected_tpot_error"]) > 0
+
+
 def test_a_profile_of_ones_own_has_no_known_error(tmp_path):
     profile = ROOT / "tests/promises/release_8417835/profiles/h100.json"
     assert sweep(tmp_path, *SMALL, f"hardware.path={profile}") == 0

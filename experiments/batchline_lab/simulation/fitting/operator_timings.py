@@ -1,26 +1,35 @@
 """Reads published operator timings, and works out the bytes and FLOPs behind each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from batchline.spec.layers import DenseMlpSpec, Matrix
+from batchline.spec.layers import DenseMlpSpec, LatentAttentionSpec, Matrix
 from batchline.spec.loading import load_spec
 from batchline.spec.model import ModelSpec
 from batchline_lab.simulation import operators
 from batchline_lab.simulation.operators import Heads, Work, experts_reached
-from batchline_lab.simulation.public_data.operator_tables import VLLM_VERSIONS, table_path
+from batchline_lab.simulation.public_data.operator_tables import (
+    LATENT_GPUS,
+    VLLM_VERSIONS,
+    sglang_table_path,
+    table_path,
+)
 from batchline_lab.simulation.public_data.sources import RTX4090_FOLDER, read_records
 
 # Per-tensor FP8 is left out: on Hopper its table takes five times as long a byte as the others.
 EXPERT_OPERATORS = {"bfloat16": ("experts", 2), "fp8_block": ("experts_fp8", 1)}
 POWER_LAW = "power_law_1.01"
 POWER_LAW_SPREAD = 1.0  # fits that table's rows best, of 0.5, 1 and 1.5
-DEEPSEEK_HIDDEN = 7168  # its router keeps a token within groups of experts, as no family here does
+DEEPSEEK_HIDDEN = (
+    7168  # its router keeps a token within groups of experts, which `reached` does not count
+)
 # The RTX 4090's tables' names for a layer's operators. The matrices are in a spec's order.
 MATRICES = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
 SMALL_KERNELS = ("layernorm", "layernorm", "rotary_emb", "act_fn")
@@ -66,28 +75,45 @@ class AicGemm(AicTiming):
 class AicAttention(AicTiming):
     batch_size: int
     num_heads: int
-    num_key_value_heads: int
-    head_dim: int
     kv_cache_dtype: str
+    isl: int  # tokens in each prompt
+    step: int  # tokens cached for each decode
+    window_size: int = 0  # or 0 for none
 
-    def heads(self) -> Heads:
-        return Heads(
-            query=self.num_heads,
-            kv=self.num_key_value_heads,
-            dim=self.head_dim,
-            kv_bytes=1 if self.kv_cache_dtype == "fp8" else 2,
-        )
+    def element_bytes(self) -> int:
+        return 1 if self.kv_cache_dtype == "fp8" else 2
 
     def operator(self, name: str) -> str:
         return f"{name}_fp8" if self.kv_cache_dtype == "fp8" else name
 
+    def as_prefill(self, heads: Heads) -> Timing:
+        tokens = self.batch_size * self.isl
+        pairs = operators.visible_pairs(self.isl, reach=self.window_size or math.inf)
+        work = operators.prefill_attention(
+            heads, queries=tokens, keys=tokens, pairs=self.batch_size * pairs, longest=self.isl
+        )
+        return Timing(work, self.seconds())
 
-class AicPrefill(AicAttention):
-    isl: int  # tokens in each prompt
+    def as_decode(self, heads: Heads) -> Timing:
+        keys = self.batch_size * min(self.step + 1, self.window_size or math.inf)
+        return Timing(operators.decode_attention(heads, self.batch_size, keys), self.seconds())
 
 
-class AicDecode(AicAttention):
-    step: int  # tokens cached for each sequence
+class AicGroupedAttention(AicAttention):
+    num_key_value_heads: int
+    head_dim: int
+
+    def heads(self) -> Heads:
+        return operators.grouped_heads(
+            self.num_heads, self.num_key_value_heads, self.head_dim, self.element_bytes()
+        )
+
+
+class AicLatentAttention(AicAttention):
+    kernel_source: str
+
+    def is_on_hopper(self) -> bool:
+        return self.kernel_source == "flash_attention"
 
 
 class AicAllReduce(AicTiming):
@@ -156,21 +182,11 @@ def aic_timings(data: Path, gpu: str) -> GpuTimings:
             gemms[gemm.gemm_dtype].append(timing)
 
     others: dict[str, list[Timing]] = defaultdict(list)
-    for prefill in read_records(path("context_attention"), AicPrefill):
-        if prefill.isl > 1:
-            tokens = prefill.batch_size * prefill.isl
-            work = operators.prefill_attention(
-                heads=prefill.heads(),
-                queries=tokens,
-                keys=tokens,
-                pairs=tokens * (prefill.isl + 1) / 2,
-                longest=prefill.isl,
-            )
-            others[prefill.operator("prefill_attention")].append(Timing(work, prefill.seconds()))
-    for decode in read_records(path("generation_attention"), AicDecode):
-        keys = decode.batch_size * (decode.step + 1)
-        work = operators.decode_attention(decode.heads(), decode.batch_size, keys)
-        others[decode.operator("decode_attention")].append(Timing(work, decode.seconds()))
+    for row in read_records(path("context_attention"), AicGroupedAttention):
+        if row.isl > 1:
+            others[row.operator("prefill_attention")].append(row.as_prefill(row.heads()))
+    for row in read_records(path("generation_attention"), AicGroupedAttention):
+        others[row.operator("decode_attention")].append(row.as_decode(row.heads()))
     for exchange in read_records(path("custom_allreduce"), AicAllReduce):
         if exchange.backend == "vllm_graph":
             work = operators.all_reduce(message_bytes=2 * exchange.message_size)
@@ -186,7 +202,35 @@ def aic_timings(data: Path, gpu: str) -> GpuTimings:
             weight_bytes=weight_bytes,
         )
         others[operator].append(Timing(work, layer.seconds()))
+    if gpu in LATENT_GPUS:
+        others |= latent_timings(data, gpu)
     return GpuTimings(gemms, others)
+
+
+def latent_timings(data: Path, gpu: str) -> dict[str, list[Timing]]:
+    """Return the timings of DeepSeek-V3's latent attention, by operator.
+
+    On Hopper the prompts were timed absorbed, so that work is counted. Its FP8 rows are left out,
+    because there SGLang converts the whole pool to 16 bits in every call.
+    """
+    whole = load_spec("deepseek-ai/DeepSeek-V3", prefer_built_in=True).layers[0].attention
+    assert isinstance(whole, LatentAttentionSpec)
+    timings: dict[str, list[Timing]] = defaultdict(list)
+    for table in ("context_mla", "generation_mla"):
+        for row in read_records(data / sglang_table_path(gpu, table), AicLatentAttention):
+            if row.is_on_hopper() and row.kv_cache_dtype == "fp8":
+                continue
+            is_decode = table == "generation_mla"
+            heads = operators.latent_heads(
+                attention=replace(whole, heads=row.num_heads),
+                element_bytes=row.element_bytes(),
+                absorbed=is_decode or row.is_on_hopper(),
+            )
+            if is_decode:
+                timings[row.operator("latent_decode")].append(row.as_decode(heads))
+            elif row.isl > 1:
+                timings[row.operator("latent_prefill")].append(row.as_prefill(heads))
+    return timings
 
 
 def _rtx4090_elementwise(rows: Sequence[RtxDense], spec: ModelSpec) -> list[Timing]:
@@ -210,7 +254,9 @@ def _rtx4090_elementwise(rows: Sequence[RtxDense], spec: ModelSpec) -> list[Timi
 
 def _rtx4090_attention(folder: Path, spec: ModelSpec) -> dict[str, list[Timing]]:
     attention = spec.layers[0].attention
-    heads = Heads(query=attention.heads, kv=attention.kv_heads, dim=attention.head_dim, kv_bytes=2)
+    heads = operators.grouped_heads(
+        attention.heads, attention.kv_heads, attention.head_dim, element_bytes=2
+    )
     steps = read_records(folder / "attention.csv", RtxAttention)
     without_decodes = {
         (step.prefill_chunk, step.kv_prefill): step.seconds() for step in steps if not step.n_decode

@@ -15,7 +15,7 @@ from batchline.checks import SettingError
 from batchline_lab.simulation.hardware import PROFILE_FORMAT_VERSION, Basis, Hardware, read_json
 from batchline_lab.simulation.operators import Coefficient, Roofline, Work
 
-REFERENCE_GPUS = ("h100", "h200", "b200")  # those with every operator's curve
+REFERENCE_GPUS = ("h100", "h200", "b200")  # those with a curve for every kind of operator
 ROW_TILE = 64  # of their tensor cores
 FP8_ARITHMETIC = ("gemm_fp8", "gemm_fp8_block", "experts_fp8")
 OPERATOR_OF_KERNEL = {
@@ -53,7 +53,8 @@ class DataSheet(NamedTuple):
 def profile_from_sheet(name: str, sheet: DataSheet, references: Sequence[Hardware]) -> Hardware:
     curves = {}
     for operator in references[0].operators:
-        if _has_the_parts_for(operator, sheet):
+        is_on_all = all(operator in gpu.operators for gpu in references)
+        if is_on_all and _has_the_parts_for(operator, sheet):
             scaled = [_scaled(operator, gpu, sheet) for gpu in references]
             curves[operator] = Roofline._make(map(fmean, zip(*scaled, strict=True)))
     names = ", ".join(gpu.name.upper() for gpu in references)

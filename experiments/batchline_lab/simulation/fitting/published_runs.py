@@ -7,6 +7,7 @@ They are listed once, and gathered into kinds that are quick to price.
 import math
 from array import array
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import count, islice
 from pathlib import Path
@@ -33,6 +34,7 @@ from batchline_lab.workloads.build import Item, build_workload
 from batchline_lab.workloads.settings import WorkloadSettings
 
 TABLES = ("gpu/e2e_points.csv", "gpu/e2e_points_2.csv")
+DEEPSEEK_TABLE = "gpu/e2e_points_deepseek.csv"  # no fit reads it
 # The InferenceX harness states these. For the others they are assumed.
 CHUNK_SIZE = 8192
 REQUESTS_PER_CLIENT = 10
@@ -52,7 +54,7 @@ class Model(NamedTuple):
     path: str  # built in, or a file of the public data
 
 
-# By a part of the published name. Llama 3 and 3.1 have the same shapes, so they are one model.
+# By a part of the published name. Llama 3 and 3.1 have the same shapes, as do DeepSeek-V3 and R1.
 MODELS = {
     "-8B": Model("llama3-8b", "meta-llama/Llama-3.1-8B"),
     "-70B": Model("llama3-70b", "meta-llama/Llama-3.1-70B"),
@@ -60,11 +62,12 @@ MODELS = {
     "Mixtral": Model("mixtral-8x7b", "mistralai/Mixtral-8x7B-v0.1"),
     "Qwen3-235B": Model("qwen3-235b-a22b", "configs/Qwen3-235B-A22B-FP8.json"),
     "MiniMax-M2.5": Model("minimax-m2.5", "configs/MiniMax-M2.5.json"),
+    "DeepSeek": Model("deepseek-v3", "deepseek-ai/DeepSeek-V3"),
 }
 
 
 class PublishedRun(BaseModel):
-    """A published run is a row of either table."""
+    """A published run is a row of an end-to-end table."""
 
     id: str
     gpu: str
@@ -172,8 +175,40 @@ class PublishedRun(BaseModel):
         return self.has_known_protocol or (self.is_closed_loop and self.engine != "vllm")
 
 
+class DeepSeekRun(PublishedRun):
+    """A run of DeepSeek has the settings of InferenceX's `dsr1_fp8_*` launch scripts."""
+
+    @property
+    def likely_speculates(self) -> bool:
+        """Guess whether the run drafted tokens with the model's own head, which no row states.
+
+        InferenceX kept that version of TensorRT-LLM for such runs. Of SGLang's runs on eight B200s,
+        those named R1 reach 512 clients, which only its speculative script has the slots for.
+        """
+        if self.hardware != "b200":
+            return False
+        if self.engine == "trtllm":
+            return self.engine_version == "1.2.0rc6.post3"
+        return self.model.endswith("R1") and self.tp == 8 and self.engine_version == "0.5.9"
+
+    def engine_config(self) -> EngineConfig:
+        is_sglang = self.engine == "sglang"
+        config = replace(
+            super().engine_config(),
+            chunk_size=32768 if is_sglang and self.tp == 8 else CHUNK_SIZE,
+            kv_dtype="auto" if is_sglang and self.hardware != "b200" else "fp8",
+        )
+        # On four GPUs the weights alone take 89% of the memory.
+        return replace(config, gpu_memory_fraction=0.95) if self.tp == 4 else config
+
+
+def read_deepseek_runs(data: Path) -> list[DeepSeekRun]:
+    runs = read_records(data / DEEPSEEK_TABLE, DeepSeekRun)
+    return [run for run in runs if not run.has_data_parallel_attention]
+
+
 def read_runs(data: Path) -> list[PublishedRun]:
-    """Return the published runs that the simulator has the settings for."""
+    """Return the runs that overheads are fitted to, if the simulator has the settings for them."""
     runs = [run for table in TABLES for run in read_records(data / table, PublishedRun)]
     return [run for run in runs if not run.has_data_parallel_attention]
 
@@ -234,7 +269,8 @@ def schedule_runs(data: Path, runs: Sequence[PublishedRun]) -> list[ScheduledRun
         costs = run.costs(spec, hardware_of(run.hardware), Overhead())
         blocks_a_client = (run.input_len + run.output_len) // config.block_size + 2  # at the most
         usable_blocks = min(costs.count_blocks(config), run.concurrency * blocks_a_client)
-        load = (repr(workload), config.prefill_first, config.overlap, usable_blocks)
+        mode = (config.chunk_size, config.prefill_first, config.overlap)
+        load = (repr(workload), mode, usable_blocks)
         if load not in known:
             items = build_workload(workload, config.seed, spec.vocab)
             schedule = list_steps(simulated_engine(config, costs), items)

@@ -1,4 +1,4 @@
-"""Recipes for the two tables of end-to-end measurements, from two publishers' rows.
+"""Recipes for the tables of end-to-end measurements, from two publishers' rows.
 
 Order, ids and rounding are those of the tables that the built-in profiles were fitted to, so that
 a refit gives the same coefficients.
@@ -55,6 +55,8 @@ SECOND_MODELS = {
     ("H100-SXM", "MiniMaxAI/MiniMax-M2.5"),
     ("B200-SXM", "MiniMaxAI/MiniMax-M2.5"),
 }
+DEEPSEEK_MODELS = ("deepseek-ai/DeepSeek-V3", "deepseek-ai/DeepSeek-R1")
+DEEPSEEK_PAIRS = {("B200-SXM", "sglang"), ("B200-SXM", "trtllm"), ("H200-SXM", "trtllm")}
 LLAMA_70B = {("H100-SXM", "meta-llama/Llama-3.1-70B")}
 # The fitted table lacks these eight of that model's 45 lines. No property sets them apart.
 LLAMA_70B_LEFT_OUT = {3737, 3768, 3815, 3857, 3878, 3947, 3953, 4002}
@@ -186,7 +188,24 @@ def _second_table(sample: bytes, results: bytes) -> bytes:
     return as_csv(SECOND_COLUMNS, rows)
 
 
+def _deepseek_table(sample: bytes) -> bytes:
+    rows = [
+        _six_digits(row) | {"id": 10_000 + int(row["source_line"])}
+        for row in closed_loop_rows(sample)
+        if row["model"] in DEEPSEEK_MODELS
+        and (row["gpu"], row["engine"]) in DEEPSEEK_PAIRS
+        and row["dtype"] == "fp8"
+        and row["moe_tp_size"] == row["tp"]
+        and row["moe_ep_size"] == "1"
+    ]
+    distinct: dict[object, Row] = {}
+    for row in rows:  # the sample lists many runs under both names
+        distinct.setdefault((row["gpu"], row["ttft_ms"], row["tpot_ms"]), row)
+    return as_csv(SECOND_COLUMNS, list(distinct.values()))
+
+
 RECIPES = (
     Recipe("gpu/e2e_points.csv", (SILICON_SAMPLE, ARGONNE_RESULTS), _first_table),
     Recipe("gpu/e2e_points_2.csv", (SILICON_SAMPLE, ARGONNE_RESULTS), _second_table),
+    Recipe("gpu/e2e_points_deepseek.csv", (SILICON_SAMPLE,), _deepseek_table),
 )

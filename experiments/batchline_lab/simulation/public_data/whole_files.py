@@ -62,6 +62,9 @@ MODELS = (
     ("Qwen", "Qwen3-235B-A22B-FP8"),
     ("openai", "gpt-oss-20b"),
     ("MiniMaxAI", "MiniMax-M2.5"),
+    ("deepseek-ai", "DeepSeek-V3"),
+    ("moonshotai", "Kimi-K2-Instruct"),
+    ("google", "gemma-4-26B-A4B"),
 )
 SHEET_SYSTEMS = ("h100_sxm", "h200_sxm", "b200_sxm")
 SHEET_FIELDS = {

@@ -96,14 +96,14 @@ def summarise(runs: Sequence[ScheduledRun], errors: Sequence[LeftOutError]) -> V
         for engine, overlap in [*modes, (None, None)]:
             alike = [row for row in own if (row.engine, row.overlap) == (engine, overlap)]
             alike = own if engine is None else alike
-            tpot = _worst([(row.left_out, row.error) for row in alike])
+            tpot = worst([(row.left_out, row.error) for row in alike])
             ttfts = [(row.left_out, row.ttft_error) for row in alike if row.ttft_error is not None]
-            ttft = _worst(ttfts) if ttfts else None
+            ttft = worst(ttfts) if ttfts else None
             cases.append(Case(basis=basis, engine=engine, overlap=overlap, tpot=tpot, ttft=ttft))
-    return Validation(format_version=PROFILE_FORMAT_VERSION, cases=cases, covers=_coverage(runs))
+    return Validation(format_version=PROFILE_FORMAT_VERSION, cases=cases, covers=coverage(runs))
 
 
-def _worst(errors: Sequence[tuple[str, float]]) -> Errors:
+def worst(errors: Sequence[tuple[str, float]]) -> Errors:
     """Return the worst percentiles of any scheme, from pairs of a scheme and an error."""
     schemes = {scheme for scheme, _ in errors}
     each = [percentiles([error for own, error in errors if own == scheme]) for scheme in schemes]
@@ -114,7 +114,7 @@ def _worst(errors: Sequence[tuple[str, float]]) -> Errors:
     )
 
 
-def _coverage(runs: Sequence[ScheduledRun]) -> Coverage:
+def coverage(runs: Sequence[ScheduledRun]) -> Coverage:
     published = [run.published for run in runs]
     specs = {run.published.known_model: run.spec for run in runs}.values()
     sizes = [spec.layer_parameters for spec in specs]

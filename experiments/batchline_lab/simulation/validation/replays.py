@@ -183,6 +183,7 @@ def swept(run: PublishedRun, data: Path) -> Prediction:
     }
     for name in ("kv_dtype", "overlap", "prefill_first", "chunk_size", "max_num_seqs"):
         settings[name] = getattr(config, name)
+    settings["gpu_memory_fraction"] = config.gpu_memory_fraction
     for name in ("range_ratio", "concurrency", "num_requests", "input_len", "output_len"):
         settings[f"workload.{name}"] = getattr(workload, name)
     with TemporaryDirectory() as folder:

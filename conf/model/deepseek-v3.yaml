@@ -1,0 +1,3 @@
+name: deepseek-v3
+published: deepseek-ai/DeepSeek-V3
+path: ${.published}
