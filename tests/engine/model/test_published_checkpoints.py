@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from batchline import LLM, SamplingParams
 from batchline.checks import SettingError
-from batchline.model.loader import UNFUSED_ACTIVATIONS
+from batchline.model.loader import Loader
+from batchline.model.operations import Operations
 from batchline.spec.config_json import ACTIVATIONS
 from batchline.spec.loading import load_spec
 from support.generation import generate
@@ -232,4 +233,6 @@ def test_each_activation_is_that_of_transformers(name):
     from transformers.activations import ACT2FN
 
     x = torch.linspace(-6, 6, 101)
-    torch.testing.assert_close(UNFUSED_ACTIVATIONS[name](x), ACT2FN[name](x))
+    loader = Loader(weights=None, operations=Operations(), device=x.device, dtype=x.dtype)
+    gated = loader.gate(name)(torch.cat([x, torch.ones_like(x)], -1))
+    torch.testing.assert_close(gated, ACT2FN[name](x))
