@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import end_to_end
+import engine_peers
 from batchline import LLM, SamplingParams
+from cpu_engines import scaled_down
 from cpu_engines.oracle import Oracle
 from cpu_engines.ours import KernelClock
 from cpu_engines.turns import Setup, Turn, converted, take_turns
@@ -122,3 +124,25 @@ def test_the_command_without_peers(tiny_model, tmp_path, capsys):
         < found[f"{BFLOAT16}: RMS logit error"]
         < found["transformers in bfloat16: RMS logit error"]
     )
+
+
+def test_a_scaled_down_family_and_a_model_are_refused_together(capsys):
+    with pytest.raises(SystemExit):
+        run_main(engine_peers, "--scaled-down", "gemma3", "--model", "other")
+    assert "either --scaled-down or --model" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", scaled_down.CONFIGS)
+def test_a_scaled_down_family_gives_transformers_tokens(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(scaled_down, "SHARED", {"hidden_size": 32, "vocab_size": 300})
+    requests = [{"prompt_ids": prompt, "max_new_tokens": 4} for prompt in random_prompts(30, 4)]
+    workload = tmp_path / "workload.json"
+    workload.write_text(json.dumps(requests))
+    table = tmp_path / "findings.csv"
+    flags = ["--scaled-down", family, "--peer-batchers", "continuous", "--workload", workload]
+    run_main(engine_peers, *flags, "--csv", table)
+    rows = {row["name"]: row for row in csv.DictReader(table.read_text().splitlines())}
+    assert float(rows["transformers_continuous: requests with Batchline's tokens"]["value"]) == 2
+    assert float(rows["transformers_continuous: Batchline's speed over it"]["least"]) == 2
+    assert not any("static" in name for name in rows)
