@@ -122,16 +122,15 @@ def decode_findings(quick: bool) -> Iterator[Finding]:
 def selection_findings() -> Iterator[Finding]:
     """Audit a sparse decode, in which each KV head reads up to 128 blocks of its own."""
     kv_lens = heavy_tailed_lengths(32, 2048)
-    case = audited_case("paged_decode", kv_lens, kv_heads=2)
+    case = audited_case("paged_decode", kv_lens, kv_heads=KV_HEADS)
     draw = torch.Generator().manual_seed(0)
     blocks = (torch.tensor(kv_lens) + 15) // 16
-    ranks = torch.rand(len(kv_lens), 2, int(blocks.max()), generator=draw)
+    ranks = torch.rand(len(kv_lens), KV_HEADS, int(blocks.max()), generator=draw)
     ranks[(torch.arange(ranks.shape[2]) >= blocks[:, None, None]).expand_as(ranks)] = -1
     chosen = ranks.topk(128)
     selected = chosen.indices.where(chosen.values >= 0, -1).int()
     case = replace(case, options=case.options | {"selected_blocks": selected})
-    with trace_launches(checks=False) as trace:
-        assert_matches(case, case.run(batchline_kernels))
+    trace = audit(case)
     minimum = int((selected >= 0).sum()) * 2 * case.k[0, :, 0].nbytes
     name = "selected blocks of 32 heavy-tailed sequences"
     loaded = trace.total("loaded") / minimum

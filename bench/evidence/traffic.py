@@ -47,6 +47,8 @@ def trace_through_first_head(case: Case) -> Trace:
 
     group = case.q.shape[1] // kv_heads
     first = replace(case, q=case.q[:, :group], k=case.k[:, :, :1], v=case.v[:, :, :1])
+    if (selected := case.options.get("selected_blocks")) is not None:
+        first = replace(first, options=case.options | {"selected_blocks": selected[:, :1]})
     assert_matches(first, out[:, :group])
     for traced in trace.launches:
         if traced.kernel not in PLANNERS:
