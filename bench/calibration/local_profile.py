@@ -66,8 +66,9 @@ class Calibration:
         self.model = model
         self.executor = ModelExecutor(model, config)
         for attention in self.executor.model.layers:  # these steps read unwritten blocks
-            attention.cache.k.normal_()
-            attention.cache.v.normal_()
+            for tensor in attention.cache:
+                if tensor is not None:
+                    tensor.normal_()
         self.executor.warm_up()
         self.plans = [_plan(spans, config.block_size) for spans in STEPS]
         self.seconds: list[list[float]] = [[] for _ in self.plans]

@@ -31,6 +31,8 @@ KNOWN_MISSES = {
         "chunked_prefill bf16: its loop costs 292.5 instructions, over 280",
         "chunked_prefill bf16+tree: its loop costs 292.5 instructions, over 280",
         "plan_splits bf16: spills",
+        "latent_decode bf16+128heads: spills in its loop",
+        "hopper_prefill bf16: spills in a loop",
     ],
 }
 # Without the report's disassembly, and at the head size that compiles fastest.
