@@ -8,10 +8,15 @@ from batchline.scheduling import Policy
 
 if TYPE_CHECKING:
     from batchline.llm import LLM
+    from batchline.sparse.rule import SparseRule
     from batchline.verification.policy_check import check_policy
 
-__all__ = ["LLM", "Policy", "SamplingParams", "check_policy"]
-ON_FIRST_USE = {"LLM": "llm", "check_policy": "verification.policy_check"}
+__all__ = ["LLM", "Policy", "SamplingParams", "SparseRule", "check_policy"]
+ON_FIRST_USE = {
+    "LLM": "llm",
+    "SparseRule": "sparse.rule",
+    "check_policy": "verification.policy_check",
+}
 
 
 def __getattr__(name: str) -> Any:

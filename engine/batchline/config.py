@@ -48,6 +48,8 @@ class EngineConfig(SchedulerConfig):
     cuda_graphs: bool = True
     mixed_kernel: bool = False
     cascade: bool = False
+    sparse: str = "none"
+    sparse_blocks: int = 64
     overlap: bool | None = None
     speculation: str = "none"
     draft_model: str | None = None
@@ -77,6 +79,7 @@ class EngineConfig(SchedulerConfig):
         if self.cascade and self.mixed_kernel:
             raise SettingError("cascade and mixed_kernel cannot both be on: each takes the decodes")
         self._check_speculation()
+        self._check_sparse()
 
     @property
     def max_lookahead(self) -> Lookahead | None:
@@ -101,6 +104,33 @@ class EngineConfig(SchedulerConfig):
     @property
     def kernel_file(self) -> Path | None:
         return Path(self.backend).expanduser() if self.backend.endswith(".py") else None
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sparse != "none"
+
+    @property
+    def sparse_file(self) -> Path | None:
+        path = self.sparse.rpartition(":")[0]
+        return Path(path).expanduser() if path.endswith(".py") else None
+
+    def _check_sparse(self) -> None:
+        require_integer("sparse_blocks", self.sparse_blocks, 2)
+        if self.sparse not in ("none", "quest"):
+            if not isinstance(self.sparse, str) or self.sparse_file is None:
+                raise SettingError(
+                    f"sparse must be none, quest or file.py:Class; got {self.sparse!r}"
+                )
+            if not self.sparse_file.is_file():
+                raise SettingError(f"sparse={self.sparse}: there is no such file")
+        conflicts = {
+            "speculation, which verifies its drafts densely": self.speculation != "none",
+            "cascade, which reads a shared prefix whole": self.cascade,
+            "mixed_kernel, whose decodes read every block": self.mixed_kernel,
+        }
+        for conflict, is_on in conflicts.items():
+            if is_on and self.is_sparse:
+                raise SettingError(f"sparse does not work with {conflict}")
 
     def _check_backend(self) -> None:
         if self.backend == "auto" or self.backend in backend_names():

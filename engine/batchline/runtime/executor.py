@@ -33,9 +33,10 @@ from batchline.runtime.sampling.sampler import PromptScores, Sampled, sample, sc
 from batchline.runtime.warm_up import WarmUp
 from batchline.scheduling.plan import Plan, Span, SpanResult
 from batchline.scheduling.shared_prefixes import CascadeRule, cascade_rule
+from batchline.sparse.selector import Rules
 from batchline.spec.files import ModelFiles
 from batchline.spec.loading import load_spec
-from batchline.spec.memory import cache_layout
+from batchline.spec.memory import NO_RULE, cache_layout
 from batchline.spec.model import ModelSpec, require_even_shards, shard
 from batchline.speculation.drafters import ModelDrafter, NgramDrafter, require_same_vocabulary
 from batchline.speculation.trees import Drafter
@@ -75,6 +76,12 @@ def runnable_spec(model: str, config: EngineConfig) -> ModelSpec:
     if lacks := spec.runtime_lacks:
         raise SettingError(f"model {model!r} can only be simulated: the runtime lacks {lacks}")
     require_even_shards(spec, config.tensor_parallel)
+    chosen_for = [layer.attention for layer in spec.layers if layer.attention.window is None]
+    if config.is_sparse and any(each.kv_heads < config.tensor_parallel for each in chosen_for):
+        raise SettingError(
+            "sparse needs a tensor_parallel of at most the model's KV heads: "
+            "ranks that share one would choose different blocks for it"
+        )
     return spec
 
 
@@ -107,10 +114,20 @@ class ModelExecutor:
         for share in filter(None, (self._share, self.draft_spec)):
             self.backend.check_model(share)
         self.max_model_len = self.spec.usable_context(config.max_model_len)
-        memory = read_memory(self.backend.device, self._ranks.count)
-        fitting = count_blocks(self._share, config, self.backend.dtype, memory, self.draft_spec)
-        self.num_blocks = self._ranks.all_reduce_min(fitting)
         self.layout = cache_layout(self._share, config.frees_blocks)
+        rules = None
+        if config.is_sparse:
+            rules = Rules(config, self._share, self.backend.dtype, self.backend.device)
+        memory = read_memory(self.backend.device, self._ranks.count)
+        fitting = count_blocks(
+            spec=self._share,
+            config=config,
+            dtype=self.backend.dtype,
+            memory=memory,
+            draft=self.draft_spec,
+            rule=rules.bytes_needed(self.layout, self.max_model_len) if rules else NO_RULE,
+        )
+        self.num_blocks = self._ranks.all_reduce_min(fitting)
         self._layer_groups = len(self.layout.windows)
         loader = Loader(
             weights=self._open_weights(),
@@ -120,7 +137,7 @@ class ModelExecutor:
             ranks=self._ranks,
         )
         decoder = Decoder(self.spec, loader)
-        self.model = PagedModel(decoder, self.backend, self.layout, self.num_blocks)
+        self.model = PagedModel(decoder, self.backend, self.layout, self.num_blocks, rules)
         latent = self._share.latent_attention
         self._min_expanding_tokens = latent.min_expanding_tokens if latent else None
         self.batches = BatchBuilder(
@@ -146,11 +163,15 @@ class ModelExecutor:
         """Run every later step that fits through a graph, which `capture` makes."""
         graph_tokens = max_graph_tokens(self._share, self.backend.dtype.itemsize, self._max_seq_len)
         mixed_tokens = min(self._max_step_tokens, graph_tokens)
+        narrow_up_to = self.backend.max_width_split_batch(self._share)
+        if self.config.is_sparse:  # a rule's work follows the table's width, so no table is wide
+            mixed_tokens = 0
+            narrow_up_to = self.config.slots
         shapes = GraphShapes(
             max_seqs=self.config.slots,
             max_mixed_tokens=mixed_tokens if self.backend.supports.all_graphs else 0,
             table_width=-(-self._max_seq_len // self.config.block_size),
-            narrow_up_to=self.backend.max_width_split_batch(self._share),
+            narrow_up_to=narrow_up_to,
             cascade=self.config.cascade and self.backend.supports.all_graphs,
             speculates=self.config.speculation != "none",
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 from batchline.config import EngineConfig
 from batchline.model.operations import Operations
 from batchline.spec.layers import CacheSpec
-from batchline.spec.memory import ElementBytes, LayerPlace, Memory, size_pool
+from batchline.spec.memory import NO_RULE, ElementBytes, LayerPlace, Memory, RuleBytes, size_pool
 from batchline.spec.model import ModelSpec
 from batchline_kernels.layer_reference import Rotation, norm_values
 
@@ -124,6 +124,7 @@ def count_blocks(
     dtype: torch.dtype,
     memory: Memory,
     draft: ModelSpec | None = None,
+    rule: RuleBytes = NO_RULE,
 ) -> int:
     """Return the blocks that fit, but by default no more than the running requests could use."""
     context = spec.usable_context(config.max_model_len)
@@ -134,7 +135,7 @@ def count_blocks(
         logit=BYTES_PER_LOGIT,
         on_cpu=not memory.is_gpu,
     )
-    blocks = size_pool(spec, config, sizes, memory, draft)
+    blocks = size_pool(spec, config, sizes, memory, draft, rule)
     if config.num_blocks or config.prefix_caching:
         return blocks
     return min(blocks, config.slots * -(-context // config.block_size))

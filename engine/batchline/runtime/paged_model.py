@@ -11,13 +11,19 @@ from batchline.runtime.backends.base import Backend, PagedLayer
 from batchline.runtime.batch import Batch
 from batchline.runtime.kv_cache import QUANTISED_DTYPES, CachePool, KvCache, LatentCache
 from batchline.runtime.paged_latent import PagedLatentLayer
+from batchline.sparse.selector import Rules
 from batchline.spec.memory import CacheLayout, Table
 from batchline_kernels.options import Options
 
 
 class PagedModel:
     def __init__(
-        self, decoder: Decoder, backend: Backend, layout: CacheLayout, num_blocks: int
+        self,
+        decoder: Decoder,
+        backend: Backend,
+        layout: CacheLayout,
+        num_blocks: int,
+        rules: Rules | None = None,
     ) -> None:
         self.decoder = decoder
         self._pool = CachePool(
@@ -27,19 +33,21 @@ class PagedModel:
             device=backend.device,
         )
         self.layers: list[PagedLayer | PagedLatentLayer] = []
-        for layer, place in zip(decoder.layers, layout.places, strict=True):
+        for index, (layer, place) in enumerate(zip(decoder.layers, layout.places, strict=True)):
             attention = layer.attention
             tensors = self._pool.tensors_of(attention.spec.cache, place)
             if isinstance(attention, LatentAttention):
                 latents = LatentCache(*(tensor.squeeze(2) for tensor in tensors))
                 self.layers.append(PagedLatentLayer(backend, latents, attention))
                 continue
+            cache = KvCache(*tensors)
             paged = PagedLayer(
                 backend=backend,
-                cache=KvCache(*tensors),
+                cache=cache,
                 heads=attention.spec.heads,
                 options=_kernel_options(attention),
                 layer_group=layout.tables.index(Table(place.group, place.parts)),
+                selector=rules.selector(index, cache) if rules else None,
             )
             self.layers.append(paged)
         self.fused = backend.fuse(decoder, self.layers)

@@ -1,7 +1,7 @@
 """A plan's spans as one stream of tokens, sorted by the kernel that each span goes to."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, groupby, islice
+from itertools import accumulate, chain, count, groupby, islice, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from batchline.runtime.block_tables import Blocks, Integers, integers
 from batchline.scheduling.plan import Span
 
 KINDS = ("decodes", "prompts", "chunks")
+FIRST_PIECE_ID = -(2**32)  # and downwards: no request or synthetic span has these
 
 
 class Routing(NamedTuple):
@@ -19,6 +20,9 @@ class Routing(NamedTuple):
     prompts_read_cache: bool = False  # a quantised one, so that chunking changes no result
     prompts_join_chunks: bool = False  # if the step has both, which saves a launch a layer
     one_launch: bool = False  # if the step has decodes and anything else
+    # A generated token is a decode and a prompt's token is not, however the scheduler cut them. So
+    # when decodes are approximate, neither chunking nor preemption changes a result.
+    only_outputs_decode: bool = False
     # For latent attention, whose `prompts` are the spans that expand their keys: any span of this
     # many tokens, whatever it has cached, and a shorter whole prompt in a step with no chunks.
     min_expanding_tokens: int | None = None
@@ -43,6 +47,8 @@ class Stream(NamedTuple):
 
 def make_stream(spans: Sequence[Span], routing: Routing, scoring: bool = False) -> Stream:
     """Flatten the spans into a stream. `scoring` says that some span has targets."""
+    if routing.only_outputs_decode:
+        return _sorted_stream(_with_outputs_apart(spans), routing, scoring)
     ids, tokens, positions, starts, blocks, sample_at = islice(zip(*spans, strict=True), 6)
     flat_tokens = list(chain.from_iterable(tokens))
     if scoring or len(flat_tokens) > len(spans) or sample_at.count(0) < len(spans):
@@ -99,6 +105,30 @@ def _sorted_stream(spans: Sequence[Span], routing: Routing, scoring: bool) -> St
     )
 
 
+def _with_outputs_apart(spans: Sequence[Span]) -> list[Span]:
+    """Give each generated token that is computed again, after a preemption, a span of its own."""
+    spare_ids = count(FIRST_PIECE_ID, -1)
+    pieces = []
+    for span in spans:
+        in_prompt = max(0, span.prompt_length - span.start)
+        own = span.useful + span.recomputed
+        if len(span.tokens) == 1 or in_prompt >= own:
+            pieces.append(span)
+            continue
+        for first, past in pairwise(sorted({0, *range(in_prompt, own + 1), len(span.tokens)})):
+            samples = span.sample_at is not None and first <= span.sample_at < past
+            piece = span._replace(
+                request_id=span.request_id if past == own else next(spare_ids),
+                tokens=span.tokens[first:past],
+                positions=span.positions[first:past],
+                start=span.start + first,
+                sample_at=past - first - 1 if samples else None,
+                targets=span.targets[first:past],
+            )
+            pieces.append(piece)
+    return pieces
+
+
 def _branches(span: Span) -> bool:
     return span.drafts is not None and span.positions[-1] != span.end - 1
 
@@ -117,6 +147,10 @@ def _kinds(spans: Sequence[Span], routing: Routing) -> list[int]:
     """Return the kind of each span, as an index of KINDS."""
     decode, prompt, chunk = range(len(KINDS))
     kinds = [decode if len(span.tokens) == 1 else chunk if span.start else prompt for span in spans]
+    if routing.only_outputs_decode:
+        for index, span in enumerate(spans):
+            if kinds[index] == decode and span.start < span.prompt_length:
+                kinds[index] = chunk
     if routing.prompts_read_cache or (routing.prompts_join_chunks and chunk in kinds):
         kinds = [chunk if kind == prompt else kind for kind in kinds]
     if routing.min_expanding_tokens is not None:

@@ -104,7 +104,8 @@ class WarmUp(NamedTuple):
             written = -(-(cached + tokens) // self.block_size) - read
             own = [each % self.num_blocks for each in islice(fresh, written * self.layer_groups)]
             blocks = (0,) * read * self.layer_groups + tuple(own)
-            spans.append(synthetic_span(cached, tokens, blocks, number))
+            span = synthetic_span(cached, tokens, blocks, number)
+            spans.append(span._replace(prompt_length=cached) if tokens == 1 else span)  # a decode
         if next(fresh) > self.num_blocks:
             return Plan(tuple(spans))  # they share slots, which does no harm while tokens are alike
         # Varied tokens, so that a graph's wrong attention would show in its first comparison.

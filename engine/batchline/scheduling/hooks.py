@@ -3,6 +3,7 @@
 import importlib
 import math
 import operator
+import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ def policy_of(config: SchedulerConfig) -> type[Policy]:
     """Return the class that a built-in name, `module.Class` or `file.py:Class` stands for."""
     policy: object = config.policy
     if isinstance(policy, str):
-        policy = _import(policy) if "." in policy else BUILT_IN.get(policy)
+        policy = import_class("policy", policy) if "." in policy else BUILT_IN.get(policy)
     if not (isinstance(policy, type) and issubclass(policy, Policy)):
         raise SettingError(
             f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as "
@@ -44,14 +45,15 @@ def policy_of(config: SchedulerConfig) -> type[Policy]:
     return policy
 
 
-def _import(policy: str) -> object:
-    source, _, name = policy.rpartition(":" if ":" in policy else ".")
+def import_class(setting: str, value: str) -> object:
+    """Return what a setting names as `module.Class` or `file.py:Class`."""
+    source, _, name = value.rpartition(":" if ":" in value else ".")
     try:
         if source.endswith(".py"):
-            return runpy.run_path(source)[name]
+            return runpy.run_path(os.path.expanduser(source))[name]
         return vars(importlib.import_module(source))[name]
     except Exception as error:
-        raise SettingError(f"policy={policy} could not be loaded: {error!r}") from error
+        raise SettingError(f"{setting}={value} could not be loaded: {error!r}") from error
 
 
 class Hooks:

@@ -32,6 +32,16 @@ class ElementBytes(NamedTuple):
     on_cpu: bool = False  # there intermediates are float32, and a matmul stages its input
 
 
+class RuleBytes(NamedTuple):
+    """The memory that a sparse rule takes."""
+
+    per_block: int = 0  # its summaries, in all layers
+    working: int = 0  # while it chooses
+
+
+NO_RULE = RuleBytes()
+
+
 class StepSize(NamedTuple):
     tokens: int
     sampling_rows: int
@@ -76,18 +86,19 @@ def size_pool(
     sizes: ElementBytes,
     memory: Memory,
     draft: ModelSpec | None = None,
+    rule: RuleBytes = NO_RULE,
 ) -> int:
     """Return the most blocks that fit beside the weights and the largest step that they allow."""
     context = spec.usable_context(config.max_model_len)
     models = [spec, draft] if draft else [spec]  # a draft model has a cache of as many blocks
     weights = sum(weight_bytes(model, sizes) for model in models)
-    block_bytes = config.block_size * sum(
+    block_bytes = rule.per_block + config.block_size * sum(
         cache_layout(model, config.frees_blocks).bytes_per_token(model, sizes.cache)
         for model in models
     )
 
     def activations(blocks: int) -> int:
-        return activation_bytes(spec, sizes, largest_step(config, context, blocks))
+        return rule.working + activation_bytes(spec, sizes, largest_step(config, context, blocks))
 
     def needed(blocks: int) -> int:
         return weights + activations(blocks) + blocks * block_bytes

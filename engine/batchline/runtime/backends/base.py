@@ -17,12 +17,13 @@ from batchline.model.operations import Operations
 from batchline.runtime.batch import Batch, Group
 from batchline.runtime.kv_cache import CacheWriter, KvCache, LatentCache, TwoPassWriter
 from batchline.runtime.stream import Routing
+from batchline.sparse.selector import Selector
 from batchline.spec.layers import LatentAttentionSpec
 from batchline.spec.model import ModelSpec
 from batchline_kernels.cascade import cascade_decode
 from batchline_kernels.gpu.emulation import emulated_arch
 from batchline_kernels.layer_reference import Rotation
-from batchline_kernels.options import LatentOptions, Options, PagedOptions
+from batchline_kernels.options import LatentOptions, Options, PagedOptions, ScoreMod
 
 Forward = Callable[[Batch], Tensor]
 LatentCall = Callable[[Tensor, Tensor, LatentCache], None]  # takes `out`, `q` and a layer's cache
@@ -36,6 +37,7 @@ class Supports(NamedTuple):
     trees: bool = True  # it takes a group's `parents`
     cascade: bool = True
     latent: bool = True  # multi-head latent attention
+    sparse: bool = True  # its decodes take `selected_blocks`
     mixed_kernel: bool = False
     decode_graphs: bool = True  # a CUDA graph can hold its decodes
     all_graphs: bool = False  # and its prefills and cascades, as they need no lengths on the host
@@ -48,13 +50,16 @@ class Backend:
     kernels: ModuleType  # with the public functions, as `batchline_kernels.reference` has them
     supports = Supports()
     uses_triton = False
+    score_mod: ScoreMod | None = None  # for every attention call
 
     def __init__(self, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.config = config
         self.device = device
         self.dtype = dtype
         self.operations = Operations()
-        self.routing = Routing(prompts_read_cache=config.kv_dtype != "auto")
+        self.routing = Routing(
+            prompts_read_cache=config.kv_dtype != "auto", only_outputs_decode=config.is_sparse
+        )
 
     def start(self) -> None:
         """Set this process up for the kernels, or raise if the machine cannot run them."""
@@ -65,6 +70,7 @@ class Backend:
         wanted = {
             "mixed_kernel": (config.mixed_kernel, "mixed_kernel needs backend=triton"),
             "cascade": (config.cascade, "cascade needs backend=triton, cpu or reference"),
+            "sparse": (config.is_sparse, "sparse needs backend=triton, cpu or reference"),
             "trees": (config.drafts_trees, f"draft_branches={config.draft_branches} needs trees"),
         }
         for feature, (is_wanted, need) in wanted.items():
@@ -91,13 +97,15 @@ class Backend:
         kernels: Any = self.kernels
         cache = layer.cache
         options: Any = layer.options
+        selection = layer.selection(batch, q)
         parts: list[Tensor] = []
         if batch.decodes and (cascade := batch.cascade_for(layer.window)):
             queries = q[batch.decodes.rows]
             parts.append(cascade_decode(kernels, queries, cache.k, cache.v, cascade, **options))
         elif group := batch.decodes:
             paged = layer.paged_arguments(q, group)
-            parts.append(kernels.paged_decode(*paged, host_kv_lens=group.host_kv_lens, **options))
+            hints = selection or {"host_kv_lens": group.host_kv_lens}
+            parts.append(kernels.paged_decode(*paged, **hints, **options))
         if group := batch.prompts:  # never with a quantised cache, so the options hold no scales
             ragged = (q[group.rows], k[group.rows], v[group.rows], group.cu_seqlens_q)
             parts.append(kernels.ragged_prefill(*ragged, **options))
@@ -178,12 +186,21 @@ class PagedLayer:
     """One layer's KV cache and attention options, bound to the backend that runs them."""
 
     def __init__(
-        self, backend: Backend, cache: KvCache, heads: int, options: Options, layer_group: int = 0
+        self,
+        backend: Backend,
+        cache: KvCache,
+        heads: int,
+        options: Options,
+        layer_group: int = 0,
+        selector: Selector | None = None,
     ) -> None:
         self.options = cast(PagedOptions, {**options, **cache.scales})
         if missing := sorted(self.options.keys() - backend.supports.options):
             raise SettingError(f"this backend lacks {', '.join(missing)}, which the model needs")
+        if backend.score_mod:
+            self.options["score_mod"] = backend.score_mod
         self.backend = backend
+        self.selector = selector
         self.cache = cache
         self.heads = heads
         self.layer_group = layer_group
@@ -203,6 +220,11 @@ class PagedLayer:
         if self._kind not in batch.prepared:
             batch.prepared[self._kind] = self.backend.prepare(self, batch, q, k, v)
         return self.backend.attend(self, batch, batch.prepared[self._kind], q, k, v)
+
+    def selection(self, batch: Batch, q: Tensor) -> dict[str, Any]:
+        """Return the option that makes the decodes sparse, if any. Call it once in every step."""
+        selected = self.selector.select(batch, q) if self.selector else None
+        return {} if selected is None else {"selected_blocks": selected}
 
     def paged_arguments(
         self, q: Tensor, group: Group

@@ -128,7 +128,7 @@ def _attention(layer: DecoderLayer, cached: CachedLayer, batch: Batch) -> Cached
         return None
     if isinstance(cached, PagedLatentLayer):
         return None if batch.prompts else _absorbed_attention(layer, cached)
-    if not covers_cache(cached.cache.k):
+    if cached.selector or not covers_cache(cached.cache.k):
         return None
     attention = layer.attention
     assert isinstance(attention, SelfAttention)

@@ -22,7 +22,9 @@ MAX_HEAD_SIZE = 256
 
 class FlashBackend(TritonBackend):
     name = "flash"
-    supports = Supports(options=frozenset({"window"}), trees=False, cascade=False, latent=False)
+    supports = Supports(
+        options=frozenset({"window"}), trees=False, cascade=False, latent=False, sparse=False
+    )
 
     @cached_property
     def flash(self) -> Any:

@@ -82,7 +82,7 @@ class TritonBackend(Backend):
         if batch.decodes and (cascade := batch.cascade_for(layer.window)):
             queries = q[: len(cascade.tail_lens)]
             calls.append((prepare_cascade(queries, cache.k, cache.v, cascade, **options), True))
-        elif group := batch.decodes:
+        elif (group := batch.decodes) and not layer.selector:  # or each layer prepares its own
             hinted = options | {"host_kv_lens": group.host_kv_lens}
             calls.append((prepare_paged_decode(*layer.paged_arguments(q, group), hinted), True))
         if group := batch.prompts:
@@ -105,6 +105,10 @@ class TritonBackend(Backend):
     ) -> Tensor:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
         sinks = layer.options.get("sinks")
+        if layer.selector and (selection := layer.selection(batch, q)) and batch.decodes:
+            options: Any = {**layer.options, **selection}
+            sparse = prepare_paged_decode(*layer.paged_arguments(q, batch.decodes), options)
+            sparse(out, q, *layer.cache, sinks=sinks)
         for call, reads_cache in prepared:
             call(out, q, *(layer.cache if reads_cache else (k, v)), sinks=sinks)
         return out

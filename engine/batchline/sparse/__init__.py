@@ -1,0 +1,1 @@
+"""Sparse decode: rules that choose which blocks of the cache a generated token attends to."""
