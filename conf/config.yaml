@@ -34,6 +34,8 @@ random_weights: false
 cuda_graphs: true
 mixed_kernel: false
 cascade: false
+sparse: none
+sparse_blocks: 64
 overlap: null
 profiler_ranges: false
 measure_activations: false
@@ -66,6 +68,12 @@ capacity:
   search: false
   max_queue_s: 2.0
   tolerance: 0.03
+
+quality:
+  measure: false
+  path: null
+  context: 768
+  decodes: 256
 
 repeats: 1
 seed: 0

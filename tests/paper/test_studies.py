@@ -17,7 +17,7 @@ NARROWED = {
 
 
 def test_every_study_is_reproduced_and_has_a_table():
-    assert set(STUDIES) == {*recipes.STUDIES, "default", "single"}
+    assert set(STUDIES) == {*recipes.STUDIES, "default", "single", "quality"}  # the manual's
     for study in recipes.STUDIES:
         assert table(COMMITTED, f"{study}.csv"), study
 

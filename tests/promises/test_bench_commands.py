@@ -113,10 +113,8 @@ def test_server_overhead_counts_every_token_both_ways(
     assert found["engine: median output tokens/s"] == found["HTTP: median output tokens/s"] == 8
 
 
-def test_kv_quantisation_finds_a_small_change(tiny_model, tmp_path, monkeypatch, capsys):
+def test_kv_quantisation_finds_a_small_change(tiny_model, capsys):
     command = import_module("kv_quantisation")
-    (tmp_path / "passages.txt").write_text("A short passage stands in for the long ones.")
-    monkeypatch.setattr(command, "files", lambda package: tmp_path)
     run_main(command, "--model", tiny_model)
     found = printed_figures(capsys)
     for kv_dtype in ("int8", "fp8"):

@@ -31,8 +31,10 @@ CONDITIONS = (
     "seed",
     "slo",
     "capacity",
+    "quality",
 )
 MAX_LISTED = 8
+NEAR_EXACT = 0.05  # of the perplexity
 NOT_A_TIMING = "not a timing"
 SCORE_NAMES = {"capacity_rps": "capacity", "request_goodput": "goodput"}
 
@@ -203,7 +205,41 @@ def answer_lines(results: Sequence[PointResult], axes: Sequence[str]) -> list[st
         lines += _on_the_best([results[index] for index in indices], axes)
     for indices in _comparable_sets(results, across="tensor_parallel"):
         lines += _on_the_most_per_gpu([results[index] for index in indices], axes)
+    measured = defaultdict(list)
+    conditions = [axis for axis in axes if group_of(axis) in CONDITIONS]
+    for result in results:
+        if result.has_quality:
+            measured[result.describe(conditions)].append(result)
+    for comparable in measured.values():
+        lines += _on_quality(comparable, axes)
     return lines
+
+
+def _on_quality(comparable: Sequence[PointResult], axes: Sequence[str]) -> list[str]:
+    """Name the point that reads the least, of those that lose little."""
+
+    def loses_little(point: PointResult) -> bool:
+        most = (1 + NEAR_EXACT) * point.figure("exact_perplexity")
+        retrieves = point.figure("retrieval_accuracy") >= point.figure("exact_retrieval_accuracy")
+        return retrieves and 0 < point.figure("perplexity") <= most
+
+    def stated(point: PointResult, prefix: str = "") -> str:
+        return (
+            f"{rounded(point.figure(f'{prefix}kv_bytes_per_token') / 1e6)} MB a token, "
+            f"perplexity {rounded(point.figure(f'{prefix}perplexity'))}, "
+            f"{point.figure(f'{prefix}retrieval_accuracy'):.0%} of codes retrieved"
+        )
+
+    rule = f"within {NEAR_EXACT:.0%} of the exact perplexity, with as many codes retrieved"
+    kept = list(filter(loses_little, comparable))
+    if not kept:
+        return [f"No setting is {rule}.", f"  Exact: {stated(comparable[0], 'exact_')}"]
+    least = min(kept, key=lambda point: point.figure("kv_bytes_per_token"))
+    return [
+        f"Fewest KV bytes {rule}: {least.describe(axes) or 'the only point'}",
+        f"  {stated(least)}",
+        f"  Exact: {stated(least, 'exact_')}",
+    ]
 
 
 def _on_misses(results: Sequence[PointResult], axes: Sequence[str]) -> list[str]:

@@ -26,6 +26,10 @@ LABELS = {
     "p99_e2el_ms": "P99 end-to-end latency (ms)",
     "prefix_hit_rate": "Prefix hit rate",
     "preemptions": "Preemptions",
+    "kv_bytes_per_token": "KV bytes read for a token",
+    "perplexity": "Perplexity",
+    "kl_divergence": "KL divergence from exact (nats)",
+    "retrieval_accuracy": "Codes retrieved",
 }
 
 
@@ -71,6 +75,10 @@ class PointResult:
     @property
     def is_timed(self) -> bool:
         return self.ran and self.facts["timing"] in ("measured", "simulated")
+
+    @property
+    def has_quality(self) -> bool:
+        return "perplexity" in self.metrics
 
     @property
     def meets_slo(self) -> bool:
@@ -154,6 +162,8 @@ def figure_text(result: PointResult, metric: str) -> str:
     value = result.metrics.get(metric)
     if value is None:
         return "-"
+    if metric == "retrieval_accuracy":
+        return f"{value:.0%}"
     if metric == "preemptions":  # a count, or a mean of counts
         return f"{round(value, 1):,.10g}"
     is_bound = metric.startswith("capacity_rps") and result.capacity_is_upper_bound

@@ -57,6 +57,14 @@ DETAILS = {
 }
 
 
+QUALITY = {
+    "kv_bytes_per_token": "KV bytes\na token",
+    "perplexity": "perplexity",
+    "kl_divergence": "KL from\nexact",
+    "retrieval_accuracy": "codes\nretrieved",
+}
+
+
 def build_table(records: Sequence[PointRecord]) -> list[PointResult]:
     real = [record["config"] for record in records if record["config"]["executor"] != "sim"]
     has_ranks = any(config["tensor_parallel"] != 1 for config in real)
@@ -120,6 +128,8 @@ def print_tables(console: Console, results: Sequence[PointResult], axes: Sequenc
     width = min(console.width, MAX_WIDTH)
     if sum(column.width for column in parts[0]) > width:
         parts = [[*settings, *rates, marks], [*settings, *details]]
+    if quality := columns(QUALITY):
+        parts.append([*settings, *quality])
     for part in parts:
         console.print(_table(part), soft_wrap=False)
     if any(result.interval("output_throughput") for result in results):

@@ -90,13 +90,16 @@ def file_inputs(point: Point, start: Start) -> Inputs:
     inputs = users_code.inputs
     for name in sorted(users_code.variables):
         inputs[f"the variable {name}"] = start.variables.get(name, "unset")
-    if files := tokenizer_files(point):
+    own = ModelFiles(point.settings.model.path) if point.settings.quality.measure else None
+    for files in filter(None, (tokenizer_files(point), own)):
         tokenizer = files.find("tokenizer.json")
         inputs[f"the tokenizer of {files.model}"] = digest(
             tokenizer and code.file_digest(tokenizer)
         )
     if point.settings.simulated:
         return inputs
+    if (quality := point.settings.quality).measure:
+        inputs[f"the text {quality.path or 'for quality'}"] = digest(quality.read_text())
     table = os.environ.get(TUNING_TABLE)
     inputs["the tuning table"] = code.file_digest(Path(table)) if table else "none"
     if not engine.random_weights:
@@ -126,7 +129,7 @@ def found_by_running(point: Point, start: Start) -> Inputs:
 def _users_sources(point: Point) -> list[str]:
     """Return the files and modules that the settings name."""
     engine = point.settings.engine
-    sources = [str(engine.kernel_file)] if engine.kernel_file else []
+    sources = [str(path) for path in (engine.kernel_file, engine.sparse_file) if path]
     policy = str(engine.policy)
     if policy not in BUILT_IN:
         sources.append(policy.rpartition(":" if ":" in policy else ".")[0])

@@ -34,6 +34,8 @@ def write_notes(point: Point, facts: Facts, encoder: Encoder, first: Trial) -> l
         )
     if point.settings.engine.cascade and not point.settings.engine.prefix_caching:
         notes.append("cascade changes nothing without prefix_caching=true: no blocks are shared.")
+    if point.settings.quality.measure and point.settings.engine.kernel_file:
+        notes.append("A kernel file counts as reading all the KV bytes that it is given.")
     if encoder.is_estimate:
         notes.append(
             f"Text was counted as a token per {BYTES_PER_TOKEN} bytes; "

@@ -18,8 +18,10 @@ from batchline_lab.results.table import build_table, cells_of, print_tables, wri
 
 THROUGHPUT_LATENCY = "throughput_latency.png"
 HEAT_MAPS = "heat_maps.png"
+QUALITY = "quality.png"
+PLOTS = (QUALITY, THROUGHPUT_LATENCY, HEAT_MAPS)
 REPORT = "report.html"
-SHOWN = ("results.csv", THROUGHPUT_LATENCY, HEAT_MAPS, REPORT)
+SHOWN = ("results.csv", *PLOTS, REPORT)
 LOGGED = "logged-to-wandb"
 GROUP = "wandb-group.json"
 RECORDS = ("requests.csv", "steps.npz", "slots.npz")
@@ -77,7 +79,7 @@ def track_sweep(
         if logged.exists() and logged.read_text() == version:
             return
         commits = list(dict.fromkeys(record["provenance"]["commit"] for record in records))
-        plots = _present(store.root, [THROUGHPUT_LATENCY, HEAT_MAPS])
+        plots = _present(store.root, PLOTS)
         report = _present(store.root, [REPORT])
         tracking.log_sweep(
             settings=settings,
@@ -111,7 +113,7 @@ def show_points(
     results = build_table(records)
     axes = swept_axes(records)
     write_table(folder / "results.csv", results)
-    for name in (THROUGHPUT_LATENCY, HEAT_MAPS, REPORT):  # they show an earlier table's points
+    for name in (*PLOTS, REPORT):  # they show an earlier table's points
         (folder / name).unlink(missing_ok=True)
     if not any(result.ran for result in results):
         return
@@ -124,7 +126,7 @@ def show_points(
             records=records,
             results=results,
             axes=axes,
-            plots=_present(folder, [THROUGHPUT_LATENCY, HEAT_MAPS]),
+            plots=_present(folder, PLOTS),
         )
     print_tables(console, results, axes)
     notes = dict.fromkeys(note for record in records for note in record["notes"])
@@ -141,6 +143,7 @@ def _draw_sweep(
 ) -> None:
     from batchline_lab.results.plots.heat_maps import plot_heat_maps
     from batchline_lab.results.plots.panels import Plot
+    from batchline_lab.results.plots.quality import plot_quality
     from batchline_lab.results.plots.throughput_latency import plot_throughput_latency
 
     timed = [result for result in results if result.is_timed]
@@ -154,6 +157,9 @@ def _draw_sweep(
     numbers = {result.point: number for number, result in enumerate(results, start=1)}
     with _survivable("Drawing throughput against latency", console):
         keep(plot_throughput_latency(shown, axes, numbers), THROUGHPUT_LATENCY)
+    if measured := [result for result in results if result.has_quality]:
+        with _survivable("Drawing quality against bytes", console):
+            keep(plot_quality(measured, axes, numbers), QUALITY)
     if len(axes) > 1:
         with _survivable("Drawing the heat maps", console):
             keep(plot_heat_maps(shown, axes), HEAT_MAPS)

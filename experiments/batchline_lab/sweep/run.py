@@ -36,6 +36,7 @@ class EngineSource(NamedTuple):
     describe: Callable[[], tuple[Facts, str]]  # how its engines ran, as facts and as a note
     close: Callable[[], None] = lambda: None
     turnaround_s: float = 0.0  # of a simulated engine's clients, who reach it over a network
+    measure_quality: Callable[[], dict[str, float]] = dict
 
 
 class Outcome(NamedTuple):
@@ -60,11 +61,15 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
             intervals = run_intervals(trial.run.requests, trial.run.gaps_ms, settings.slo)
             repeats.append({**as_figures(trial.metrics), **intervals.bounds})
             deviations.append(intervals.deviations)
+        quality = source.measure_quality() if settings.quality.measure else {}
         source_facts, source_note = source.describe()
     facts, notes = state_accuracy(settings, point.costs, first.run) if point.costs else ({}, [])
     fields = RunFields(
         status="ok",
-        metrics=combine(repeats, independent=settings.simulated and point.trace is None),
+        metrics={
+            **combine(repeats, independent=settings.simulated and point.trace is None),
+            **quality,
+        },
         repeats=list(repeats),
         facts=source_facts | facts,
         notes=[source_note, *write_notes(point, source_facts, encoder, first), *notes],
@@ -171,9 +176,14 @@ def _real_source(settings: Settings) -> EngineSource:
     # Imported here, because it loads torch and a simulation never does.
     from batchline.runtime.executor import open_drafter, warm_up
     from batchline.runtime.ranks.leader import open_executor
+    from batchline_lab.measure.quality import compare, is_exact, read, read_exactly
 
     gc.collect()  # the last point's weights
     config = settings.engine
+    exact = None
+    if settings.quality.measure and not is_exact(config):  # first, so one model is held at a time
+        exact = read_exactly(settings.model.path, config, settings.quality)
+        gc.collect()
     executor = open_executor(settings.model.path, config)
     try:
         drafter = open_drafter(executor)
@@ -202,4 +212,8 @@ def _real_source(settings: Settings) -> EngineSource:
         note = f"Ran with {backend.describe()}{', overlapping steps' if overlap else ''}."
         return Facts(timing=timing, backend=backend.name, device=device), note
 
-    return EngineSource(fresh_engine, describe, close=executor.close)
+    def measure_quality() -> dict[str, float]:
+        found = read(executor, settings.quality)
+        return compare(found, exact or found)
+
+    return EngineSource(fresh_engine, describe, executor.close, measure_quality=measure_quality)

@@ -10,6 +10,7 @@ from batchline.checks import SettingError
 from batchline.config import EngineConfig
 from batchline_lab.measure.capacity import Capacity
 from batchline_lab.measure.metrics import Limits
+from batchline_lab.measure.quality_settings import Quality
 from batchline_lab.results.record import Config
 from batchline_lab.results.tracking import Tracking
 from batchline_lab.section import Section
@@ -35,6 +36,7 @@ class Settings(Section):
     workload: WorkloadSettings
     slo: Limits
     capacity: Capacity
+    quality: Quality = Quality()
     repeats: PositiveInt
     study: str
     case: str | None
@@ -76,6 +78,15 @@ def in_one_overlap_mode(config: Config, speculation_varies: bool) -> Config:
     return {**config, "overlap": False} if is_compared and config.get("overlap") is None else config
 
 
+def _refuse_for_quality(settings: Settings) -> None:
+    if settings.needs_no_weights:
+        raise SettingError("quality.measure needs executor=real and random_weights=false")
+    if settings.engine.tensor_parallel > 1:
+        raise SettingError("quality.measure needs tensor_parallel=1")
+    if settings.quality.decodes > settings.quality.context - 2:
+        raise SettingError("quality.decodes must be at least 2 less than quality.context")
+
+
 def _refuse_conflicts(settings: Settings) -> None:
     if settings.weight_dtype != "bf16" and not settings.simulated:
         raise SettingError("weight_dtype applies to executor=sim only")
@@ -85,8 +96,13 @@ def _refuse_conflicts(settings: Settings) -> None:
         raise SettingError("speculation with executor=sim needs acceptance_rate, from 0 to 1")
     if settings.engine.mixed_kernel and settings.simulated:
         raise SettingError("mixed_kernel applies to executor=real only: no profile has timed it")
+    if settings.engine.is_sparse and settings.simulated:
+        raise SettingError("sparse applies to executor=real only: no profile has timed it")
     if settings.engine.kernel_file and settings.simulated:
         raise SettingError("a backend file applies to executor=real only: sim runs no kernel")
+
+    if settings.quality.measure:
+        _refuse_for_quality(settings)
 
     workload = settings.workload
     if workload.name == "trace" and not workload.path:
