@@ -1,9 +1,12 @@
 """Counts and compiler evidence for a user's Triton kernels, beside ours. None of it is a timing."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 
+import numpy as np
 import torch
 from triton.compiler import CompiledKernel
 
@@ -12,34 +15,69 @@ from batchline_kernels.gpu.interpreter_fixes import first_autotune_config
 from batchline_kernels.kernel_file import Declined
 from batchline_kernels.verification.caches import Cache
 from batchline_kernels.verification.cases import Case, on_device
+from batchline_kernels.verification.emulator.census import BYTES, FLOPS, Census
 from batchline_kernels.verification.emulator.counts import Counts
-from batchline_kernels.verification.emulator.driver import counted_launches
+from batchline_kernels.verification.emulator.driver import counted_launches, take_census
 from batchline_kernels.verification.machine_code import hot_loops, read_evidence
 from batchline_kernels.verification.offline import GPUS, compiled_forms, compiling_for
 from batchline_kernels.verification.problems import WRITE, Problem
-from batchline_kernels.verification.tracer import H100_SMS, balance, bytes_moved, trace_launches
+from batchline_kernels.verification.tracer import ProgramId, Trace, TracedLaunch, Work, balance
+from kernel_check.floor import MEMORY_BYTES_PER_S, SMS, UNITS, Demand
 
 BATCH_SIZES = (1, 2, 3, 16, 17)
+CENSUS_SECONDS = 150  # of CPU time
 
 
-def count_traffic(backend: ModuleType, problem: Problem) -> Iterator[str]:
+def report_floor(backend: ModuleType, problem: Problem) -> Iterator[str]:
+    """Yield a table of counts and least times, with a column for the file and one for ours."""
     case = problem.build("cpu")
     minimum = case.minimum_bytes() + case.q.nbytes  # the output too
     if problem.kernel == WRITE:
         minimum = 4 * sum(case.kv_lens) * case.k[0, 0].nbytes
-    yield f"{'bytes / minimum':>23}{'dot FLOPs / useful':>20}{f'balance, {H100_SMS} SMs':>18}"
-    for owner, kernels in (("yours", backend), ("ours", batchline_kernels)):
-        try:
-            with trace_launches(checks=False) as trace:
-                _launch(kernels, problem, case)
-        except Declined as declined:
-            yield f"{owner:6}not covered: {declined.reason}"
-            continue
-        if not bytes_moved(trace):
-            yield f"{owner:6}launches no Triton kernel"
-            continue
-        flops = f"{trace.total('flops') / case.useful_flops():.2f}" if trace.total("flops") else "-"
-        yield f"{owner:6}{bytes_moved(trace) / minimum:17.2f}{flops:>20}{balance(trace):18.0%}"
+    yours, ours = (
+        take_census(partial(_launch, kernels, problem, case), CENSUS_SECONDS)
+        for kernels in (backend, batchline_kernels)
+    )
+    if not any(len(launch.programs) for launch in yours.launches):
+        raise Declined(problem.kernel, "it launches no Triton kernel")
+    columns = [_floor_column(census, minimum, case.useful_flops()) for census in (yours, ours)]
+    yield f"{'':40}{'yours':>18}{'ours':>19}"
+    for name in columns[0]:
+        yield f"{name:40}{columns[0][name]:>18}{columns[1][name]:>19}"
+
+
+def _floor_column(census: Census, minimum_bytes: int, useful_flops: int) -> dict[str, str]:
+    demand = Demand.of(census)
+    floor = demand.floor()
+    distinct = demand.read_bytes + demand.written_bytes
+    totals = np.concatenate([launch.programs for launch in census.launches]).sum(axis=0)
+    moved = [launch.programs[:, BYTES].tolist() for launch in census.launches]
+    cold_seconds = max(floor.seconds, distinct / MEMORY_BYTES_PER_S)
+    seconds = {
+        "memory, for what L2 cannot hold": floor.memory,
+        **dict(zip(UNITS, floor.units, strict=True)),
+        "the busiest SM": floor.busiest_sm,
+    }
+    return {
+        "bytes / minimum, requested": f"{totals[BYTES] / minimum_bytes:.2f}",
+        "bytes / minimum, distinct": f"{distinct / minimum_bytes:.2f}",
+        "matrix FLOPs / useful": f"{totals[FLOPS] / useful_flops:.2f}" if totals[FLOPS] else "-",
+        f"balance of bytes over {SMS} SMs": f"{_balance(moved):.0%}",
+        **{f"us of {name}": f"{1e6 * each:.1f}" for name, each in seconds.items()},
+        "bound by": floor.bound,
+        "floor, us": f"{1e6 * floor.seconds:.1f}",
+        "us if every distinct byte misses L2": f"{1e6 * cold_seconds:.1f}",
+    }
+
+
+def _balance(moved: list[list[int]]) -> float:
+    trace = Trace(checks=False)
+    for programs in moved:
+        work: dict[ProgramId, Work] = {
+            (index,): Work(loaded=size) for index, size in enumerate(programs)
+        }
+        trace.launches.append(TracedLaunch("", defaultdict(Work, work)))
+    return balance(trace, SMS)
 
 
 def count_emulated(backend: ModuleType, problem: Problem) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The stages of check_kernel.py, and what each prints."""
 
+import json
 import shlex
 import statistics
 import sys
@@ -8,28 +9,51 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from batchline_kernels.gpu.emulation import EMULATED_ARCHS
 from batchline_kernels.gpu.interpreter import FALSE_HINT
-from batchline_kernels.kernel_file import KernelFileError
+from batchline_kernels.kernel_file import Declined, KernelFileError
+from batchline_kernels.verification.emulator.ptx import Unsupported
 from batchline_kernels.verification.problems import QUANTISED, WRITE, Problem, Settings, shrink
 from batchline_kernels.verification.survey import Attempt, Outcome, Survey, Wrong
+from harness.batches import Batch, parse_batch
+from kernel_check.published import flash_attention_3
 from kernel_check.worker import Worker
 
 SHRINK_SECONDS = 60
 PROGRESS_SECONDS = 10
 SIGNATURE = "its signature lacks "
-TRAFFIC_SHAPE = {"heads": 4, "kv_heads": 1, "dim": 128, "dtype": "float16"}
-COMPILED_SHAPE = {"heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bfloat16"}
+TRAFFIC_SHAPE: Settings = {"heads": 4, "kv_heads": 1, "dim": 128, "dtype": "float16"}
+COMPILED_SHAPE: Settings = {"heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bfloat16"}
 AWKWARD_SHAPES: list[Settings] = [
     {"heads": 32, "kv_heads": 1, "block_size": 1, "dim": 64},
     {"heads": 5, "kv_heads": 1, "block_size": 24, "dim": 80},
     {"heads": 7, "kv_heads": 1, "block_size": 48, "dim": 96},
     {"heads": 3, "kv_heads": 1, "block_size": 16, "dim": 16},
 ]
+SCORE_MOD_LENGTHS = {
+    "ragged_prefill": ([200, 1, 40], None),
+    "chunked_prefill": ([300, 70], [40, 70]),
+    "paged_decode": ([1100, 0, 70], None),
+}
+SCORE_MOD_SHAPES: list[Settings] = [{}, {"heads": 6, "dim": 64, "dtype": "bfloat16"}]
+SCORE_MOD_FINDINGS = {
+    "PyTorch": "the reference is finite with it. Our Triton kernels need a triton.jit function",
+    "Triton": "our kernels are finite with it. Add a score_mod_reference to compare their values",
+    "Triton, with a twin": "our kernels with it match the reference with score_mod_reference",
+}
+# Each is large enough to fill an H100. The first has a published time of FlashAttention-3.
+FLOOR_BATCHES = {
+    "ragged_prefill": ["4096"],
+    "chunked_prefill": ["4096", "512/8192"],
+    "paged_decode": ["16x8192", "63x512+8192"],
+    WRITE: ["8192"],
+}
 
 
 class Runner:
@@ -52,10 +76,11 @@ class Runner:
     def flags(self) -> list[str]:
         """Return the flags of check_kernel.py that run a case here."""
         mode = self.worker.mode
+        part = ["--score-mod"] * self.worker.of_score_mod
         if mode == "cuda":
-            return ["--device", mode]
+            return [*part, "--device", mode]
         where = ["--interpret"] if mode == "interpreter" else ["--arch", mode]
-        return ["--device", "cpu", *where]
+        return [*part, "--device", "cpu", *where]
 
     def attempt(self, problem: Problem) -> Outcome:
         self._report_progress(problem)
@@ -113,26 +138,37 @@ class FileCheck(NamedTuple):
         _print_indented(_not_covered(survey))
         return survey
 
+    def score_mod(self, runner: Runner) -> bool:
+        """Run our attention with the file's score_mod. Return False at the first fault."""
+        for kernel, (kv_lens, q_lens) in SCORE_MOD_LENGTHS.items():
+            for settings in SCORE_MOD_SHAPES:
+                problem = Problem(kernel, kv_lens, q_lens, settings)
+                if (outcome := runner.attempt(problem)).verdict != "right":
+                    wrong = Wrong("our kernel, with your score_mod", problem, outcome.reason)
+                    self._explain(wrong, runner.attempt, runner.flags)
+                    return False
+        kind = runner.worker.score_mod()
+        assert kind is not None
+        cases = len(SCORE_MOD_LENGTHS) * len(SCORE_MOD_SHAPES)
+        print(f"score_mod: on {cases} cases {runner.place}, {SCORE_MOD_FINDINGS[kind]}")
+        return True
+
     def counts(self, worker: Worker, survey: Survey, scale: int) -> bool:
-        """Print the interpreter's counts or the emulator's. Return False if they show a fault."""
+        """Print the emulator's counts. Return False if they show a fault."""
         kv_lens, q_lens = {
             "ragged_prefill": ([512 * scale], None),
             "chunked_prefill": ([2048 * scale], [64]),
             "paged_decode": ([128 * scale] * 7 + [4096 * scale], None),
             WRITE: ([64 * scale], None),
         }[survey.kernel]
-        is_emulated = worker.mode in EMULATED_ARCHS
-        place = f"in the {worker.mode} emulator" if is_emulated else "in the interpreter"
+        place = f"in the {worker.mode} emulator"
         try:
             settings = _first_taken(worker.attempt, survey, TRAFFIC_SHAPE)
             problem = Problem(survey.kernel, kv_lens, q_lens, settings)
-            lines = worker.evidence("count_emulated" if is_emulated else "count_traffic", problem)
+            lines = worker.evidence("count_emulated", problem)
         except Exception as error:
-            if is_emulated or isinstance(error, AssertionError):
-                print(f"{survey.kernel}: FAILED while counting {place}\n  {error}")
-                return False
-            print(f"{survey.kernel}: counting {place} is not covered, as it cannot run this file")
-            return True
+            print(f"{survey.kernel}: FAILED while counting {place}\n  {error}")
+            return False
         print(f"{survey.kernel}: counted {place}, not timed, on {problem.to_json()}")
         _print_indented(lines)
         return True
@@ -143,11 +179,16 @@ class FileCheck(NamedTuple):
         q_lens = [40, 70] if survey.kernel == "chunked_prefill" else None
         main = Problem(survey.kernel, [1100, 70], q_lens, settings)
         dtype = {"dtype": settings.get("dtype", "float32")}
-        for problem in (main, *(main.with_settings({**dtype, **each}) for each in AWKWARD_SHAPES)):
+        awkward = [] if worker.of_score_mod else AWKWARD_SHAPES  # ours compile at those
+        for problem in (main, *(main.with_settings({**dtype, **each}) for each in awkward)):
             verdict, reason, _ = attempt(problem)
             if verdict == "wrong":
                 wrong = Wrong(f"compiling for {arch}", problem, reason)
-                self._explain(wrong, attempt, ["--compile", "--arch", arch])
+                self._explain(
+                    wrong,
+                    attempt,
+                    [*["--score-mod"] * worker.of_score_mod, "--compile", "--arch", arch],
+                )
                 return False
             if verdict == "declined" and problem is main:
                 print(f"{survey.kernel}: compiling for {arch} is not covered: {reason}")
@@ -171,6 +212,53 @@ class FileCheck(NamedTuple):
         print(f"  smallest failing case: {smallest}")
         print(textwrap.indent(reasons[smallest], "  "))
         print(f"  run it again: {shlex.join([*self.command, *flags, '--case', smallest])}")
+
+
+class FloorCheck(NamedTuple):
+    batches: Sequence[Batch]  # as typed; if there is none, each kernel has its own
+    shape: Settings  # as typed
+    scale: int
+    data: Path
+
+    def run(self, worker: Worker, survey: Survey) -> list[Outcome]:
+        """Print a function's floor on each batch that is for it."""
+        batches = [batch for batch in self.batches if survey.kernel in batch.kernels]
+        if not self.batches:
+            batches = [parse_batch(text) for text in FLOOR_BATCHES[survey.kernel]]
+        return [self._report(worker, survey, batch) for batch in batches]
+
+    def _report(self, worker: Worker, survey: Survey, batch: Batch) -> Outcome:
+        kv_lens, q_lens = ([self.scale * each for each in lens] for lens in batch[1:])
+        settings = {**COMPILED_SHAPE, **self.shape}
+        if survey.base:  # it declined the defaults, and may decline these
+            settings = {**_first_taken(worker.attempt, survey, settings), **self.shape}
+        problem = Problem(survey.kernel, kv_lens, q_lens, settings)
+        scaled = f", {self.scale} times as long" * (self.scale > 1)
+        title = f"{survey.kernel}: a floor on an H100's time for {batch.text}{scaled}"
+        try:
+            _require_memory(problem)
+            lines = worker.evidence("report_floor", problem)
+        except (Declined, Unsupported, MemoryError) as error:
+            print(f"{title} is not covered: {error}")
+            return Outcome("declined")
+        except Exception as error:
+            print(f"{title}: FAILED while counting\n  {type(error).__name__}: {error}")
+            return Outcome("wrong")
+        print(f"{title}, counted and not timed, with {json.dumps(settings)}")
+        if survey.kernel != WRITE:
+            lines.append(f"FlashAttention-3: {flash_attention_3(problem, self.data)}")
+        _print_indented(lines)
+        return Outcome("right")
+
+
+def _require_memory(problem: Problem) -> None:
+    shape = {**COMPILED_SHAPE, **problem.settings}
+    is_decode = problem.kernel == "paged_decode"
+    queries = len(problem.kv_lens) if is_decode else sum(problem.q_lens or problem.kv_lens)
+    vectors = queries * shape["heads"] + 2 * sum(problem.kv_lens) * shape["kv_heads"]
+    needed = 8 * vectors * shape["dim"]  # as drawn in float32, as narrowed, and as cached
+    if needed > (free := psutil.virtual_memory().available):
+        raise MemoryError(f"its inputs need about {needed / 1e9:.0f} GB, of {free / 1e9:.0f} free")
 
 
 def _first_taken(attempt: Attempt, survey: Survey, usual: Settings) -> Settings:

@@ -15,19 +15,26 @@ from typing import Literal, TypeVar
 from batchline_kernels.gpu.emulation import EMULATED_ARCHS, use_emulator
 from batchline_kernels.kernel_file import Declined, KernelFile, KernelFileError
 from batchline_kernels.verification.problems import Problem
-from batchline_kernels.verification.survey import FileSubject, Outcome, describe_error
+from batchline_kernels.verification.survey import (
+    FileSubject,
+    Outcome,
+    ScoreModSubject,
+    describe_error,
+)
 
 Mode = str  # "cuda", "interpreter", "compile", or the architecture to emulate
-Report = Literal["count_traffic", "count_emulated", "report_compilation"]
+Report = Literal["report_floor", "count_emulated", "report_compilation"]
+ScoreModKind = Literal["PyTorch", "Triton", "Triton, with a twin"]
 Answer = TypeVar("Answer")
 
 
 class Worker:
     """Holds a kernel file in a process of one mode, which starts on the first call."""
 
-    def __init__(self, path: str, mode: Mode) -> None:
+    def __init__(self, path: str, mode: Mode, of_score_mod: bool = False) -> None:
         self.path = path
         self.mode = mode
+        self.of_score_mod = of_score_mod  # it runs our kernels with that, and not the file's own
         self._pool: ProcessPoolExecutor | None = None
 
     def functions(self) -> list[str]:
@@ -35,6 +42,9 @@ class Worker:
             return self._call(_functions)
         except BrokenProcessPool:
             raise KernelFileError(f"{self.path} ended its process on import") from None
+
+    def score_mod(self) -> ScoreModKind | None:
+        return self._call(_score_mod)
 
     def uses_triton(self) -> bool:
         return self._call(_uses_triton)
@@ -67,24 +77,35 @@ class Worker:
     def _call(self, task: Callable[..., Answer], *arguments: object) -> Answer:
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        return self._pool.submit(_in_worker, task, self.path, self.mode, *arguments).result()
+        held = (self.path, self.mode, self.of_score_mod)
+        return self._pool.submit(_in_worker, task, held, *arguments).result()
 
 
-def _in_worker(task: Callable[..., Answer], path: str, mode: Mode, *arguments: object) -> Answer:
-    return task(_load(path, mode), *arguments)
+def _in_worker(
+    task: Callable[..., Answer], held: tuple[str, Mode, bool], *arguments: object
+) -> Answer:
+    return task(_load(*held), *arguments)
 
 
 @cache
-def _load(path: str, mode: Mode) -> FileSubject:
+def _load(path: str, mode: Mode, of_score_mod: bool) -> FileSubject:
     os.environ.pop("TRITON_INTERPRET", None)
     if mode in EMULATED_ARCHS and find_spec("triton"):
         use_emulator(mode)
     file = KernelFile(path, interpret=mode not in ("cuda", "compile"))
-    return FileSubject(file, device="cuda" if mode == "cuda" else "cpu")
+    kind = ScoreModSubject if of_score_mod else FileSubject
+    return kind(file, device="cuda" if mode == "cuda" else "cpu")
 
 
 def _functions(subject: FileSubject) -> list[str]:
-    return list(subject.file.functions)
+    return subject.functions
+
+
+def _score_mod(subject: FileSubject) -> ScoreModKind | None:
+    file = subject.file
+    if file.score_mod_is_triton:
+        return "Triton, with a twin" if file.score_mod_reference else "Triton"
+    return "PyTorch" if file.score_mod else None
 
 
 def _uses_triton(subject: FileSubject) -> bool:

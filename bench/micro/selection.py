@@ -3,7 +3,6 @@
 They may name a user's file, a model's heads, typed batches, or the batches that a sweep point ran.
 """
 
-import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,13 +26,11 @@ from batchline_kernels.verification.survey import FileSubject
 from batchline_lab.cli import config_dir
 from batchline_lab.results.store import Store
 from batchline_lab.sweep.settings import Settings, parse_settings
+from harness.batches import HELP, parse_batch
 from harness.timing import is_hopper
 from micro.problems import HEADS, AttentionProblem, Size, attention_problems, large_head_problems
 from micro.results import YOURS
 from micro.table import WRITES, Microbenchmark, Table
-
-MAX_SEQUENCES = 2**16
-BATCH_TERM = re.compile(r"(?:(?P<count>[1-9]\d*)x)?(?:(?P<q>[1-9]\d*)/)?(?P<kv>[1-9]\d*)")
 
 
 class Selection(NamedTuple):
@@ -52,12 +49,7 @@ def add_flags(parser: pytest.Parser) -> None:
     add("--head-size", type=int)
     add("--block-size", type=int)
     add("--dtype", choices=["float32", "float16", "bfloat16"])
-    add(
-        "--batch",
-        action="append",
-        default=[],
-        help="terms of [COUNTx][QUERIES/]KEYS joined by +, as in 63x512+32768; may be repeated",
-    )
+    add("--batch", action="append", default=[], help=HELP)
     add("--point", type=Path, help="time batches that this sweep point ran: OUTPUT_DIR/points/ID")
     add("--point-steps", type=int, default=4, help="how many of its steps, for each kernel")
 
@@ -160,23 +152,9 @@ def model_shapes(model: str) -> list[CaseOptions]:
 
 
 def typed_batches(text: str) -> Iterator[AttentionProblem]:
-    """Parse a --batch. `63x512+32768` is a problem for each kernel, and `4x128/8192` is chunks."""
-    kv_lens: list[int] = []
-    q_lens: list[int] = []
-    for term in text.split("+"):
-        found = BATCH_TERM.fullmatch(term.strip())
-        if not found or int(found["q"] or 0) > int(found["kv"]):
-            raise SettingError(
-                f"--batch={text}: each term is [COUNTx][QUERIES/]KEYS, as in 63x512+128/8192, "
-                "with no more queries than keys"
-            )
-        count = int(found["count"] or 1)
-        if len(kv_lens) + count > MAX_SEQUENCES:
-            raise SettingError(f"--batch={text} has more than {MAX_SEQUENCES} sequences")
-        kv_lens += [int(found["kv"])] * count
-        q_lens += [int(found["q"] or found["kv"])] * count
-    for kernel in ["chunked_prefill"] if "/" in text else KERNELS:
-        yield AttentionProblem(kernel, text, kv_lens, q_lens)
+    batch = parse_batch(text)
+    for kernel in batch.kernels:
+        yield AttentionProblem(kernel, text, batch.kv_lens, batch.q_lens)
 
 
 def read_point(folder: Path, steps: int) -> tuple[list[CaseOptions], list[AttentionProblem]]:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from batchline_kernels.gpu.interpreter import launched_kernels, use_interpreter
-from batchline_kernels.options import Result
+from batchline_kernels.options import Result, is_triton_function
 
 # Each function's positional arguments. Every other argument is an option.
 ARGUMENTS = {
@@ -64,12 +64,12 @@ class KernelFile:
             name: _Function(self.path, name, defined[name]) for name in ARGUMENTS if name in defined
         }
         self.score_mod = _score_function(self.path, "score_mod", defined)
-        self.score_mod_is_triton = _is_triton(self.score_mod)
+        self.score_mod_is_triton = is_triton_function(self.score_mod)
         # What the reference takes: a Triton score_mod's PyTorch twin, or else score_mod itself.
         self.score_mod_reference = _score_function(self.path, "score_mod_reference", defined)
         if self.score_mod_reference is None:
             self.score_mod_reference = None if self.score_mod_is_triton else self.score_mod
-        elif _is_triton(self.score_mod_reference) or not self.score_mod_is_triton:
+        elif is_triton_function(self.score_mod_reference) or not self.score_mod_is_triton:
             raise KernelFileError(
                 f"{self.path}: score_mod_reference must be a PyTorch function, "
                 "beside a score_mod that is a triton.jit function"
@@ -152,17 +152,15 @@ class _Function:
         return result
 
 
-def _is_triton(function: object) -> bool:
-    return type(function).__module__.startswith("triton.")
-
-
 def _score_function(path: Path, name: str, defined: Mapping[str, Any]) -> Any:
     """Return the file's function of that name, or None if it has none."""
     function = defined.get(name)
     if function is None:
         return None
     try:
-        inspect.signature(function.fn if _is_triton(function) else function).bind(*SCORE_ARGUMENTS)
+        inspect.signature(function.fn if is_triton_function(function) else function).bind(
+            *SCORE_ARGUMENTS
+        )
     except (AttributeError, TypeError, ValueError) as error:
         raise KernelFileError(
             f"{path}: {name} must be a function of ({', '.join(SCORE_ARGUMENTS)}): {error}"

@@ -15,7 +15,7 @@ import check_kernel
 from kernel_check.worker import Worker
 from support.commands import run_main
 from support.kernel_checks import in_the_interpreter
-from support.kernel_files import EXAMPLE, GLUON_WRITE, PLAIN, save
+from support.kernel_files import EXAMPLE, GLUON_WRITE, PLAIN, SCORE_MOD, save
 
 ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, ROOT / "bench/check_kernel.py")
@@ -88,12 +88,12 @@ def test_a_gluon_file_passes_though_the_interpreter_cannot_run_it(tmp_path):
     path = save(tmp_path, GLUON_WRITE)
     status, printed = check(path, "--cases", "0", "--device", "cpu")
     assert status == 0, printed
-    assert "counting in the interpreter is not covered" in printed
+    assert "a floor on an H100's time for 8192, counted" in printed
 
 
 @pytest.mark.slow
 def test_the_example_passes_every_stage():
-    status, printed = check(EXAMPLE, "--cases", "1")
+    status, printed = check(EXAMPLE, "--cases", "1", "--batch", "2x600")
     assert status == 0, printed
     assert "in the sm_90 emulator" in printed
     for part in (
@@ -101,6 +101,7 @@ def test_the_example_passes_every_stage():
         "no race",
         "wavefronts",
         "bytes / minimum",
+        "bound by",
         "yours decode",
         "ours  paged_decode",
     ):
@@ -142,6 +143,23 @@ def test_a_kernel_that_only_the_interpreter_takes_fails(tmp_path):
     assert status == 1
     assert "FAILED in compiling for sm_90" in printed
     assert "CompilationError" in run_again(printed, tmp_path).stdout
+
+
+@pytest.mark.slow
+def test_a_score_mod_runs_in_our_kernels_and_is_held_to_its_twin(tmp_path):
+    status, printed = check(save(tmp_path, SCORE_MOD), "--device", "cpu", "--batch", "300")
+    assert status == 0, printed
+    for part in ("match the reference", "no race", "yours paged_decode", "ours  paged_decode"):
+        assert part in printed
+    status, printed = check(save(tmp_path, SCORE_MOD, "/ 100", "/ 50"), "--interpret")
+    assert status == 1
+    assert "off by" in run_again(printed, tmp_path).stdout
+
+
+@pytest.mark.parametrize("flags", [["--batch", "9/3"], ["--heads", "7"]])
+def test_bad_flags_are_refused(flags):
+    with pytest.raises(SystemExit, match="2"):
+        run_main(check_kernel, EXAMPLE, *flags)
 
 
 @in_the_interpreter

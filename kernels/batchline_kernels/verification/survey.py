@@ -5,16 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from random import Random
+from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+import batchline_kernels
 from batchline_kernels import reference
 from batchline_kernels.kernel_file import Declined, KernelFile
+from batchline_kernels.options import KERNELS
 from batchline_kernels.verification.caches import Cache, same_bits
 from batchline_kernels.verification.cases import Case
 from batchline_kernels.verification.known_faults import known_faults
@@ -65,13 +69,12 @@ class FileSubject:
         self.file = file
         self.device = device
         self.backend = file.over(reference)
+        self.functions = list(file.functions)
         self.approximate = file.approximate
         self._errors: list[float] = []
 
     def attempt(self, problem: Problem) -> Outcome:
-        return self._attempt(problem, problem.build(self.device))
-
-    def _attempt(self, problem: Problem, case: Case) -> Outcome:
+        case = problem.build(self.device)
         self._errors = []
         try:
             check_problem(self, problem, case)
@@ -134,8 +137,7 @@ class FileSubject:
             raise AssertionError(
                 f"output is {out.dtype} {out.shape}, not {exact.dtype} {exact.shape}"
             )
-        if not out.isfinite().all():
-            raise AssertionError("its output is not finite, or was not all written")
+        _expect_finite(out)
         if size := exact.double().norm():
             self._errors.append(float((out.double() - exact.double()).norm() / size))
 
@@ -148,6 +150,30 @@ class FileSubject:
 
                 stack.enter_context(trace_launches())
             yield
+
+
+class ScoreModSubject(FileSubject):
+    """Runs our attention with a file's score_mod: in Triton if it is, and else the reference."""
+
+    def __init__(self, file: KernelFile, device: str) -> None:
+        super().__init__(file, device)
+        ours = batchline_kernels if file.score_mod_is_triton else reference
+        self.functions = list(KERNELS)
+        self.backend = ModuleType(f"{file.path}'s score_mod")
+        for name in KERNELS:
+            setattr(self.backend, name, partial(getattr(ours, name), score_mod=file.score_mod))
+
+    def verify(self, case: Case) -> Tensor:
+        out = self._output(case)
+        _expect_finite(out)
+        if self.file.score_mod_is_triton and (twin := self.file.score_mod_reference):
+            assert_matches(replace(case, options=case.options | {"score_mod": twin}), out)
+        return out
+
+
+def _expect_finite(out: Tensor) -> None:
+    if not out.isfinite().all():
+        raise AssertionError("its output is not finite, or was not all written")
 
 
 def _stored(cache: Cache, slots: Tensor) -> Tensor:

@@ -272,9 +272,11 @@ def _shuffle(block: ThreadBlock, op: Instruction, mode: str) -> Action:
 
 def _reduce(block: ThreadBlock, op: Instruction, name: str, kind: str) -> Action:
     def reduce(x: Array, members: Array) -> Array:
+        combine = cast(np.ufunc, INTEGER[name])
+        if not (~members).any():  # for speed
+            return np.repeat(combine.reduce(x.reshape(-1, WARP), axis=1, dtype=x.dtype), WARP)
         is_member = _bits(members).astype(bool)  # (threads, lanes)
         seen = np.repeat(x.reshape(-1, WARP), WARP, axis=0)
-        combine = cast(np.ufunc, INTEGER[name])
         starts = np.cumsum(is_member.sum(axis=1)) - is_member.sum(axis=1)
         reduced: Array = combine.reduceat(seen[is_member], starts)
         return reduced

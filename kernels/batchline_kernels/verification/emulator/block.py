@@ -120,6 +120,9 @@ class ThreadBlock:
         self.accesses.append(access)
         return self.memory.rows(addresses, width, shared)
 
+    def narrow_last_access(self, width: int) -> None:
+        self.accesses[-1] = self.accesses[-1]._replace(width=width)
+
     def load(
         self,
         pointers: Array,

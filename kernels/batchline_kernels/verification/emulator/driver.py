@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from math import prod
+from math import inf, prod
 from threading import Lock
 from typing import Any
 
@@ -13,8 +13,10 @@ import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
+from batchline_kernels.verification.emulator.census import Census, Slicer
 from batchline_kernels.verification.emulator.counts import Counts
 from batchline_kernels.verification.emulator.executor import Executor
+from batchline_kernels.verification.emulator.footprint import NeedsValues
 from batchline_kernels.verification.emulator.memory import TAG_SHIFT, Memory
 from batchline_kernels.verification.emulator.ptx import KernelFault, Unsupported, parse
 from batchline_kernels.verification.emulator.registers import encode
@@ -32,6 +34,8 @@ class EmulatedDriver(AbsentDriver):
         self.counted: list[Counts] | None = None
         # An executor keeps its registers and its decoded instructions for the next launch.
         self.load = lru_cache(maxsize=64)(lambda ptx: Executor(parse(ptx)))
+        self.census: Census | None = None  # while there is one, launches go to it
+        self._slicer = lru_cache(maxsize=4)(lambda ptx, *rest: Slicer(parse(ptx), *rest))
         self._one_at_a_time = Lock()
 
     def get_active_torch_device(self) -> torch.device:
@@ -64,6 +68,11 @@ class EmulatedDriver(AbsentDriver):
         for size in (metadata.global_scratch_size, metadata.profile_scratch_size):
             parameters.add("scratch", "*u8", torch.empty(size * prod(grid), dtype=torch.uint8))
 
+        if self.census is not None:
+            cubin = get_cache_manager(metadata.hash).get_file(f"{metadata.name}.cubin")
+            slicer = self._slicer(ptx, cubin, metadata.shared)
+            self.census.launch(slicer, grid, parameters.values, parameters.tensors)
+            return
         counts = None
         if self.counted is not None:
             counts = Counts(metadata.name)
@@ -133,3 +142,21 @@ def counted_launches() -> Iterator[list[Counts]]:
         yield driver.counted
     finally:
         driver.counted = None
+
+
+def take_census(call: Callable[[], object], seconds: float = inf) -> Census:
+    """Count a call's launches, in so much CPU time. It may be made again, and gives no result."""
+    driver = triton.runtime.driver.active
+    census = Census(seconds)
+    while True:
+        driver.census = census
+        try:
+            with census.footprint:
+                call()
+            return census
+        except NeedsValues as needs:
+            if needs.launch < census.computed_launches:
+                raise Unsupported("it follows values that it stores through no argument") from None
+            census = Census(seconds, computed_launches=needs.launch + 1)
+        finally:
+            driver.census = None

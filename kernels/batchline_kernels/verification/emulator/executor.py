@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ class Executor:
         """Run the threads that are furthest behind, so that those which parted meet again."""
         block = self.block
         for pc in sorted(set(block.pcs[~block.parked].tolist()) - {EXITED}):
-            ready = _whole_groups((block.pcs == pc) & ~block.parked, self._step(pc).rule.together)
+            ready = whole_groups((block.pcs == pc) & ~block.parked, self._step(pc).rule.together)
             if ready.any():
                 self._check_progress(pc)
                 self._run_basic_block(pc, ready)
@@ -109,7 +110,7 @@ class Executor:
         while True:
             rule, action, guard = self._steps.get(pc) or self._step(pc)
             if rule.together not in whole:
-                if (_whole_groups(ready, rule.together) != ready).any():
+                if (whole_groups(ready, rule.together) != ready).any():
                     block.pcs[lanes] = pc  # they wait here for the rest of their warp
                     return
                 whole.add(rule.together)
@@ -130,13 +131,9 @@ class Executor:
     def _step(self, pc: int) -> Step:
         if pc not in self._steps:
             op = self.block.instruction = self.kernel.instructions[pc]
-            for rule in RULES:
-                if match := re.fullmatch(rule.pattern, op.opcode):
-                    guard = self.block.registers[op.guard].view(bool) if op.guard else None
-                    self._steps[pc] = Step(rule, rule.build(self.block, op, *match.groups()), guard)
-                    break
-            else:
-                raise Unsupported(f"the emulator lacks {op.opcode}")
+            rule, groups = find_rule(op.opcode)
+            guard = self.block.registers[op.guard].view(bool) if op.guard else None
+            self._steps[pc] = Step(rule, rule.build(self.block, op, *groups), guard)
         return self._steps[pc]
 
     def _check_progress(self, pc: int) -> None:
@@ -151,7 +148,16 @@ class Executor:
             self._snapshots[pc] = state
 
 
-def _whole_groups(threads: Array, size: int) -> Array:
+@cache
+def find_rule(opcode: str) -> tuple[Rule, tuple[str | None, ...]]:
+    """Return an opcode's rule, and the groups of its pattern."""
+    for rule in RULES:
+        if match := re.fullmatch(rule.pattern, opcode):
+            return rule, match.groups()
+    raise Unsupported(f"the emulator lacks {opcode}")
+
+
+def whole_groups(threads: Array, size: int) -> Array:
     """Keep, in a mask of threads, the groups of `size` that it holds whole."""
     if size == 1:
         return threads

@@ -1,5 +1,6 @@
 """Hopper's tensor memory accelerator, which copies a box between a tensor and shared memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,18 +43,31 @@ def _chunks(pointer: int, size: int, thread: int) -> tuple[Array, Array]:
     return pointers, np.full(len(pointers), thread)
 
 
+def box_reader(
+    block: ThreadBlock, operand: list[str]
+) -> Callable[[int], tuple[Any, Array, Array, int]]:
+    """Return a reader of a thread's tensor map, followed by what `_box` says of its box."""
+    tensor_maps = block.registers.address_reader(operand[:1])
+    corners = block.registers.vector_reader(operand[1:], 32)
+
+    def read(thread: int) -> tuple[Any, Array, Array, int]:
+        lane = np.array([thread])
+        pointers, threads = _chunks(tensor_maps(lane)[0], TENSOR_MAP.itemsize, thread)
+        (tensor_map,) = block.load(pointers, CHUNK_BYTES, threads, False).ravel().view(TENSOR_MAP)
+        return tensor_map, *_box(tensor_map, corner=corners(lane)[0].view(np.int32))
+
+    return read
+
+
 def _copy_box(block: ThreadBlock, op: Instruction, to_shared: str | None) -> Action:
     buffer, tensor = op.operands[:2] if to_shared else op.operands[1::-1]
     buffers = block.registers.address_reader(buffer)
-    tensor_maps = block.registers.address_reader(tensor[:1])
-    corners = block.registers.vector_reader(tensor[1:], 32)
+    boxes = box_reader(block, tensor)
     mbarriers = block.registers.address_reader(op.operands[2]) if to_shared else None
 
     def copy(thread: int) -> None:
         lane = np.array([thread])
-        pointers, threads = _chunks(tensor_maps(lane)[0], TENSOR_MAP.itemsize, thread)
-        (tensor_map,) = block.load(pointers, CHUNK_BYTES, threads, False).ravel().view(TENSOR_MAP)
-        elements, inside, width = _box(tensor_map, corner=corners(lane)[0].view(np.int32))
+        tensor_map, elements, inside, width = boxes(thread)
         if buffers(lane)[0] % SHARED_ALIGNMENT:
             raise KernelFault(f"misaligned access: a box must begin on {SHARED_ALIGNMENT} bytes")
         chunks, threads = _chunks(buffers(lane)[0], len(inside) * width, thread)

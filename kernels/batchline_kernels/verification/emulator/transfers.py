@@ -45,7 +45,7 @@ def _load(block: ThreadBlock, op: Instruction, bits: str) -> Action:
     def load(lanes: Lanes) -> None:
         memory, rows = block.access(kind, pointers(lanes), width, block.threads[lanes], shared)
         if is_widened:
-            block.accesses[-1] = block.accesses[-1]._replace(width=width // 4 * 3)
+            block.narrow_last_access(width // 4 * 3)
         write(lanes, memory.take(rows, axis=0))
 
     return load
