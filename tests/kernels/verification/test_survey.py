@@ -6,7 +6,13 @@ import triton
 
 from batchline_kernels.kernel_file import ARGUMENTS, KernelFile, KernelFileError
 from batchline_kernels.verification.problems import Problem, shrink
-from batchline_kernels.verification.survey import FileSubject, Outcome, Survey, Wrong
+from batchline_kernels.verification.survey import (
+    FileSubject,
+    Outcome,
+    ScoreModSubject,
+    Survey,
+    Wrong,
+)
 from support.kernel_files import APPROXIMATE, EXAMPLE, PLAIN, SCORE_MOD, WRAPPER, save
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they switch to the interpreter")
@@ -292,6 +298,13 @@ def test_a_file_may_hold_a_score_mod_of_either_kind_and_nothing_else(tmp_path):
     plain = KernelFile(save(tmp_path, "score_mod = lambda s, h, q, k: -s"), interpret=True)
     assert not plain.score_mod_is_triton
     assert plain.score_mod_reference is plain.score_mod
+
+
+@pytest.mark.parametrize(("divisor", "verdict"), [("/ 100", "right"), ("/ 50", "wrong")])
+def test_our_kernel_with_a_score_mod_is_held_to_its_twin(tmp_path, divisor, verdict):
+    file = KernelFile(save(tmp_path, SCORE_MOD, "/ 100", divisor), interpret=True)
+    outcome = ScoreModSubject(file, "cpu").attempt(Problem("paged_decode", [40, 5]))
+    assert outcome.verdict == verdict, outcome.reason
 
 
 @pytest.mark.parametrize(
