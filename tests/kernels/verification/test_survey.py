@@ -184,7 +184,7 @@ def test_a_kernel_written_for_a_gpu_alone_is_interpreted_rightly(tmp_path, block
         "    tl.atomic_add(kv_lens + seq, 0)\n    kv_len = tl",
     )
     problem = Problem("paged_decode", [70, 5], settings={"dtype": "bfloat16"})
-    assert attempt_on(path)(problem) == ("right", "")
+    assert attempt_on(path)(problem) == Outcome("right")
 
 
 @pytest.mark.parametrize(
