@@ -108,7 +108,7 @@ class Compiled(NamedTuple):
         yield from self._kernel_misses()
         for written, built_in in zip(self.loops, self.built_in, strict=False):
             if written.cost > MAX_SCORE_MOD_COST * built_in.cost:
-                yield f"its loop costs {written.cost / built_in.cost:.2f} times the built-in one's"
+                yield f"its loop costs {written.cost / built_in.cost:.3f} times the built-in one's"
         for report in self.loops:
             yield from self._loop_misses(report)
 

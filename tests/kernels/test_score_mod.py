@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import torch
 import triton
@@ -60,6 +62,13 @@ def test_it_may_ignore_the_score_and_cannot_reveal_a_masked_key():
     out = verify(case, "triton")
     weights = (torch.arange(7) % 4).float().softmax(0).to(out.device)
     torch.testing.assert_close(out[6, 0], weights @ case.v[:7, 0])
+
+
+def test_its_file_need_not_import_the_language(tmp_path):
+    path = tmp_path / "mod.py"
+    path.write_text("import triton\n@triton.jit\ndef mod(s, h, q, k):\n    return 2 * s\n")
+    twins = {"score_mod": runpy.run_path(path)["mod"], "score_mod_reference": lambda s, *_: 2 * s}
+    verify(case_for("triton", "paged_decode", [9], **twins), "triton")
 
 
 def test_each_backend_says_which_kind_of_function_it_takes():

@@ -87,7 +87,9 @@ def _launch(executor: GridExecutor, original: Original, /, *args: object, **kwar
     def patch_once(function: FunctionType) -> object:
         module = id(function.__globals__)
         if module not in patched:
-            patched[module] = patch_language(function)
+            # Triton insists on finding `tl` there, but a device function need not name it.
+            names_it = any(each is tl or each is tl.core for each in function.__globals__.values())
+            patched[module] = patch_language(function) if names_it or not patched else None
         return patched[module]
 
     try:
