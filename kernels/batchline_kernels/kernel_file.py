@@ -65,9 +65,6 @@ class KernelFile:
         }
         self.score_mod = _score_function(self.path, "score_mod", defined)
         self.score_mod_is_triton = is_triton_function(self.score_mod)
-        if self.score_mod_is_triton:
-            # The interpreter refuses a function whose module lacks this, even if it is not used.
-            self.score_mod.fn.__globals__["_triton_language"] = sys.modules["triton.language"]
         # What the reference takes: a Triton score_mod's PyTorch twin, or else score_mod itself.
         self.score_mod_reference = _score_function(self.path, "score_mod_reference", defined)
         if self.score_mod_reference is None:
