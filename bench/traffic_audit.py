@@ -65,6 +65,8 @@ def audited_case(
     kv_heads = options.pop("kv_heads", 1)
     shape = CaseOptions(heads=GROUP, kv_heads=1, dim=HEAD_SIZE, dtype=torch.float16)
     case = make_case(kernel, kv_lens, q_lens, **(shape | options))
+    if kernel == LATENT:
+        return case
     size = (*case.k.shape[:-2], kv_heads, HEAD_SIZE)
     q = case.q.repeat(1, kv_heads, 1)
     return replace(case, q=q, k=case.k.expand(size), v=case.v.expand(size))
@@ -76,7 +78,7 @@ def audit(case: Case) -> Trace:
         return trace_through_first_head(case)
     with trace_launches(checks=False) as trace:
         out = case.run(batchline_kernels)
-    assert_matches(case, out)
+    (spot_check if case.kernel == LATENT else assert_matches)(case, out)  # a latent cache is large
     return trace
 
 
@@ -142,9 +144,8 @@ def latent_findings() -> Iterator[Finding]:
     """Audit latent decode at 16 heads, which is DeepSeek-V3's share of each of 8 GPUs."""
     _, *skewed = decode_batches(quick=False)
     for batch in (DecodeBatch("decode_even", "64 x 8k", [8192] * 64), *skewed):
-        case = make_case(LATENT, batch.kv_lens, **LATENT_HEADS | CaseOptions(dtype=torch.float16))
-        with trace_launches(checks=False) as trace:
-            spot_check(case, case.run(batchline_kernels))
+        case = audited_case(LATENT, batch.kv_lens, **LATENT_HEADS)
+        trace = audit(case)
         name, key = f"latent decode, {batch.name}", f"latent.{batch.key}"
         moved = bytes_moved(trace) / case.minimum_bytes()
         yield Finding(f"{name}: bytes moved / minimum", moved, most=1.1, key=f"{key}.bytes")

@@ -84,6 +84,7 @@ def test_traffic_audit_keys(assert_as_committed, monkeypatch, tmp_path):
     monkeypatch.setattr(traffic_audit, "audited_case", lambda *_, **__: toy)
     monkeypatch.setattr(traffic_audit, "audit", lambda case: trace)
     monkeypatch.setattr(traffic_audit, "where_installed", lambda vllm_findings: [])
+    monkeypatch.setattr(traffic_audit, "hopper_balance", lambda prompts: 1.0)
     monkeypatch.setattr(traffic_audit, "count_compilations", lambda: 1)
     assert run_main(traffic_audit, "--csv", tmp_path / "traffic_audit.csv") == 1  # no balance
     assert_as_committed(None, "traffic_audit.csv")

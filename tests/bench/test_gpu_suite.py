@@ -162,7 +162,7 @@ def test_a_peer_that_overruns_costs_only_its_turn(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([*SOURCES, *STAND_INS]))
     stage = rehearsed(tmp_path, seconds=0.1)
     give_turn(stage, "flashinfer")
-    assert [row["error"].partition(":")[0] for row in stage.rows()] == ["TimeoutExpired"] * 6
+    assert [row["error"].partition(":")[0] for row in stage.rows()] == ["TimeoutExpired"] * 7
     assert not stage.failed
 
 

@@ -98,7 +98,7 @@ def test_the_gpu_targets_that_were_measured_are_judged():
     ]
     verdicts = targets(measurements, on_gpu=True)
     assert [each.name for each in verdicts] == [each.name for each in targets([], on_gpu=True)]
-    assert sum("not measured" in str(verdict) for verdict in verdicts) == 6
+    assert sum("not measured" in str(verdict) for verdict in verdicts) == 9
     assert {verdict.name: verdict.missed() for verdict in with_values(verdicts)} == {
         "decode 64x8192, share of copy bandwidth": False,
         "prefill 4x4096 over flash SDPA": False,
