@@ -35,6 +35,9 @@ def prepare_baseline(name: str, case: Case) -> Baseline:
         refuse_options(case)
     if name in WITH_ONE_SETTING:
         return WITH_ONE_SETTING[name](case)
+    takes_unlike_values = name == "flash_attn_3" and case.kernel == "ragged_prefill"
+    if case.v.shape[-1] != case.k.shape[-1] and not takes_unlike_values:
+        raise Unavailable("it is not run with values of another size than the keys")
     return fastest(WITH_CANDIDATES[name](case), Stopwatch(case.q.device))
 
 
