@@ -183,7 +183,8 @@ def test_kernels():
         expected = [worst("kernel_errors", implementation, dtype) for dtype in dtypes]
         np.testing.assert_allclose([bar.get_height() for bar in group], expected)
 
-    ratios = np.array([worst("traffic_audit", word) for word in ("unsplit:", "moved", "FLOPs")])
+    subjects = (["unsplit:"], ["split,", "moved"], ["FLOPs"])
+    ratios = np.array([worst("traffic_audit", *words) for words in subjects])
     np.testing.assert_allclose(bar_values(traffic), 100 * (ratios - 1))
 
     speedups = []

@@ -29,11 +29,17 @@ def test_a_split_decode_reads_its_keys_once_with_no_bank_conflict():
 
 def test_a_latent_decode_reads_each_entry_once_as_key_and_value():
     shape = {"heads": 16, "dim": 576, "value_dim": 512, "dtype": torch.bfloat16}
-    case = make_case("latent_decode", [500, 0, 70], **shape)
-    with counted_launches() as launches:
-        assert_matches(case, case.run(batchline_kernels))
-    (counts,) = (each for each in launches if each.kernel == "latent_decode_kernel")
-    assert 1 <= 32 * counts.sectors_loaded / case.minimum_bytes() < 1.1
+
+    def loaded(kv_lens):
+        case = make_case("latent_decode", kv_lens, **shape)
+        with counted_launches() as launches:
+            assert_matches(case, case.run(batchline_kernels))
+        (counts,) = (each for each in launches if each.kernel == "latent_decode_kernel")
+        return 32 * counts.sectors_loaded
+
+    # The difference leaves out what the many idle programs read to learn that they are idle.
+    added = loaded([510, 0, 70]) - loaded([10, 0, 70])
+    assert 1 <= added / (500 * 576 * 2) < 1.1
 
 
 def test_ragged_prefill():
