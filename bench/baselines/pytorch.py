@@ -169,7 +169,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     v = v.transpose(1, 2)
     if queries == 1 and q.is_cpu:  # a group's heads as rows, so that K and V are read once
         grouped = q.view(batch, kv_heads, -1, dim)
-        return F.scaled_dot_product_attention(grouped, k, v, mask).reshape(q.shape)
+        return F.scaled_dot_product_attention(grouped, k, v, mask).reshape(*q.shape[:-1], -1)
     out = F.scaled_dot_product_attention(
         q.transpose(1, 2),
         k,
