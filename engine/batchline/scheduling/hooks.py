@@ -6,7 +6,7 @@ import operator
 import os
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -30,20 +30,27 @@ Result = TypeVar("Result")
 
 
 def policy_of(config: SchedulerConfig) -> type[Policy]:
-    """Return the class that a built-in name, `module.Class` or `file.py:Class` stands for."""
-    policy: object = config.policy
-    if isinstance(policy, str):
-        policy = import_class("policy", policy) if "." in policy else BUILT_IN.get(policy)
-    if not (isinstance(policy, type) and issubclass(policy, Policy)):
-        raise SettingError(
-            f"policy must be one of {', '.join(BUILT_IN)}, or name a Policy subclass as "
-            f"module.Class or file.py:Class; got {config.policy!r}"
-        )
+    policy = subclass_of(Policy, BUILT_IN, setting="policy", value=config.policy)
     if policy.whole_batches and config.max_lookahead:
         raise SettingError(
             f"speculation does not work with policy={config.policy}, whose rows move in lockstep"
         )
     return policy
+
+
+def subclass_of(
+    base: type[Result], built_in: Mapping[str, type], setting: str, value: object
+) -> type[Result]:
+    """Return the class that a built-in name, `module.Class` or `file.py:Class` stands for."""
+    kind = value
+    if isinstance(value, str):
+        kind = import_class(setting, value) if "." in value else built_in.get(value)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise SettingError(
+            f"{setting} must be one of {', '.join(built_in)}, or name a {base.__name__} subclass "
+            f"as module.Class or file.py:Class; got {value!r}"
+        )
+    return kind
 
 
 def import_class(setting: str, value: str) -> object:

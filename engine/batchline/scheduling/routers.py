@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from batchline.checks import SettingError
-from batchline.scheduling.hooks import import_class
+from batchline.scheduling.hooks import subclass_of
 
 # For `prefix`: a replica is overloaded past this multiple of the mean load, plus these requests.
 OVERLOAD_FACTOR = 1.25
@@ -163,16 +163,7 @@ BUILT_IN = {
 
 
 def router_of(config: RouterConfig) -> type[Router]:
-    """Return the class that a built-in name, `module.Class` or `file.py:Class` stands for."""
-    router: object = config.router
-    if isinstance(router, str):
-        router = import_class("router", router) if "." in router else BUILT_IN.get(router)
-    if not (isinstance(router, type) and issubclass(router, Router)):
-        raise SettingError(
-            f"router must be one of {', '.join(BUILT_IN)}, or name a Router subclass as "
-            f"file.py:Class; got {config.router!r}"
-        )
-    return router
+    return subclass_of(Router, BUILT_IN, setting="router", value=config.router)
 
 
 class Dispatcher:
