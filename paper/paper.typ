@@ -168,7 +168,8 @@ and with prompts cut into chunks [3]. In Batchline all three are settings of one
   requests. Grey steps are computed and thrown away.] <timelines>
 
 _Measured_ results run SmolLM2-135M in float32 on two shared CPU cores. Error bars are the standard deviation of three
-repeats, whose median is #n.repeat_spread of the throughput. _Simulated_ results are one draw of the workload, run by the same
+repeats, whose median is #n.repeat_spread of the throughput. The repeats run back to back, so the bars miss the machine's slower
+drift, which can be larger. _Simulated_ results are one draw of the workload, run by the same
 scheduler on a virtual clock, with step times from a cost model of vLLM's kernels. They plan each step while the one before
 runs, which is the mode that we validated: on #n.ttft_runs published runs, the median error is #n.known_error_median in TPOT
 and #n.error_ttft in TTFT (@validation).

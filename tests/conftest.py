@@ -16,6 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # thread pools that spin would fight ov
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 os.environ["WANDB_MODE"] = "offline"
+os.environ["BATCHLINE_ALLOW_BUSY"] = "1"  # no test is timed, and they run side by side
 
 settings.register_profile(
     "seeded",

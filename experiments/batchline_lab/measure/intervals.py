@@ -21,6 +21,9 @@ MAX_OUTPUT_TOKENS = 1_000_000
 MAX_INPUT_TOKENS = 10_000_000
 MIN_RUNS = 3  # two would give an interval five times as wide as the spread
 SEED_STRIDE = 1_000_003  # so that no interval run has the seed of a repeat or of another point
+# Real repeats run back to back, so they share the machine's slow drift and cannot average it away.
+# This is its variance over theirs, as measured on one machine: see docs/results.md.
+DRIFT_VARIANCE = 2.0
 
 
 class Interval(NamedTuple):
@@ -34,12 +37,19 @@ class Spread(NamedTuple):
     runs: Sequence[Figures] = ()
     averaged: int = 1  # the figures are means over this many runs
     is_resampled: bool = False  # the runs are of resamples of one trace
+    is_real: bool = False
 
     @classmethod
     def of(
-        cls, repeats: Sequence[Figures], interval_runs: Sequence[Figures], is_resampled: bool
+        cls,
+        repeats: Sequence[Figures],
+        interval_runs: Sequence[Figures],
+        is_real: bool,
+        has_trace: bool,
     ) -> "Spread":
-        if is_resampled:
+        if is_real:
+            return cls(repeats, averaged=len(repeats), is_real=True)
+        if has_trace:
             return cls(interval_runs, is_resampled=True)
         return cls(interval_runs or repeats, averaged=len(repeats))
 
@@ -49,7 +59,12 @@ class Spread(NamedTuple):
             return Spread()
         pairs = zip(self.values(metric), other.values(metric), strict=True)
         ratios = [{metric: own / base if base else None} for own, base in pairs]
-        return Spread(ratios, self.averaged, self.is_resampled or other.is_resampled)
+        return Spread(
+            runs=ratios,
+            averaged=self.averaged,
+            is_resampled=self.is_resampled or other.is_resampled,
+            is_real=self.is_real or other.is_real,
+        )
 
     def values(self, metric: str) -> list[float]:
         return [run.get(metric) or 0.0 for run in self.runs]
@@ -72,7 +87,10 @@ class Spread(NamedTuple):
         if len(values) < MIN_RUNS or not all(value > 0 for value in (figure, *values)):
             return None
         degrees = 1 / (1 / (len(values) - 1) + 1 / trace_degrees)
-        variance = float(np.var(np.log(values), ddof=1)) / self.averaged
+        of_one_run = float(np.var(np.log(values), ddof=1))
+        variance = of_one_run / self.averaged
+        if self.is_real:
+            variance += DRIFT_VARIANCE * of_one_run
         if self.is_resampled:
             variance *= STRETCHES / (STRETCHES - 1)
         factor = math.exp(stdtrit(degrees, 0.975) * math.sqrt(variance))

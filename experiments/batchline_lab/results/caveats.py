@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from batchline_lab.measure.contention import ALLOW_BUSY
 from batchline_lab.measure.intervals import INTERVAL_RUNS, MIN_RUNS
 from batchline_lab.results.limits import limits_in_doubt
 from batchline_lab.results.point_result import PointResult
-from batchline_lab.results.record import PointRecord
+from batchline_lab.results.ratios import DRIFT
+from batchline_lab.results.record import BUSY, PointRecord
 
 REQUESTS_FOR_A_P99 = 1000  # ten then lie beyond it
 
@@ -20,6 +22,12 @@ def caveat_lines(records: Sequence[PointRecord], results: Sequence[PointResult])
     lines += [doubt for result in timed if result.best for doubt in limits_in_doubt(result)]
     if any(result.ratios for result in timed) and not all(result.ratios for result in timed):
         lines.append("Some points have no ratios, because their baseline did not run.")
+    if busy := sum(result.facts.get("timing") == BUSY for result in results):
+        lines += [
+            f"warning: other processes took cores from {busy} of {len(results)} points, "
+            "which are left out of the answer.",
+            f"Run again with this output_dir to time only those. {ALLOW_BUSY}=1 skips the check.",
+        ]
     return list(dict.fromkeys(lines))
 
 
@@ -41,7 +49,7 @@ def _why_no_interval(result: PointResult) -> str:
     if "interval_runs" not in result.settings:
         return "Points from an earlier release are shown without intervals. Run them again for one."
     if result.facts["timing"] == "measured":
-        return "No intervals: it takes three real runs to show the machine's drift. Use repeats=5."
+        return f"No intervals: real timings within {DRIFT:.0%} may differ by chance. Use repeats=5."
     if len(result.spread.runs) >= MIN_RUNS:
         return "No intervals: in one of the runs for them, no request completed."
     return (

@@ -8,8 +8,9 @@ from batchline_lab.results.point_result import PointResult, Ratio
 from batchline_lab.results.record import Config, PointRecord, flatten, spelling, swept_axes
 
 NEAR_TIE = 0.01
-# An allowance, not a measurement, for a real run's drift or a tail's luck without an interval.
-NOISE = 0.10
+# Without an interval, a gap must pass these shares of the larger figure.
+TAIL_LUCK = 0.10  # an allowance, not a measurement
+DRIFT = 0.30  # between identical real runs: see docs/results.md
 BASELINE = "baseline."
 
 
@@ -29,9 +30,12 @@ def clearly_differs(first: PointResult, second: PointResult, metric: str) -> boo
     found = ratio(second, first, metric)
     if found and found.low and found.high and found.low <= 1 <= found.high:
         return False
-    is_real = "measured" in (first.facts["timing"], second.facts["timing"])
-    is_noisy = is_real or metric.startswith("p99")
-    min_share = NOISE if is_noisy and not (found and found.low) else NEAR_TIE
+    if found and found.low:
+        min_share = NEAR_TIE
+    elif "measured" in (first.facts["timing"], second.facts["timing"]):
+        min_share = DRIFT
+    else:
+        min_share = TAIL_LUCK if metric.startswith("p99") else NEAR_TIE
     tolerance = first.settings.get("capacity.tolerance")
     if metric.startswith("capacity_rps") and isinstance(tolerance, float):
         min_share = max(min_share, tolerance)  # a search is no finer than this

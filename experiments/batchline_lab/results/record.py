@@ -33,6 +33,7 @@ PRESENTATION = ("wandb", "plots", "baseline")  # these settings change no figure
 FREE_FORM = ("policy_args", "router_args")  # users choose the keys of these settings
 BREAKDOWNS: tuple[Literal["replicas", "tenants"], ...] = ("replicas", "tenants")
 MAX_LISTED = 5
+BUSY = "not a timing (busy machine)"
 
 
 class Facts(TypedDict, total=False):
@@ -83,9 +84,12 @@ class PointRecord(RunFields):
 def spread_of(record: PointRecord) -> Spread:
     if "interval_runs" not in record:  # an earlier release's repeats may not be independent
         return Spread()
-    is_resampled = flatten(record["config"]).get("workload.path") is not None
-    is_resampled &= record["facts"]["timing"] == "simulated"
-    return Spread.of(record["repeats"], record["interval_runs"], is_resampled)
+    return Spread.of(
+        repeats=record["repeats"],
+        interval_runs=record["interval_runs"],
+        is_real=record["facts"]["timing"] != "simulated",
+        has_trace=flatten(record["config"]).get("workload.path") is not None,
+    )
 
 
 def to_json(record: PointRecord) -> bytes:

@@ -13,6 +13,7 @@ from batchline.checks import SettingError
 from batchline_lab.results.failures import for_terminal, stored_error, stored_traceback
 from batchline_lab.results.provenance import provenance
 from batchline_lab.results.record import (
+    BUSY,
     RESULTS_FORMAT_VERSION,
     Config,
     Inputs,
@@ -82,7 +83,7 @@ class Resume:
     ) -> PointRecord | None:
         changes = []
         for stored in self.store.starting_with(identity.settings_id(config)):
-            if stored["status"] != "ok":
+            if stored["status"] != "ok" or stored["facts"]["timing"] == BUSY:
                 continue
             changed = _changed(stored["inputs"], inputs)
             if not changed and self.store.is_whole(stored):

@@ -22,6 +22,7 @@ from batchline_lab.measure.capacity import (
     search_capacity,
 )
 from batchline_lab.measure.cluster import Deployment
+from batchline_lab.measure.contention import CoreUsage, was_busy
 from batchline_lab.measure.intervals import (
     INTERVAL_RUNS,
     SEED_STRIDE,
@@ -41,7 +42,7 @@ from batchline_lab.measure.replay import Run, replay
 from batchline_lab.measure.replicas import replica_rows
 from batchline_lab.measure.tenants import tenant_rows
 from batchline_lab.results.provenance import processor_name
-from batchline_lab.results.record import Facts, RunFields
+from batchline_lab.results.record import BUSY, Facts, RunFields
 from batchline_lab.results.terminal import BeginRun
 from batchline_lab.simulation.cost_model import CostModel
 from batchline_lab.simulation.deployment import Side, simulated_deployment
@@ -76,8 +77,8 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
     else:
         source = _real_source(settings)
     # A trace's figures are those of the trace itself, so its further repeats are interval runs.
-    is_resampled = settings.simulated and point.trace is not None
-    averaged = 1 if is_resampled else settings.repeats
+    has_trace = point.trace is not None
+    averaged = 1 if settings.simulated and has_trace else settings.repeats
     with closing(source):
         encoder = choose_encoder(point)
         trials = Trials(point, source, encoder.encode, begin_run)
@@ -86,12 +87,12 @@ def run_point(point: Point, begin_run: BeginRun) -> Outcome:
         repeats += [as_figures(trials.repeat(number).metrics) for number in range(1, averaged)]
         further = max(_count_interval_runs(settings, first.metrics), settings.repeats - averaged)
         interval_runs = [trials.interval_run(number) for number in range(further)]
-        quality = source.measure_quality() if settings.quality.measure else {}
         facts, notes = source.describe()
+        quality = source.measure_quality() if settings.quality.measure else {}
     if point.costs:
         accuracy, remarks = state_accuracy(settings, point.costs, first.run)
         facts, notes = facts | accuracy, notes + remarks
-    spread = Spread.of(repeats, interval_runs, is_resampled)
+    spread = Spread.of(repeats, interval_runs, is_real=not settings.simulated, has_trace=has_trace)
     fields = RunFields(
         status="ok",
         metrics={**combine(repeats, spread, with_std=settings.repeats > 1), **quality},
@@ -252,7 +253,9 @@ def _simulated_source(
 
 def _real_source(settings: Settings) -> EngineSource:
     """Load the weights, warm up, and return a source of real engines."""
-    # Imported here, because it loads torch and a simulation never does.
+    # Imported here, because a simulation never loads torch.
+    import torch
+
     from batchline.runtime.executor import open_drafter, warm_up
     from batchline.runtime.ranks.leader import open_executor
     from batchline_lab.measure.quality import compare, is_exact, read, read_exactly
@@ -272,6 +275,8 @@ def _real_source(settings: Settings) -> EngineSource:
         raise
     backend = executor.backend
     overlap = config.overlaps(backend.on_gpu)
+    threads = 1 if backend.on_gpu else torch.get_num_threads()
+    usage_before = CoreUsage.now()
 
     def deploy(router: RouterConfig) -> Deployment:
         scheduler = make_scheduler(
@@ -286,6 +291,8 @@ def _real_source(settings: Settings) -> EngineSource:
             timing = f"not a timing ({backend.gpu_stand_in})"
         elif config.measure_activations and not backend.on_gpu:
             timing = "not a timing (profiler)"
+        elif was_busy(usage_before, CoreUsage.now(), threads):
+            timing = BUSY
         else:
             timing = "measured"
         device = backend.device_name if backend.on_gpu else processor_name()

@@ -54,7 +54,9 @@ def test_repeats_are_averaged_and_one_upper_bound_makes_the_mean_one():
         {"capacity_rps": rate, "capacity_is_upper_bound": rate == 11} for rate in (9, 10, 11)
     ]
     repeats = [each | {"meets_slo": each["capacity_rps"] < 11, "completed": 4} for each in repeats]
-    figures = combine(repeats, Spread.of(repeats, [], is_resampled=False), with_std=True)
+    figures = combine(
+        repeats, Spread.of(repeats, [], is_real=False, has_trace=False), with_std=True
+    )
     assert (figures["capacity_rps"], figures["capacity_rps_std"]) == (10, 1)
     assert figures["capacity_rps_high"] == pytest.approx(12.83, abs=0.01)
     assert figures["capacity_is_upper_bound"] is True
@@ -74,3 +76,15 @@ def test_a_resampled_trace_keeps_its_stretches_and_repeats_no_prompt(content):
     assert [request.time for request in drawn] == [request.time for request in requests]
     assert 0 < np.count_nonzero(np.diff(rows) % 60 != 1) <= 5
     assert len(set(rows)) < len({(each.hashes, each.prompt) for each in drawn}) == 60
+
+
+def test_real_repeats_tell_a_gain_from_the_drift_between_points():
+    def interval_of_ratio(*points):
+        own, base = (Spread.of(runs(*each), [], is_real=True, has_trace=False) for each in points)
+        return own.over(base, METRIC).around(np.mean(points[0]) / np.mean(points[1]), METRIC)
+
+    # These are of the same work on a shared machine, two minutes apart.
+    assert interval_of_ratio([114, 106, 118, 115, 120], [81, 88, 96, 85, 87]).low < 1
+    assert (
+        interval_of_ratio([105, 105.3, 104.8, 105.1, 104.9], [100, 99.8, 100.2, 100, 100]).low > 1
+    )

@@ -72,10 +72,11 @@ def test_a_lead_within_its_interval_is_a_tie_and_the_quickest_near_the_top_is_be
 
 
 @pytest.mark.parametrize(("timing", "tied"), [("simulated", False), ("measured", True)])
-def test_without_an_interval_one_real_run_cannot_tell_a_few_percent(timing, tied):
-    results = [point(str(rate), None, timing=timing, output_throughput=rate) for rate in (100, 105)]
+def test_without_an_interval_one_real_run_cannot_tell_drift_from_a_gain(timing, tied):
+    rates = (77.4, 98.3)  # two runs of one setting
+    results = [point(str(rate), None, timing=timing, output_throughput=rate) for rate in rates]
     assert [result.tied for result in mark_answers(results)] == [tied, tied]
-    assert ("1.05 times (no interval)" in answer(*results)) != tied
+    assert ("1.27 times (no interval)" in answer(*results)) != tied
     (caution,) = cautions_on_samples(results)
     assert ("repeats=5" if tied else "interval_runs=10") in caution
 
