@@ -5,11 +5,10 @@ A step waits for its slowest thread, so losing part of one core can slow it many
 
 import os
 import time
+from collections.abc import Collection
 from typing import NamedTuple, Self
 
 import psutil
-
-from batchline_lab.results.provenance import usable_cores
 
 ALLOW_BUSY = "BATCHLINE_ALLOW_BUSY"
 # Allowances, not measurements: for a quiet machine's daemons, and for the system's coarse ticks.
@@ -25,8 +24,7 @@ class CoreUsage(NamedTuple):
     others_s: float  # CPU time of other processes, with the engine's other ranks
 
     @classmethod
-    def now(cls) -> Self:
-        usable = usable_cores()
+    def now(cls, usable: Collection[int]) -> Self:
         busy_s = sum(
             times.user + times.nice + times.system
             for core, times in enumerate(psutil.cpu_times(percpu=True))

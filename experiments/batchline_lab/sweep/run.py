@@ -41,7 +41,7 @@ from batchline_lab.measure.metrics import (
 from batchline_lab.measure.replay import Run, replay
 from batchline_lab.measure.replicas import replica_rows
 from batchline_lab.measure.tenants import tenant_rows
-from batchline_lab.results.provenance import processor_name
+from batchline_lab.results.provenance import processor_name, usable_cores
 from batchline_lab.results.record import BUSY, Facts, RunFields
 from batchline_lab.results.terminal import BeginRun
 from batchline_lab.simulation.cost_model import CostModel
@@ -276,7 +276,7 @@ def _real_source(settings: Settings) -> EngineSource:
     backend = executor.backend
     overlap = config.overlaps(backend.on_gpu)
     threads = 1 if backend.on_gpu else torch.get_num_threads()
-    usage_before = CoreUsage.now()
+    usage_before = CoreUsage.now(usable_cores())
 
     def deploy(router: RouterConfig) -> Deployment:
         scheduler = make_scheduler(
@@ -291,7 +291,7 @@ def _real_source(settings: Settings) -> EngineSource:
             timing = f"not a timing ({backend.gpu_stand_in})"
         elif config.measure_activations and not backend.on_gpu:
             timing = "not a timing (profiler)"
-        elif was_busy(usage_before, CoreUsage.now(), threads):
+        elif was_busy(usage_before, CoreUsage.now(usable_cores()), threads):
             timing = BUSY
         else:
             timing = "measured"

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from batchline_lab.measure.contention import ALLOW_BUSY, CoreUsage, was_busy
+from batchline_lab.results.provenance import usable_cores
 from support.sweeps import QUIET, column, sweep
 
 SPIN = "import time\nwhile time.process_time() < 1.5: pass"
@@ -39,9 +40,9 @@ def test_only_needed_cores_count(cores, threads, wall_s, others_s, expected):
 
 
 def test_a_reading_sees_another_process():
-    before = CoreUsage.now()
+    before = CoreUsage.now(usable_cores())
     subprocess.run([sys.executable, "-c", SPIN], check=True)
-    assert CoreUsage.now().others_s - before.others_s > 1
+    assert CoreUsage.now(usable_cores()).others_s - before.others_s > 1
 
 
 def test_a_busy_point_is_left_out_and_runs_again(tiny_model, tmp_path, capsys):
@@ -51,7 +52,7 @@ def test_a_busy_point_is_left_out_and_runs_again(tiny_model, tmp_path, capsys):
     def run(others_s):
         """Each point takes two readings, a minute apart."""
         readings = (CoreUsage(1, *each) for each in zip(count(0, 60), others_s))
-        with patch.object(CoreUsage, "now", lambda: next(readings)):
+        with patch.object(CoreUsage, "now", lambda _: next(readings)):
             assert sweep(tmp_path, *settings) == 0
         return capsys.readouterr().out
 
