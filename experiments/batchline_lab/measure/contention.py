@@ -21,7 +21,7 @@ class CoreUsage(NamedTuple):
 
     cores: int
     wall_s: float
-    others_s: float  # CPU time of other processes, with the engine's other ranks
+    others_s: float  # CPU time of other processes
 
     @classmethod
     def now(cls, usable: Collection[int]) -> Self:

@@ -276,6 +276,7 @@ def _real_source(settings: Settings) -> EngineSource:
     backend = executor.backend
     overlap = config.overlaps(backend.on_gpu)
     threads = 1 if backend.on_gpu else torch.get_num_threads()
+    is_one_process = config.tensor_parallel == 1  # other ranks would look like rivals
     usage_before = CoreUsage.now(usable_cores())
 
     def deploy(router: RouterConfig) -> Deployment:
@@ -291,7 +292,7 @@ def _real_source(settings: Settings) -> EngineSource:
             timing = f"not a timing ({backend.gpu_stand_in})"
         elif config.measure_activations and not backend.on_gpu:
             timing = "not a timing (profiler)"
-        elif was_busy(usage_before, CoreUsage.now(usable_cores()), threads):
+        elif is_one_process and was_busy(usage_before, CoreUsage.now(usable_cores()), threads):
             timing = BUSY
         else:
             timing = "measured"

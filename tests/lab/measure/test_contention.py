@@ -29,7 +29,7 @@ def checked(monkeypatch):
         pytest.param(2, 8, 60, 0, False, id="more threads than cores, alone"),
         pytest.param(2, 2, 60, 3, False, id="daemons"),
         pytest.param(2, 2, 0.1, 0.05, False, id="too short to tell"),
-        pytest.param(16, 4, 60, 700, False, id="other ranks on the spare cores"),
+        pytest.param(16, 4, 60, 700, False, id="rivals on the spare cores"),
         pytest.param(16, 4, 60, 780, True, id="past the spare cores"),
     ],
 )
@@ -66,3 +66,12 @@ def test_a_busy_point_is_left_out_and_runs_again(tiny_model, tmp_path, capsys):
     assert column(tmp_path, "timing") == ["measured", "measured"]
     assert printed.count("from an earlier run") == 1
     assert "other processes" not in printed
+
+
+def test_an_engines_own_ranks_are_no_rivals(tiny_model, tmp_path):
+    settings = ("study=single", f"model.path={tiny_model}", "workload=fixed", "tensor_parallel=1,2")
+    settings += ("workload.num_requests=2", "workload.output_len=3", *QUIET)
+    readings = (CoreUsage(1, seconds, seconds) for seconds in count(0, 60))
+    with patch.object(CoreUsage, "now", lambda _: next(readings)):
+        assert sweep(tmp_path, *settings) == 0
+    assert column(tmp_path, "timing") == ["not a timing (busy machine)", "measured"]
