@@ -52,15 +52,18 @@ PHRASES = {
 class Decision(NamedTuple):
     ranked: list[PointResult]  # those still in the running at the end, the best first
     metric: str | None  # that set the first apart from the others; None if they all tie
+    dropped: dict[str, int]  # how many fell out of the running on each earlier metric
 
 
 def decide(contenders: Sequence[PointResult], metrics: Sequence[str]) -> Decision:
     """Rank by each metric in turn, among the points that no earlier one told from its leader."""
+    dropped: dict[str, int] = {}
     for metric in metrics:
         leader, *others = sorted(contenders, key=partial(_loss, metric))
         level = [point for point in others if not clearly_differs(leader, point, metric)]
         if not level:
-            return Decision([leader, *others], metric)
+            return Decision([leader, *others], metric, dropped)
+        dropped[metric] = len(others) - len(level)
         contenders = [leader, *level]
     # Of a tie, the first is the quickest of those that all but match the top score.
     near_top = (1 - NEAR_TIE) * max(point.figure(metrics[0]) for point in contenders)
@@ -68,7 +71,7 @@ def decide(contenders: Sequence[PointResult], metrics: Sequence[str]) -> Decisio
     def place(point: PointResult) -> tuple[bool, float]:
         return point.figure(metrics[0]) < near_top, point.figure("mean_e2el_ms")
 
-    return Decision(sorted(contenders, key=place), metric=None)
+    return Decision(sorted(contenders, key=place), metric=None, dropped=dropped)
 
 
 def _loss(metric: str, point: PointResult) -> float:
@@ -85,7 +88,7 @@ def _decide_within_limits(comparable: Sequence[PointResult]) -> Decision:
     """Below saturation every setting keeps up, so latency breaks ties, but not of capacities."""
     eligible = [point for point in comparable if point.meets_slo]
     if not eligible:
-        return Decision(ranked=[], metric=None)
+        return Decision(ranked=[], metric=None, dropped={})
     score = _score(comparable)
     return decide(eligible, [score] if score == "capacity_rps" else [score, *TIE_BREAKERS])
 
@@ -97,7 +100,7 @@ def mark_answers(results: Sequence[PointResult]) -> list[PointResult]:
         comparable = [results[index] for index in indices]
         gain = merit(comparable)
         front = pareto_front([_costs(point, gain) for point in comparable])
-        ranked, metric = _decide_within_limits(comparable)
+        ranked, metric, _ = _decide_within_limits(comparable)
         tied = set() if metric else set(map(id, ranked))
         for index, point, on_front in zip(indices, comparable, front, strict=True):
             is_best = bool(ranked) and point is ranked[0]
@@ -200,7 +203,8 @@ def _on_the_best(comparable: Sequence[PointResult], axes: Sequence[str]) -> list
     scope = " within the limits" if winner.has_limits else ""
     if decision.metric is None:
         heading = f"A tie{scope}: these {len(decision.ranked)} settings cannot be told apart."
-        return [heading, *_listed(decision.ranked, axes, score), *_on_the_cost(winner)]
+        tied = _listed(decision.ranked, axes, score)
+        return [heading, *tied, *_on_the_dropped(decision, score), *_on_the_cost(winner)]
     lines = [f"Best{scope}: {winner.describe(axes) or 'the only point'}"]
     if len(decision.ranked) == 1:
         lines.append(f"  Its {_stated(winner, score)}.")
@@ -210,6 +214,15 @@ def _on_the_best(comparable: Sequence[PointResult], axes: Sequence[str]) -> list
     if winner.ratios and not winner.is_baseline and (gain := winner.ratios.get(decision.metric)):
         lines.append(f"  It is {ratio_text(gain)} that of the baseline.")
     return lines + _on_the_cost(winner)
+
+
+def _on_the_dropped(decision: Decision, score: str) -> list[str]:
+    """Say why a tie leaves out settings whose score looks as good, or better."""
+    return [
+        f"  {count} more tied on {PHRASES[score][0]}, but lost on {PHRASES[metric][0]}."
+        for metric, count in decision.dropped.items()
+        if count and metric != score
+    ]
 
 
 def _on_the_cost(winner: PointResult) -> list[str]:

@@ -71,6 +71,17 @@ def test_a_lead_within_its_interval_is_a_tie_and_the_quickest_near_the_top_is_be
     assert answer(*results).startswith("A tie: these 3 settings cannot be told apart.\n  case=near")
 
 
+def test_a_tie_says_why_it_leaves_out_a_setting_with_a_higher_score():
+    text = answer(
+        point("a"),
+        point("b"),
+        point("stalls", output_throughput=110, p99_itl_ms=300, noise=0.3),
+        point("slow", output_throughput=20),
+    )
+    assert text.splitlines()[0] == "A tie: these 2 settings cannot be told apart."
+    assert text.splitlines()[3:] == ["  1 more tied on output throughput, but lost on P99 ITL."]
+
+
 @pytest.mark.parametrize(("timing", "tied"), [("simulated", False), ("measured", True)])
 def test_without_an_interval_one_real_run_cannot_tell_drift_from_a_gain(timing, tied):
     rates = (77.4, 98.3)  # two runs of one setting
