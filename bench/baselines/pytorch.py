@@ -1,7 +1,7 @@
 """PyTorch's own attention as baselines: SDPA by each route, `varlen_attn` and FlexAttention."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -55,10 +55,13 @@ def sdpa_per_sequence(case: Case) -> Baseline:
     queries = case.q.split(list(case.q_lens))
     tables = blocks_in_use(case, case.pages.block_table)
     masks = [_chunk_mask(q, length) for q, length in zip(queries, case.kv_lens, strict=True)]
+    most_blocks = max(map(len, tables))
+    gather_k = _gatherer(case.k, most_blocks)
+    gather_v = _gatherer(case.v, most_blocks)
 
     def attend(q: Tensor, blocks: Tensor, length: int, mask: Tensor | None) -> Tensor:
-        k = case.k.index_select(0, blocks).flatten(0, 1)
-        v = case.v.index_select(0, blocks).flatten(0, 1)
+        k = gather_k(blocks).flatten(0, 1)
+        v = gather_v(blocks).flatten(0, 1)
         return _sdpa(q[None], k[None, :length], v[None, :length], mask)
 
     return Baseline(
@@ -86,10 +89,12 @@ def sdpa_padded(case: Case) -> Baseline:
     position = earlier_keys[:, None] + torch.arange(q.shape[1])  # (batch, queries)
     visible = torch.arange(table.shape[1] * block_size) <= position[:, None, :, None]
     mask = _additive(visible, q.dtype)
+    gather_k = _gatherer(k, len(blocks))
+    gather_v = _gatherer(v, len(blocks))
 
     def run() -> Tensor:
-        keys = k.index_select(0, blocks).view(len(q), -1, kv_heads, dim)
-        values = v.index_select(0, blocks).view(len(q), -1, kv_heads, v.shape[-1])
+        keys = gather_k(blocks).view(len(q), -1, kv_heads, dim)
+        values = gather_v(blocks).view(len(q), -1, kv_heads, v.shape[-1])
         return _sdpa(q, keys, values, mask)
 
     return Baseline(run, repack=unpadded)
@@ -142,6 +147,12 @@ def varlen_candidates(case: Case) -> Iterator[Candidate]:
     if is_decode and "num_splits" in parameters:
         for splits in VARLEN_SPLITS:
             yield partial(Baseline, partial(run, num_splits=splits), f"num_splits={splits}")
+
+
+def _gatherer(cache: Tensor, most_blocks: int) -> Callable[[Tensor], Tensor]:
+    """Gather into one buffer: a new one's page faults can take longer than the attention."""
+    buffer = cache.new_empty(most_blocks, *cache.shape[1:])
+    return lambda blocks: torch.index_select(cache, 0, blocks, out=buffer[: len(blocks)])
 
 
 def _require_equal_lengths(case: Case) -> None:

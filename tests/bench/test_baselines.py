@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from baselines import pytorch, vllm_triton
 from baselines.interface import Baseline, Unavailable
-from baselines.registry import WITH_CANDIDATES, fastest, prepare_baseline
+from baselines.registry import PAGED_CPU_PEERS, WITH_CANDIDATES, fastest, prepare_baseline
 from batchline_kernels.verification.cases import make_case
 from batchline_kernels.verification.tolerance import assert_matches
 from support.kernel_checks import every_kernel
@@ -135,3 +135,14 @@ def test_the_cudnn_baseline_builds_no_mask_while_it_is_timed(monkeypatch):
     assert called == {"aten::transpose", "aten::scaled_dot_product_attention"}
     assert "aten::where" not in {event.name for event in profile.events()}  # a boolean mask's cost
     assert_matches(case, baseline.output())
+
+
+@pytest.mark.parametrize("name", PAGED_CPU_PEERS)
+def test_a_cpu_peer_is_not_timed_allocating_room_for_the_keys(name):
+    case = make_case("paged_decode", [1024, 1024])
+    baseline = prepare_baseline(name, case)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        baseline.run()
+    allocated = [event.cpu_memory_usage for event in profile.events()]
+    one_sequence = 1024 * case.k[0, 0].nbytes
+    assert 0 < max(allocated) < one_sequence
